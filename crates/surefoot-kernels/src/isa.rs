@@ -1,0 +1,86 @@
+//! Instruction sets, and the dispatch from a run-time choice to code compiled for it.
+
+use fearless_simd::Level;
+pub use fearless_simd::{Fallback, Simd};
+
+/// An instruction set that this CPU has. Each variant holds the proof.
+#[derive(Clone, Copy, Debug)]
+pub enum Isa {
+    /// No vector instructions, and multiply-add fused in software. Slow, but runs anywhere.
+    Scalar(Fallback),
+    /// x86-64-v3: AVX2 with FMA.
+    #[cfg(target_arch = "x86_64")]
+    Avx2(fearless_simd::Avx2),
+    /// AVX-512 as on Ice Lake, Zen 4 and later.
+    #[cfg(target_arch = "x86_64")]
+    Avx512(fearless_simd::Avx512),
+    /// 64-bit Arm's vector instructions.
+    #[cfg(target_arch = "aarch64")]
+    Neon(fearless_simd::Neon),
+}
+
+impl Isa {
+    /// The instruction sets of this CPU, slowest first.
+    pub fn available() -> impl Iterator<Item = Isa> {
+        let level = Level::new();
+        [
+            Some(Isa::Scalar(Fallback::new())),
+            #[cfg(target_arch = "x86_64")]
+            level.as_avx2().map(Isa::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            level.as_avx512().map(Isa::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            level.as_neon().map(Isa::Neon),
+        ]
+        .into_iter()
+        .flatten()
+    }
+
+    /// The spelling that `SUREFOOT_ISA` takes.
+    pub fn name(self) -> &'static str {
+        match self {
+            Isa::Scalar(_) => "scalar",
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon(_) => "neon",
+        }
+    }
+}
+
+/// Evaluates an expression in code compiled for an [`Isa`], with its [`Simd`] token bound to a name.
+///
+/// Only what is inlined into the expression gets the instruction set. A function or closure on the
+/// way that lacks `#[inline(always)]` gives the same bits many times slower, so no test notices.
+/// For the same reason, dispatch inside each parallel task and never around them.
+#[macro_export]
+macro_rules! dispatch {
+    ($isa:expr, $simd:ident => $body:expr) => {
+        match $isa {
+            $crate::isa::Isa::Scalar($simd) => $crate::dispatch!(@with $simd, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Isa::Avx2($simd) => $crate::dispatch!(@with $simd, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Isa::Avx512($simd) => $crate::dispatch!(@with $simd, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::isa::Isa::Neon($simd) => $crate::dispatch!(@with $simd, $body),
+        }
+    };
+    (@with $simd:ident, $body:expr) => {
+        $crate::isa::Simd::vectorize($simd, #[inline(always)] || $body)
+    };
+}
+
+/// Asks for the cache line at `address` ahead of its use. Any address is harmless.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

@@ -1,0 +1,131 @@
+//! "A number": what per-element maths is written against.
+//!
+//! A SIMD vector is a [`Lane`], and so is the recorder that prints CUDA C. Every operation here is
+//! exact or correctly rounded, so a function of lanes has the same bits wherever it runs. There is
+//! no way to branch on a lane's value; use [`Lane::select`].
+
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Shl, Shr, Sub};
+
+/// The range of a floating-point type.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The smallest positive normal number.
+    pub min_normal: f64,
+    /// The largest finite number.
+    pub max: f64,
+    /// The distance from 1 to the next number.
+    pub epsilon: f64,
+}
+
+/// One or more floating-point numbers, treated alike.
+pub trait Lane:
+    Copy
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+    + Neg<Output = Self>
+{
+    /// The result of a comparison.
+    type Mask: Copy
+        + BitAnd<Output = Self::Mask>
+        + BitOr<Output = Self::Mask>
+        + Not<Output = Self::Mask>;
+
+    /// The range of the numbers.
+    const LIMITS: Limits;
+
+    /// A constant, rounded to the lane's type. `self` only lends its kind.
+    fn lit(self, value: f64) -> Self;
+    /// The square root.
+    fn sqrt(self) -> Self;
+    /// The magnitude.
+    fn abs(self) -> Self;
+    /// `self * factor + addend`, rounded once.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `self < other`; false if either is NaN.
+    fn lt(self, other: Self) -> Self::Mask;
+    /// `self <= other`; false if either is NaN.
+    fn le(self, other: Self) -> Self::Mask;
+    /// `self == other`; false if either is NaN.
+    fn eq(self, other: Self) -> Self::Mask;
+    /// `if_true` where the mask is set, else `if_false`.
+    fn select(mask: Self::Mask, if_true: Self, if_false: Self) -> Self;
+
+    /// `self > other`; false if either is NaN.
+    #[inline(always)]
+    fn gt(self, other: Self) -> Self::Mask {
+        other.lt(self)
+    }
+
+    /// Whether a coefficient that stands for a flag is on.
+    #[inline(always)]
+    fn is_set(self) -> Self::Mask {
+        self.gt(self.lit(0.0))
+    }
+
+    /// The larger. A tie or a NaN gives `self`, where hardware maxima differ by platform.
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        Self::select(other.gt(self), other, self)
+    }
+
+    /// The smaller. A tie or a NaN gives `self`.
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        Self::select(other.lt(self), other, self)
+    }
+
+    /// The point that is `fraction` of the way to `target`.
+    #[inline(always)]
+    fn lerp(self, target: Self, fraction: Self) -> Self {
+        (target - self).mul_add(fraction, self)
+    }
+
+    /// 1 or -1 by sign. Zero and NaN stay as they are.
+    #[inline(always)]
+    fn sign(self) -> Self {
+        let (zero, one) = (self.lit(0.0), self.lit(1.0));
+        Self::select(self.gt(zero), one, Self::select(self.lt(zero), -one, self))
+    }
+
+    /// Zero in place of a subnormal, on which many CPUs compute a hundred times slower.
+    #[inline(always)]
+    fn flush_subnormal(self) -> Self {
+        Self::select(self.abs().lt(self.lit(Self::LIMITS.min_normal)), self.lit(0.0), self)
+    }
+}
+
+/// A lane of `f32` whose bits can be worked on.
+pub trait Lane32: Lane {
+    /// As many unsigned 32-bit integers.
+    type Word: Word<Mask = Self::Mask>;
+
+    /// The bit pattern.
+    fn to_bits(self) -> Self::Word;
+    /// The number with this bit pattern.
+    fn from_bits(bits: Self::Word) -> Self;
+}
+
+/// One or more unsigned 32-bit integers. Arithmetic wraps.
+pub trait Word:
+    Copy
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + BitAnd<Output = Self>
+    + BitOr<Output = Self>
+    + BitXor<Output = Self>
+    + Shl<u32, Output = Self>
+    + Shr<u32, Output = Self>
+{
+    /// The result of a comparison.
+    type Mask: Copy;
+
+    /// A constant. `self` only lends its kind.
+    fn lit(self, value: u32) -> Self;
+    /// `self == other`.
+    fn eq(self, other: Self) -> Self::Mask;
+    /// `if_true` where the mask is set, else `if_false`.
+    fn select(mask: Self::Mask, if_true: Self, if_false: Self) -> Self;
+}

@@ -1,0 +1,73 @@
+//! The thread pool: private, started on first use, and started again in a forked child.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rayon::{Scope, ThreadPool, ThreadPoolBuilder};
+
+use crate::settings::num_threads;
+
+/// Calls `task` on every item, from up to [`num_threads`] threads that include the caller's.
+///
+/// Threads take items as they come free, so a result must not depend on which thread ran it. One
+/// item runs on the calling thread, which is how small work avoids the pool: size items at tens of
+/// microseconds or more. Calls may nest, and a call from inside any rayon pool stays in that pool.
+pub fn for_each<I>(items: I, task: impl Fn(I::Item) + Sync)
+where
+    I: IntoIterator<IntoIter: ExactSizeIterator + Send>,
+{
+    let items = items.into_iter();
+    let threads = num_threads().min(items.len());
+    let items = Mutex::new(items);
+    let next = || items.lock().unwrap_or_else(PoisonError::into_inner).next();
+    run_on(threads, &|| std::iter::from_fn(next).for_each(&task));
+}
+
+fn run_on(threads: usize, work: &(dyn Fn() + Sync)) {
+    if threads <= 1 {
+        return work();
+    }
+    let running = AtomicUsize::new(threads - 1);
+    if rayon::current_thread_index().is_some() {
+        return rayon::in_place_scope(|scope| share(scope, &running, work));
+    }
+    // Results do not depend on the thread count, so threads that cannot start only cost time.
+    let Some(pool) = private_pool() else { return work() };
+    pool.in_place_scope(|scope| {
+        share(scope, &running, work);
+        // The others are on their last items. Sleeping and waking would take longer than those.
+        for _ in 0..200 {
+            if running.load(Ordering::Relaxed) == 0 {
+                break;
+            }
+            std::thread::yield_now();
+        }
+    });
+}
+
+fn share<'a>(scope: &Scope<'a>, running: &'a AtomicUsize, work: &'a (dyn Fn() + Sync)) {
+    for _ in 0..running.load(Ordering::Relaxed) {
+        scope.spawn(move |_| {
+            work();
+            running.fetch_sub(1, Ordering::Relaxed);
+        });
+    }
+    work();
+}
+
+fn private_pool() -> Option<Arc<ThreadPool>> {
+    static POOL: Mutex<Option<(u32, Arc<ThreadPool>)>> = Mutex::new(None);
+
+    let (process, threads) = (std::process::id(), num_threads());
+    let mut slot = POOL.lock().unwrap_or_else(PoisonError::into_inner);
+    // A forked child has the parent's pool without its threads, and even dropping it could block.
+    std::mem::forget(slot.take_if(|(owner, _)| *owner != process));
+    slot.take_if(|(_, pool)| pool.current_num_threads() != threads);
+    if slot.is_none() {
+        // One thread more than a call asks for: it takes nested work while the caller waits.
+        let builder = ThreadPoolBuilder::new().num_threads(threads);
+        let pool = builder.thread_name(|index| format!("surefoot-{index}")).build().ok()?;
+        *slot = Some((process, Arc::new(pool)));
+    }
+    slot.as_ref().map(|(_, pool)| Arc::clone(pool))
+}

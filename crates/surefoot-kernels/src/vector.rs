@@ -1,0 +1,231 @@
+//! SIMD vectors of the CPU's native width, as [`Lane`]s.
+//!
+//! The width differs by instruction set. That is harmless for per-element maths; a reduction must
+//! fix its own number of logical lanes, a multiple of [`MAX_WIDTH`].
+
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Shl, Shr, Sub};
+
+use fearless_simd::SimdFloatElement;
+use fearless_simd::prelude::*;
+
+use crate::dtype::Element;
+use crate::lane::{Lane, Lane32, Limits, Word};
+
+/// The most elements in any [`Vector`].
+pub const MAX_WIDTH: usize = 16;
+
+/// A type that kernels compute in: `f32` or `f64`.
+pub trait Real: Element + SimdFloatElement {
+    /// The range of the type.
+    const LIMITS: Limits;
+
+    /// Rounds to nearest.
+    fn from_f64(value: f64) -> Self;
+    /// Exact.
+    fn to_f64(self) -> f64;
+    /// Hands `sink` the elements as `f64` vectors, each with the position of its first element.
+    fn widen<S: Simd>(vector: Vector<Self, S>, sink: impl FnMut(usize, Vector<f64, S>));
+}
+
+impl Real for f32 {
+    const LIMITS: Limits = Limits {
+        min_normal: f32::MIN_POSITIVE as f64,
+        max: f32::MAX as f64,
+        epsilon: f32::EPSILON as f64,
+    };
+
+    #[inline(always)]
+    fn from_f64(value: f64) -> Self {
+        value as f32
+    }
+
+    #[inline(always)]
+    fn to_f64(self) -> f64 {
+        self.into()
+    }
+
+    #[inline(always)]
+    fn widen<S: Simd>(vector: Vector<Self, S>, mut sink: impl FnMut(usize, Vector<f64, S>)) {
+        let (low, high) = vector.0.widen();
+        sink(0, Vector(low));
+        sink(Vector::<f64, S>::WIDTH, Vector(high));
+    }
+}
+
+impl Real for f64 {
+    const LIMITS: Limits =
+        Limits { min_normal: f64::MIN_POSITIVE, max: f64::MAX, epsilon: f64::EPSILON };
+
+    #[inline(always)]
+    fn from_f64(value: f64) -> Self {
+        value
+    }
+
+    #[inline(always)]
+    fn to_f64(self) -> f64 {
+        self
+    }
+
+    #[inline(always)]
+    fn widen<S: Simd>(vector: Vector<Self, S>, mut sink: impl FnMut(usize, Vector<f64, S>)) {
+        sink(0, vector);
+    }
+}
+
+/// One register of `T`. The field is there for shuffles; do arithmetic through [`Lane`], since the
+/// inner type's `mul_add`, `min` and `max` vary by platform.
+#[derive(Clone, Copy)]
+pub struct Vector<T: Real, S: Simd>(pub T::Native<S>);
+
+/// One register of `u32`.
+#[derive(Clone, Copy)]
+pub struct Words<S: Simd>(pub S::u32s);
+
+impl<T: Real, S: Simd> Vector<T, S> {
+    /// The number of elements.
+    pub const WIDTH: usize = <T::Native<S>>::LEN;
+
+    /// `value` in every element.
+    #[inline(always)]
+    pub fn splat(simd: S, value: T) -> Self {
+        Self(SimdBase::splat(simd, value))
+    }
+
+    /// The first [`WIDTH`](Self::WIDTH) elements of `source`.
+    #[inline(always)]
+    pub fn load(simd: S, source: &[T]) -> Self {
+        Self(SimdBase::from_slice(simd, &source[..Self::WIDTH]))
+    }
+
+    /// Overwrites the first [`WIDTH`](Self::WIDTH) elements of `target`.
+    #[inline(always)]
+    pub fn store(self, target: &mut [T]) {
+        self.0.store_slice(&mut target[..Self::WIDTH]);
+    }
+
+    /// The elements.
+    #[inline(always)]
+    pub fn as_slice(&self) -> &[T] {
+        self.0.as_slice()
+    }
+}
+
+macro_rules! forward_operators {
+    ($generics:tt $wrapper:ty: $($operator:ident $method:ident),*) => {
+        $(forward_operators!(@one $generics $wrapper, $operator $method);)*
+    };
+    (@one [$($generics:tt)*] $wrapper:ty, $operator:ident $method:ident) => {
+        impl<$($generics)*> $operator for $wrapper {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self(self.0.$method(other.0))
+            }
+        }
+    };
+}
+forward_operators!([T: Real, S: Simd] Vector<T, S>: Add add, Sub sub, Mul mul, Div div);
+forward_operators!([S: Simd] Words<S>: Add add, Sub sub, Mul mul, BitAnd bitand, BitOr bitor, BitXor bitxor);
+
+impl<T: Real, S: Simd> Neg for Vector<T, S> {
+    type Output = Self;
+    #[inline(always)]
+    fn neg(self) -> Self {
+        Self(-self.0)
+    }
+}
+
+impl<T: Real, S: Simd> Lane for Vector<T, S> {
+    type Mask = <T::Native<S> as SimdBase<S>>::Mask;
+
+    const LIMITS: Limits = T::LIMITS;
+
+    #[inline(always)]
+    fn lit(self, value: f64) -> Self {
+        Self::splat(self.0.token(), T::from_f64(value))
+    }
+
+    #[inline(always)]
+    fn sqrt(self) -> Self {
+        Self(self.0.sqrt())
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        Self(self.0.abs())
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self(self.0.mul_add_precise(factor.0, addend.0))
+    }
+
+    #[inline(always)]
+    fn lt(self, other: Self) -> Self::Mask {
+        self.0.simd_lt(other.0)
+    }
+
+    #[inline(always)]
+    fn le(self, other: Self) -> Self::Mask {
+        self.0.simd_le(other.0)
+    }
+
+    #[inline(always)]
+    fn eq(self, other: Self) -> Self::Mask {
+        self.0.simd_eq(other.0)
+    }
+
+    #[inline(always)]
+    fn select(mask: Self::Mask, if_true: Self, if_false: Self) -> Self {
+        Self(mask.select(if_true.0, if_false.0))
+    }
+}
+
+impl<S: Simd> Lane32 for Vector<f32, S> {
+    type Word = Words<S>;
+
+    #[inline(always)]
+    fn to_bits(self) -> Words<S> {
+        Words(self.0.bitcast())
+    }
+
+    #[inline(always)]
+    fn from_bits(bits: Words<S>) -> Self {
+        Self(bits.0.bitcast())
+    }
+}
+
+impl<S: Simd> Shl<u32> for Words<S> {
+    type Output = Self;
+    #[inline(always)]
+    fn shl(self, places: u32) -> Self {
+        Self(self.0 << places)
+    }
+}
+
+impl<S: Simd> Shr<u32> for Words<S> {
+    type Output = Self;
+    #[inline(always)]
+    fn shr(self, places: u32) -> Self {
+        Self(self.0 >> places)
+    }
+}
+
+impl<S: Simd> Word for Words<S> {
+    type Mask = S::mask32s;
+
+    #[inline(always)]
+    fn lit(self, value: u32) -> Self {
+        Self(SimdBase::splat(self.0.token(), value))
+    }
+
+    #[inline(always)]
+    fn eq(self, other: Self) -> Self::Mask {
+        self.0.simd_eq(other.0)
+    }
+
+    #[inline(always)]
+    fn select(mask: Self::Mask, if_true: Self, if_false: Self) -> Self {
+        Self(mask.select(if_true.0, if_false.0))
+    }
+}

@@ -1,0 +1,3 @@
+//! Trains a small byte-level GPT.
+
+fn main() {}
