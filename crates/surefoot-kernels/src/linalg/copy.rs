@@ -1,0 +1,149 @@
+//! Moving elements between layouts: copies, transposes and mirror images.
+
+use std::ops::Range;
+
+use fearless_simd::SimdBase;
+
+use super::view::{MatMut, MatRef, Raw, pieces};
+use crate::isa::{Isa, Simd};
+use crate::settings::isa;
+use crate::vector::{MAX_WIDTH, Real, Vector};
+use crate::{Result, dispatch, ensure};
+
+/// Copies a matrix into another of its shape, whatever their layouts, on the calling thread.
+pub fn copy<T: Real>(target: MatMut<'_, T>, source: MatRef<'_, T>) -> Result<()> {
+    let (target, source) = (target.raw, source.raw);
+    ensure!(
+        (target.rows, target.cols) == (source.rows, source.cols),
+        InvalidInput,
+        "cannot copy a {source} matrix into a {target} one"
+    );
+    let copy = precompiled!(copy_raw::<T> as unsafe fn(Isa, Raw<T>, Raw<T>));
+    // SAFETY: the views grant the access, and a `MatMut` overlaps nothing.
+    unsafe { copy(isa(), target, source) };
+    Ok(())
+}
+
+/// # Safety
+/// `source` is readable, and `target` is writable, of the same shape and apart from it.
+#[inline(never)]
+pub(super) unsafe fn copy_raw<T: Real>(isa: Isa, target: Raw<T>, source: Raw<T>) {
+    if target.rows == 0 || target.cols == 0 {
+        return;
+    }
+    let (target, source) =
+        if target.col_stride == 1 { (target, source) } else { (target.t(), source.t()) };
+    // SAFETY: the caller's promise holds for the transposes too.
+    dispatch!(isa, simd => unsafe { copy_rows(simd, target, source) })
+}
+
+/// # Safety
+/// As for [`copy_raw`].
+#[inline(always)]
+unsafe fn copy_rows<T: Real, S: Simd>(simd: S, target: Raw<T>, source: Raw<T>) {
+    let width = Vector::<T, S>::WIDTH;
+    let Raw { rows, cols, .. } = target;
+    let (mut done_rows, mut done_cols) = (0, cols - cols % width);
+    // SAFETY: every index is within the common shape, and vectors run along unit strides.
+    unsafe {
+        if target.col_stride == 1 && source.col_stride == 1 {
+            done_rows = rows;
+            for row in 0..rows {
+                for col in (0..done_cols).step_by(width) {
+                    store(load(simd, source.at(row, col)), target.at(row, col));
+                }
+            }
+        } else if target.col_stride == 1 && source.row_stride == 1 {
+            done_rows = rows - rows % width;
+            // Strips as wide as a cache line or two, so that neither side's lines are fetched twice.
+            for strip in pieces(0..done_cols, MAX_WIDTH) {
+                for row in (0..done_rows).step_by(width) {
+                    for col in strip.clone().step_by(width) {
+                        let (from, to) = (source.at(row, col), target.at(row, col));
+                        transpose_square(simd, to, target.row_stride, from, source.col_stride);
+                    }
+                }
+            }
+        } else {
+            done_cols = 0;
+        }
+        for row in (if done_cols == cols { done_rows } else { 0 })..rows {
+            for col in (if row < done_rows { done_cols } else { 0 })..cols {
+                *target.at(row, col) = *source.at(row, col);
+            }
+        }
+    }
+}
+
+/// Transposes a square whose side is one vector.
+///
+/// # Safety
+/// That many vectors, a stride apart, are readable at `source` and writable at `target`.
+#[inline(always)]
+unsafe fn transpose_square<T: Real, S: Simd>(
+    simd: S,
+    target: *mut T,
+    target_stride: usize,
+    source: *const T,
+    source_stride: usize,
+) {
+    let width = Vector::<T, S>::WIDTH;
+    let mut rows = [Vector::splat(simd, T::default()); MAX_WIDTH];
+    for (index, row) in rows[..width].iter_mut().enumerate() {
+        // SAFETY: the caller's promise.
+        *row = unsafe { load(simd, source.add(index * source_stride)) };
+    }
+    // A perfect shuffle rotates the bits of an element's index by one, so these swap its halves.
+    for _ in 0..width.ilog2() {
+        let before = rows;
+        for index in 0..width / 2 {
+            let (low, high) = before[index].0.interleave(before[index + width / 2].0);
+            (rows[2 * index], rows[2 * index + 1]) = (Vector(low), Vector(high));
+        }
+    }
+    for (index, &row) in rows[..width].iter().enumerate() {
+        // SAFETY: the caller's promise.
+        unsafe { store(row, target.add(index * target_stride)) };
+    }
+}
+
+/// Copies the elements of a block that lie below the diagonal to their places above it.
+///
+/// # Safety
+/// The matrix is square, those elements are readable, and their images are writable.
+pub(super) unsafe fn mirror<T: Real>(
+    isa: Isa,
+    matrix: Raw<T>,
+    rows: Range<usize>,
+    cols: Range<usize>,
+) {
+    for strip in pieces(rows, MAX_WIDTH) {
+        let below = cols.start..strip.start.clamp(cols.start, cols.end);
+        let source = matrix.part(strip.clone(), below.clone());
+        // SAFETY: all that is read is below the diagonal, and all that is written is its image.
+        unsafe {
+            copy_raw(isa, matrix.t().part(strip.clone(), below.clone()), source);
+            for row in strip {
+                for col in below.end..cols.end.min(row) {
+                    *matrix.at(col, row) = *matrix.at(row, col);
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// One vector's elements are readable at `source`.
+#[inline(always)]
+pub(super) unsafe fn load<T: Real, S: Simd>(simd: S, source: *const T) -> Vector<T, S> {
+    // SAFETY: the caller's promise.
+    Vector::load(simd, unsafe { std::slice::from_raw_parts(source, Vector::<T, S>::WIDTH) })
+}
+
+/// # Safety
+/// One vector's elements are writable at `target`.
+#[inline(always)]
+pub(super) unsafe fn store<T: Real, S: Simd>(vector: Vector<T, S>, target: *mut T) {
+    // SAFETY: the caller's promise.
+    vector.store(unsafe { std::slice::from_raw_parts_mut(target, Vector::<T, S>::WIDTH) });
+}

@@ -1,0 +1,280 @@
+//! The matrix product, C = alpha A B + beta C.
+//!
+//! ```text
+//! s = 0;  for k in order: s = fma(a[i][k], b[k][j], s)
+//! c[i][j] = alpha * s                        if beta = 0
+//!           fma(alpha, s, beta * c[i][j])    otherwise
+//! ```
+//!
+//! The blocking is that of Goto and van de Geijn, "Anatomy of high-performance matrix
+//! multiplication" (2008), with two departures. A sum is carried from one stretch of k to the next
+//! instead of being added to C in parts, so block sizes change no bit. And a task packs its own
+//! operands, so threads never wait for each other.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use super::copy::{copy_raw, mirror};
+use super::tile::{Strip, TILE_ROWS, tile_cols};
+use super::view::{MatMut, MatRef, Raw, pieces};
+use crate::isa::Isa;
+use crate::settings::{isa, num_threads};
+use crate::vector::Real;
+use crate::{Result, ensure, pool};
+
+/// The longest stretch of the inner dimension: a strip of A stays in the first-level cache.
+const MAX_DEPTH: usize = 384;
+/// The size of a packed block of B, which stays in the second-level cache.
+const B_BYTES: usize = 192 << 10;
+/// The most rows in a task, which bounds its running sums.
+const MAX_ROWS: usize = 128 * TILE_ROWS;
+/// Rows of A that are packed together: whole tiles, and whole cache lines.
+const A_ROWS: usize = 8 * TILE_ROWS;
+/// The fewest multiply-adds that pay for handing a task to another thread.
+const MIN_TASK: usize = 1 << 21;
+
+/// Computes `c = alpha * a * b + beta * c`. With `beta` zero, `c` is not read.
+///
+/// Each output is one chain of fused multiply-adds over the inner dimension, in order, scaled at
+/// the end. It is an error if the shapes do not fit.
+pub fn matmul<T: Real>(
+    c: MatMut<'_, T>,
+    alpha: T,
+    a: MatRef<'_, T>,
+    b: MatRef<'_, T>,
+    beta: T,
+) -> Result<()> {
+    multiply(Outputs::All, c, alpha, a, b, beta)
+}
+
+/// [`matmul`] in about half the time, for a product that the caller knows to be symmetric, such as
+/// `x` times `x.t()`, or two symmetric matrices that commute.
+///
+/// The lower triangle gets the bits that `matmul` would give it, and the upper becomes its mirror
+/// image without being read.
+pub fn symmetric_matmul<T: Real>(
+    c: MatMut<'_, T>,
+    alpha: T,
+    a: MatRef<'_, T>,
+    b: MatRef<'_, T>,
+    beta: T,
+) -> Result<()> {
+    ensure!(c.rows() == c.cols(), InvalidInput, "a symmetric product cannot be {}", c.raw);
+    multiply(Outputs::Mirrored, c, alpha, a, b, beta)
+}
+
+/// Which elements of a product are computed.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Outputs {
+    All,
+    /// Those on and below the diagonal of a square, which are then copied above it.
+    Mirrored,
+}
+
+pub(super) fn multiply<T: Real>(
+    outputs: Outputs,
+    c: MatMut<'_, T>,
+    alpha: T,
+    a: MatRef<'_, T>,
+    b: MatRef<'_, T>,
+    beta: T,
+) -> Result<()> {
+    let (c, a, b) = (c.raw, a.raw, b.raw);
+    ensure!(a.cols == b.rows, InvalidInput, "cannot multiply a {a} matrix by a {b} one");
+    ensure!(
+        (c.rows, c.cols) == (a.rows, b.cols),
+        InvalidInput,
+        "the product of a {a} and a {b} matrix does not fit a {c} one"
+    );
+    if c.rows == 0 || c.cols == 0 {
+        return Ok(());
+    }
+    // Tiles are stored by rows. The transposed product has the same bits.
+    let by_columns = outputs == Outputs::All && c.col_stride != 1 && c.row_stride == 1;
+    let (c, a, b) = if by_columns { (c.t(), b.t(), a.t()) } else { (c, a, b) };
+    let product = Product { outputs, c, alpha, a, b, beta, isa: isa() };
+    precompiled!(run::<T> as fn(&Product<T>))(&product);
+    Ok(())
+}
+
+/// Operands whose shapes fit, taken from views that outlive it.
+struct Product<T> {
+    outputs: Outputs,
+    c: Raw<T>,
+    alpha: T,
+    a: Raw<T>,
+    b: Raw<T>,
+    beta: T,
+    isa: Isa,
+}
+
+fn run<T: Real>(product: &Product<T>) {
+    let Raw { rows, cols, .. } = product.c;
+    let plan = Plan::new(product);
+    let row_blocks = rows.div_ceil(plan.rows);
+    // From left to right, which hands out the long columns of a triangle first.
+    pool::for_each(0..row_blocks * cols.div_ceil(plan.cols), |task| {
+        let (mut top, left) = (task % row_blocks * plan.rows, task / row_blocks * plan.cols);
+        if product.outputs != Outputs::All {
+            top += left;
+        }
+        if top < rows {
+            let block = (top..rows.min(top + plan.rows), left..cols.min(left + plan.cols));
+            // SAFETY: the tasks' blocks are disjoint.
+            unsafe { product.compute(&plan, block.0, block.1) };
+        }
+    });
+}
+
+/// The sizes of a task's block of outputs, of a stretch of the inner dimension, and of a panel.
+struct Plan {
+    rows: usize,
+    cols: usize,
+    depth: usize,
+    panel: usize,
+}
+
+impl Plan {
+    fn new<T: Real>(product: &Product<T>) -> Self {
+        let (Raw { rows, cols, .. }, inner) = (product.c, product.a.cols.max(1));
+        let panel = tile_cols::<T>(product.isa);
+        let depth = inner.div_ceil(inner.div_ceil(MAX_DEPTH));
+        let max_cols = B_BYTES / size_of::<T>() / depth.max(64) / panel * panel;
+        let (mut row_blocks, mut col_blocks) = (rows.div_ceil(MAX_ROWS), cols.div_ceil(max_cols));
+
+        let work = (rows * cols).saturating_mul(inner.max(16));
+        let threads = num_threads().min(work / MIN_TASK).max(1);
+        if product.outputs != Outputs::All && threads > 1 {
+            // A long column and a short one make an even share.
+            col_blocks = col_blocks.next_multiple_of(2 * threads).min(cols.div_ceil(panel));
+        }
+        // A few tasks must come out even. Many balance themselves.
+        while row_blocks * col_blocks % threads != 0 && row_blocks * col_blocks < 8 * threads {
+            if rows / row_blocks > 2 * (cols / col_blocks) || cols / col_blocks < 2 * panel {
+                row_blocks += 1;
+            } else {
+                col_blocks += 1;
+            }
+        }
+        Self {
+            rows: rows.div_ceil(row_blocks).next_multiple_of(TILE_ROWS),
+            cols: cols.div_ceil(col_blocks).next_multiple_of(panel),
+            depth,
+            panel,
+        }
+    }
+}
+
+impl<T: Real> Product<T> {
+    /// # Safety
+    /// No other thread touches this block of `c` or, if it is mirrored, its image.
+    unsafe fn compute(&self, plan: &Plan, rows: Range<usize>, cols: Range<usize>) {
+        let inner = self.a.cols;
+        let padded_cols = cols.len().next_multiple_of(plan.panel);
+        let carried = if inner > plan.depth { plan.rows * padded_cols } else { 0 };
+        let lens = [plan.depth * A_ROWS, plan.depth * padded_cols, carried];
+        with_scratch(lens, |[a_scratch, b_scratch, sums]: [*mut T; 3]| {
+            // An empty inner dimension still gets its one stretch, which scales C.
+            for start in (0..inner.max(1)).step_by(plan.depth) {
+                let stretch = start..inner.min(start + plan.depth);
+                let b = self.b.part(stretch.clone(), cols.clone());
+                // SAFETY: the scratch holds `plan.depth` rows of whole panels.
+                let (b, b_panel_stride) = unsafe { self.panels(plan, b, rows.len(), b_scratch) };
+                for group in pieces(rows.clone(), A_ROWS) {
+                    let mut a = self.a.part(group.clone(), stretch.clone());
+                    // Far-apart columns would evict each other from the cache between tiles.
+                    if a.col_stride > A_ROWS && cols.len() > plan.panel {
+                        let packed = Raw::row_major(a_scratch, a.cols, a.rows, A_ROWS).t();
+                        // SAFETY: the scratch holds `plan.depth` columns of `A_ROWS`.
+                        unsafe { copy_raw(self.isa, packed.t(), a.t()) };
+                        a = packed;
+                    }
+                    for strip in pieces(group.clone(), TILE_ROWS) {
+                        let (end, reach) = match self.outputs {
+                            Outputs::All => (cols.end, isize::MAX),
+                            _ => (cols.end.min(strip.end), (strip.start - cols.start) as isize),
+                        };
+                        let strip = Strip {
+                            a: a.part(
+                                strip.start - group.start..strip.end - group.start,
+                                0..a.cols,
+                            ),
+                            b: b.start,
+                            b_row_stride: b.row_stride,
+                            b_panel_stride,
+                            c: self.c.part(strip.clone(), cols.start..end),
+                            reach,
+                            sums: sums.wrapping_add((strip.start - rows.start) * padded_cols),
+                            first: start == 0,
+                            last: stretch.end == inner,
+                            alpha: self.alpha,
+                            beta: self.beta,
+                        };
+                        // SAFETY: the strip is within the caller's block, and has its own sums.
+                        unsafe { strip.run(self.isa) };
+                    }
+                }
+            }
+        });
+        if self.outputs == Outputs::Mirrored {
+            // SAFETY: the caller's promise.
+            unsafe { mirror(self.isa, self.c, rows, cols) };
+        }
+    }
+
+    /// Lays out a block of B as panels for `rows` rows of outputs. Returns the first panel and the
+    /// distance between panels.
+    ///
+    /// # Safety
+    /// `scratch` has room for the block, with its columns rounded up to whole panels.
+    unsafe fn panels(
+        &self,
+        plan: &Plan,
+        b: Raw<T>,
+        rows: usize,
+        scratch: *mut T,
+    ) -> (Raw<T>, usize) {
+        let barely_reused = rows <= TILE_ROWS;
+        let compact = b.rows.saturating_mul(b.row_stride) <= (16 << 10) / size_of::<T>();
+        if b.col_stride == 1 && b.cols.is_multiple_of(plan.panel) && (barely_reused || compact) {
+            return (b, plan.panel);
+        }
+        let len = b.rows * plan.panel;
+        // SAFETY: each panel's `len` elements are within the scratch.
+        unsafe {
+            if !b.cols.is_multiple_of(plan.panel) {
+                // Sums over the padding are dropped, but stale subnormals there would slow them.
+                scratch.add(b.cols / plan.panel * len).write_bytes(0, len);
+            }
+            // Where B is stored by rows, a few at a time, so that it is read nearly in order.
+            let batch = if b.col_stride == 1 { 16 } else { MAX_DEPTH };
+            for rows in pieces(0..b.rows, batch) {
+                for (index, cols) in pieces(0..b.cols, plan.panel).enumerate() {
+                    let start = scratch.add(index * len + rows.start * plan.panel);
+                    let target = Raw::row_major(start, rows.len(), cols.len(), plan.panel);
+                    copy_raw(self.isa, target, b.part(rows.clone(), cols));
+                }
+            }
+        }
+        (Raw::row_major(scratch, b.rows, plan.panel, plan.panel), len)
+    }
+}
+
+/// Lends this thread's scratch as three aligned arrays. [`Plan`] keeps it near a megabyte at most.
+///
+/// `work` must not call the pool, where a waiting thread may take up another product.
+fn with_scratch<T>(lens: [usize; 3], work: impl FnOnce([*mut T; 3])) {
+    #[derive(Clone, Copy)]
+    #[repr(C, align(64))]
+    struct Line([u8; 64]);
+    thread_local!(static SCRATCH: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) });
+
+    let [a, b, sums] = lens.map(|len| (len * size_of::<T>()).div_ceil(size_of::<Line>()));
+    SCRATCH.with_borrow_mut(|lines| {
+        if lines.len() < a + b + sums {
+            *lines = vec![Line([0; 64]); a + b + sums];
+        }
+        let start = lines.as_mut_ptr();
+        work([0, a, a + b].map(|offset| start.wrapping_add(offset).cast()));
+    });
+}
