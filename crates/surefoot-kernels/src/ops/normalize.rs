@@ -1,0 +1,136 @@
+//! Operations that scale each row by a statistic of the whole row.
+
+use std::ops::Add;
+
+use fearless_simd::{SimdNarrow, SimdWiden};
+
+use super::elementary::exp_of_negative;
+use super::loops::{Doubles, Floats, check_len, maximum, split_rows, sum, update};
+use crate::isa::Simd;
+use crate::lane::Lane;
+use crate::settings::isa;
+use crate::vector::Vector;
+use crate::{Result, dispatch, ensure};
+
+/// γ x / √(mean(x²) + `eps`) for each row of `x`. Rows are as long as `gamma`.
+///
+/// The relative error is at most 3 *u*. Squares are summed in `f64`, so no finite row overflows.
+pub fn rms_norm(x: &[f32], gamma: &[f32], eps: f32, out: &mut [f32]) -> Result<()> {
+    check_eps("rms_norm", eps)?;
+    let width = gamma.len();
+    split_rows("rms_norm", x, width, out, &|x, out| {
+        dispatch!(isa(), simd => for (x, out) in x.chunks(width).zip(out.chunks_mut(width)) {
+            rms_norm_row(simd, x, gamma, eps, out);
+        })
+    })
+}
+
+/// γ (x - mean) / √(variance + `eps`) + β for each row of `x`. Rows are as long as `gamma`.
+///
+/// The error is at most 3 *u* (|γ| (1 + |x̂|) + |β|), where x̂ is the normalised element. Sums are in
+/// `f64` and the variance comes from a second pass, so a large mean costs no accuracy.
+pub fn layer_norm(x: &[f32], gamma: &[f32], beta: &[f32], eps: f32, out: &mut [f32]) -> Result<()> {
+    check_eps("layer_norm", eps)?;
+    let width = gamma.len();
+    check_len("layer_norm", "beta", beta.len(), width)?;
+    split_rows("layer_norm", x, width, out, &|x, out| {
+        dispatch!(isa(), simd => for (x, out) in x.chunks(width).zip(out.chunks_mut(width)) {
+            layer_norm_row(simd, x, gamma, beta, eps, out);
+        })
+    })
+}
+
+/// eˣ / Σ eˣ for each row of `width` elements.
+///
+/// Minus infinity masks an element: its result is zero, even if the whole row is masked. A row that
+/// holds NaN or plus infinity becomes NaN. The relative error is at most (6 + max - x + ln `width`) *u*.
+pub fn softmax(x: &[f32], width: usize, out: &mut [f32]) -> Result<()> {
+    split_rows("softmax", x, width, out, &|x, out| {
+        dispatch!(isa(), simd => for (x, out) in x.chunks(width).zip(out.chunks_mut(width)) {
+            softmax_row(simd, x, out);
+        })
+    })
+}
+
+fn check_eps(op: &str, eps: f32) -> Result<()> {
+    ensure!(
+        eps >= 0.0 && eps.is_finite(),
+        InvalidOption,
+        "{op}: eps must be finite and not negative, got {eps}"
+    );
+    Ok(())
+}
+
+#[inline(always)]
+fn rms_norm_row<S: Simd>(simd: S, x: &[f32], gamma: &[f32], eps: f32, out: &mut [f32]) {
+    let (zero, scale) = (Doubles::splat(simd, 0.0), inverse_deviation(simd, x, 0.0, eps));
+    update(
+        simd,
+        out,
+        [x, gamma],
+        #[inline(always)]
+        |_, [x, gamma]| standardize(x, zero, scale) * gamma,
+    );
+}
+
+#[inline(always)]
+fn layer_norm_row<S: Simd>(
+    simd: S,
+    x: &[f32],
+    gamma: &[f32],
+    beta: &[f32],
+    eps: f32,
+    out: &mut [f32],
+) {
+    let mean = sum(simd, x, Doubles::add) / x.len() as f64;
+    let (mean, scale) = (Doubles::splat(simd, mean), inverse_deviation(simd, x, mean, eps));
+    update(
+        simd,
+        out,
+        [x, gamma, beta],
+        #[inline(always)]
+        |_, [x, gamma, beta]| standardize(x, mean, scale).mul_add(gamma, beta),
+    );
+}
+
+/// 1 / sqrt(mean((x - centre)^2) + eps).
+#[inline(always)]
+fn inverse_deviation<S: Simd>(simd: S, x: &[f32], centre: f64, eps: f32) -> Doubles<S> {
+    let centre = Doubles::splat(simd, centre);
+    let squares = sum(
+        simd,
+        x,
+        #[inline(always)]
+        |sum, x| (x - centre).mul_add(x - centre, sum),
+    );
+    Doubles::splat(simd, 1.0 / (squares / x.len() as f64 + f64::from(eps)).sqrt())
+}
+
+/// (x - centre) * scale in `f64`: the difference may cancel, and either factor overflow an `f32`.
+#[inline(always)]
+fn standardize<S: Simd>(x: Floats<S>, centre: Doubles<S>, scale: Doubles<S>) -> Floats<S> {
+    let (low, high) = x.0.widen();
+    Vector(((low - centre.0) * scale.0).narrow((high - centre.0) * scale.0))
+}
+
+#[inline(always)]
+fn softmax_row<S: Simd>(simd: S, x: &[f32], out: &mut [f32]) {
+    // Finite, so that a row of masked elements does not subtract infinity from itself.
+    let largest = Floats::splat(simd, maximum(simd, x).max(f32::MIN));
+    update(
+        simd,
+        out,
+        [x],
+        #[inline(always)]
+        |_, [x]| exp_of_negative(x - largest),
+    );
+    let total = sum(simd, out, Doubles::add);
+    let scale = Floats::splat(simd, if total == 0.0 { 0.0 } else { (1.0 / total) as f32 });
+    update(
+        simd,
+        out,
+        [],
+        #[inline(always)]
+        |exponential, []| exponential * scale,
+    );
+}
