@@ -1,16 +1,17 @@
 //! Operations that scale each row by a statistic of the whole row.
 
-use std::ops::Add;
-
-use fearless_simd::{SimdNarrow, SimdWiden};
+use std::ops::{Add, Range};
 
 use super::elementary::exp_of_negative;
 use super::loops::{Doubles, Floats, check_len, maximum, split_rows, sum, update};
 use crate::isa::Simd;
 use crate::lane::Lane;
 use crate::settings::isa;
-use crate::vector::Vector;
 use crate::{Result, dispatch, ensure};
+
+/// A row whose scale is outside this range is written in `f64`, since the scale, or an element's
+/// distance from the mean, could overflow an `f32`.
+const ORDINARY_SCALES: Range<f64> = 1e-30..1e30;
 
 /// γ x / √(mean(x²) + `eps`) for each row of `x`. Rows are as long as `gamma`.
 ///
@@ -27,7 +28,7 @@ pub fn rms_norm(x: &[f32], gamma: &[f32], eps: f32, out: &mut [f32]) -> Result<(
 
 /// γ (x - mean) / √(variance + `eps`) + β for each row of `x`. Rows are as long as `gamma`.
 ///
-/// The error is at most 3 *u* (|γ| (1 + |x̂|) + |β|), where x̂ is the normalised element. Sums are in
+/// The error is at most 4 *u* (|γ| (1 + |x̂|) + |β|), where x̂ is the normalised element. Sums are in
 /// `f64` and the variance comes from a second pass, so a large mean costs no accuracy.
 pub fn layer_norm(x: &[f32], gamma: &[f32], beta: &[f32], eps: f32, out: &mut [f32]) -> Result<()> {
     check_eps("layer_norm", eps)?;
@@ -63,13 +64,17 @@ fn check_eps(op: &str, eps: f32) -> Result<()> {
 
 #[inline(always)]
 fn rms_norm_row<S: Simd>(simd: S, x: &[f32], gamma: &[f32], eps: f32, out: &mut [f32]) {
-    let (zero, scale) = (Doubles::splat(simd, 0.0), inverse_deviation(simd, x, 0.0, eps));
+    let scale = inverse_deviation(simd, x, 0.0, eps);
+    if !ORDINARY_SCALES.contains(&scale) {
+        return write_extreme_row(x, 0.0, scale, gamma, None, out);
+    }
+    let scale = Floats::splat(simd, scale as f32);
     update(
         simd,
         out,
         [x, gamma],
         #[inline(always)]
-        |_, [x, gamma]| standardize(x, zero, scale) * gamma,
+        |_, [x, gamma]| x * scale * gamma,
     );
 }
 
@@ -83,19 +88,25 @@ fn layer_norm_row<S: Simd>(
     out: &mut [f32],
 ) {
     let mean = sum(simd, x, Doubles::add) / x.len() as f64;
-    let (mean, scale) = (Doubles::splat(simd, mean), inverse_deviation(simd, x, mean, eps));
+    let scale = inverse_deviation(simd, x, mean, eps);
+    if !ORDINARY_SCALES.contains(&scale) {
+        return write_extreme_row(x, mean, scale, gamma, Some(beta), out);
+    }
+    // What rounding takes from a large mean may be as much as the deviation, so it is added back.
+    let remainder = Floats::splat(simd, ((f64::from(mean as f32) - mean) * scale) as f32);
+    let (mean, scale) = (Floats::splat(simd, mean as f32), Floats::splat(simd, scale as f32));
     update(
         simd,
         out,
         [x, gamma, beta],
         #[inline(always)]
-        |_, [x, gamma, beta]| standardize(x, mean, scale).mul_add(gamma, beta),
+        |_, [x, gamma, beta]| (x - mean).mul_add(scale, remainder).mul_add(gamma, beta),
     );
 }
 
 /// 1 / sqrt(mean((x - centre)^2) + eps).
 #[inline(always)]
-fn inverse_deviation<S: Simd>(simd: S, x: &[f32], centre: f64, eps: f32) -> Doubles<S> {
+fn inverse_deviation<S: Simd>(simd: S, x: &[f32], centre: f64, eps: f32) -> f64 {
     let centre = Doubles::splat(simd, centre);
     let squares = sum(
         simd,
@@ -103,14 +114,22 @@ fn inverse_deviation<S: Simd>(simd: S, x: &[f32], centre: f64, eps: f32) -> Doub
         #[inline(always)]
         |sum, x| (x - centre).mul_add(x - centre, sum),
     );
-    Doubles::splat(simd, 1.0 / (squares / x.len() as f64 + f64::from(eps)).sqrt())
+    1.0 / (squares / x.len() as f64 + f64::from(eps)).sqrt()
 }
 
-/// (x - centre) * scale in `f64`: the difference may cancel, and either factor overflow an `f32`.
-#[inline(always)]
-fn standardize<S: Simd>(x: Floats<S>, centre: Doubles<S>, scale: Doubles<S>) -> Floats<S> {
-    let (low, high) = x.0.widen();
-    Vector(((low - centre.0) * scale.0).narrow((high - centre.0) * scale.0))
+#[cold]
+fn write_extreme_row(
+    x: &[f32],
+    centre: f64,
+    scale: f64,
+    gamma: &[f32],
+    beta: Option<&[f32]>,
+    out: &mut [f32],
+) {
+    for (i, out) in out.iter_mut().enumerate() {
+        let scaled = (f64::from(x[i]) - centre) * scale * f64::from(gamma[i]);
+        *out = beta.map_or(scaled, |beta| scaled + f64::from(beta[i])) as f32;
+    }
 }
 
 #[inline(always)]

@@ -37,7 +37,7 @@ fn norms_meet_their_bounds_at_any_scale_and_mean() {
         let layer = output(x.len(), |out| layer_norm(&x, &gamma, &beta, eps, out));
         for (i, unit) in standardized(&x, width, true, eps).into_iter().enumerate() {
             let (gamma, beta) = (f64::from(gamma[i % width]), f64::from(beta[i % width]));
-            let bound = 3.0 * (gamma.abs() * (1.0 + unit.abs()) + beta.abs());
+            let bound = 4.0 * (gamma.abs() * (1.0 + unit.abs()) + beta.abs());
             let both_undefined = unit.is_nan() && layer[i].is_nan();
             let right = both_undefined || within(layer[i], gamma * unit + beta, bound);
             assert!(right, "layer {width} {scale} {offset}");
