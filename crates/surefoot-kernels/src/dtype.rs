@@ -4,6 +4,9 @@ use std::fmt;
 
 pub use half::{bf16, f16};
 
+use crate::lane::Limits;
+use crate::vector::Real;
+
 /// The element type of a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
@@ -36,6 +39,12 @@ impl Dtype {
     /// The type in which arithmetic on such elements is done.
     pub const fn computed_in(self) -> Dtype {
         if self.is_half() { Dtype::F32 } else { self }
+    }
+
+    /// The range of that type.
+    #[doc(hidden)]
+    pub const fn limits(self) -> Limits {
+        if matches!(self, Dtype::F64) { f64::LIMITS } else { f32::LIMITS }
     }
 }
 

@@ -3,15 +3,27 @@
 //! Every kernel gives the same bits for any thread count and instruction set. This crate is an
 //! implementation detail with no stable interface; `surefoot` re-exports the parts that have one.
 
+pub mod cpu;
+pub mod device;
 pub mod dtype;
 pub mod error;
+pub mod fields;
+pub mod formula;
 pub mod isa;
 pub mod lane;
+pub mod layout;
 pub mod linalg;
+pub mod noise;
 pub mod ops;
+pub mod order;
 pub mod pool;
+pub mod program;
+pub mod region;
+pub mod round;
 pub mod settings;
+pub mod tensor;
 pub mod testing;
+pub mod trace;
 pub mod vector;
 
 pub use error::{Error, ErrorKind, Result};

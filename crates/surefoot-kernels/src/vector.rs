@@ -108,6 +108,18 @@ impl<T: Real, S: Simd> Vector<T, S> {
     pub fn as_slice(&self) -> &[T] {
         self.0.as_slice()
     }
+
+    /// The larger, in one instruction. Portable only without NaNs and negative zeros.
+    #[inline(always)]
+    pub fn max_of_magnitudes(self, other: Self) -> Self {
+        Self(self.0.max(other.0))
+    }
+
+    /// The largest element. Portable only without NaNs and negative zeros.
+    #[inline(always)]
+    pub fn largest_magnitude(self) -> T {
+        self.0.reduce_max()
+    }
 }
 
 macro_rules! forward_operators {

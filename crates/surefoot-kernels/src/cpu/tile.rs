@@ -1,0 +1,114 @@
+//! The innermost loop of a sweep, and the only code that is compiled once per formula.
+
+use crate::dispatch;
+use crate::fields::{Fields, Role};
+use crate::formula::{Formula, GradientScale, MAX_OPERANDS, evaluate};
+use crate::isa::{Isa, Simd, prefetch};
+use crate::lane::Lane;
+use crate::order::LANES;
+use crate::vector::{Real, Vector};
+
+/// How far ahead each stream is requested, in bytes. Hardware prefetchers stop at page ends.
+pub(super) const PREFETCH_BYTES: usize = 1024;
+
+/// Consecutive elements of every operand, in the kernel's precision.
+pub struct Tile<'a> {
+    pub(super) coefficients: &'a [f64],
+    pub(super) scale: GradientScale<f64>,
+    /// By role: `len` elements; the `f64` lanes of a sum, from that of the first element on; or the
+    /// `f64` maximum so far. Null if the operand is absent.
+    pub(super) operands: [*mut u8; MAX_OPERANDS],
+    /// A multiple of every vector width.
+    pub(super) len: usize,
+}
+
+/// Applies the formula to a tile.
+///
+/// # Safety
+/// The tile's pointers must be valid for what [`Tile::operands`] describes, with `T` as the precision.
+pub(crate) unsafe fn run<F: Formula, T: Real>(isa: Isa, tile: &Tile<'_>) {
+    // SAFETY: as for this function.
+    dispatch!(isa, simd => unsafe { run_with::<F, T, _>(simd, tile) })
+}
+
+#[inline(always)]
+unsafe fn run_with<F: Formula, T: Real, S: Simd>(simd: S, tile: &Tile<'_>) {
+    let zero = Vector::splat(simd, T::default());
+    let scale =
+        GradientScale { unscale: zero.lit(tile.scale.unscale), clip: zero.lit(tile.scale.clip) };
+    let k = F::Coefficients::from_fn(
+        #[inline(always)]
+        |field| zero.lit(tile.coefficients[field.position]),
+    );
+    // A copy, so that stores through the pointers cannot be thought to change them.
+    let operands = tile.operands;
+    let mut maxima = [zero; MAX_OPERANDS];
+
+    let width = Vector::<T, S>::WIDTH;
+    for position in (0..tile.len / width).map(|vector| vector * width) {
+        evaluate::<F, _>(
+            &k,
+            scale,
+            #[inline(always)]
+            |operand| match operands[operand].cast::<T>() {
+                first if first.is_null() => zero,
+                // SAFETY: the operand has `len` elements.
+                first => unsafe {
+                    prefetch(first.add(position).wrapping_byte_add(PREFETCH_BYTES));
+                    first.add(position).cast::<Vector<T, S>>().read_unaligned()
+                },
+            },
+            #[inline(always)]
+            |operand, role, value| match (role, operands[operand]) {
+                (Role::Max, _) => maxima[operand] = value.max_of_magnitudes(maxima[operand]),
+                (_, first) if first.is_null() => {}
+                // SAFETY: the sum has a lane for this position, and for the rest of the vector.
+                (Role::Sum | Role::SumOfSquares, lanes) => unsafe {
+                    accumulate(role, lanes.cast::<f64>().add(position % LANES), value);
+                },
+                // SAFETY: the operand has `len` elements.
+                (_, first) => unsafe {
+                    first.cast::<T>().add(position).cast::<Vector<T, S>>().write_unaligned(value);
+                },
+            },
+        );
+    }
+
+    F::Operands::from_fn(
+        #[inline(always)]
+        |field| {
+            if field.role == Role::Max
+                // SAFETY: a maximum's pointer is null or leads to one `f64`.
+                && let Some(largest) = unsafe { operands[field.position].cast::<f64>().as_mut() }
+            {
+                *largest = largest.max(maxima[field.position].largest_magnitude().to_f64());
+            }
+        },
+    );
+}
+
+/// Adds each element of `value`, or its square, to its own lane.
+///
+/// # Safety
+/// `lanes` must be valid for as many `f64` as `value` has elements.
+#[inline(always)]
+pub(super) unsafe fn accumulate<T: Real, S: Simd>(
+    role: Role,
+    lanes: *mut f64,
+    value: Vector<T, S>,
+) {
+    T::widen(
+        value,
+        #[inline(always)]
+        // SAFETY: as for this function.
+        |offset, wide| unsafe {
+            let lanes = lanes.add(offset).cast::<Vector<f64, S>>();
+            let sum = lanes.read_unaligned();
+            lanes.write_unaligned(if role == Role::Sum {
+                sum + wide
+            } else {
+                wide.mul_add(wide, sum)
+            });
+        },
+    );
+}

@@ -1,0 +1,132 @@
+//! Per-element maths, written once for every instruction set, dtype and device.
+
+use std::any::{TypeId, type_name};
+
+use crate::cpu::tile::{self, Tile};
+use crate::dtype::Dtype;
+use crate::fields::{Field, Fields, Role};
+use crate::isa::Isa;
+use crate::lane::Lane;
+use crate::trace::{self, Trace};
+
+/// The most operands of a formula.
+pub const MAX_OPERANDS: usize = 10;
+
+/// What a sweep computes for each element.
+pub trait Formula: 'static {
+    /// Numbers that are the same for every element. Changing them never recompiles a kernel.
+    type Coefficients<T>: Fields<T>;
+    /// One element of each tensor.
+    type Operands<T>: Fields<T>;
+
+    /// The maths. It, and all that it calls, must be `#[inline(always)]`.
+    fn apply<L: Lane>(k: &Self::Coefficients<L>, x: &mut Self::Operands<L>);
+}
+
+/// Declares formulas in the form of functions: `fn Name<L>(k: Coefficients<L>, x: Operands<L>) { .. }`.
+///
+/// Each becomes a type that implements [`Formula`]. `L` is a [`Lane`], and `x` is mutable.
+#[macro_export]
+macro_rules! formulas {
+    ($(
+        $(#[$meta:meta])*
+        $vis:vis fn $name:ident<$lane:ident>($k:tt: $coefficients:ty, $x:tt: $operands:ty $(,)?) $body:block
+    )+) => {$(
+        $(#[$meta])*
+        $vis struct $name;
+
+        impl $crate::formula::Formula for $name {
+            type Coefficients<$lane> = $coefficients;
+            type Operands<$lane> = $operands;
+
+            #[inline(always)]
+            fn apply<$lane: $crate::lane::Lane>($k: &$coefficients, $x: &mut $operands) $body
+        }
+    )+};
+}
+
+/// What multiplies every [`Role::Gradient`] operand. The factors are applied in turn, since their
+/// product can underflow where neither does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct GradientScale<T> {
+    /// The reciprocal of the loss scale.
+    pub unscale: T,
+    /// The guard's multiplier, negated to maximise.
+    pub clip: T,
+}
+
+impl GradientScale<f64> {
+    /// Leaves gradients as they are.
+    pub const NONE: Self = Self { unscale: 1.0, clip: 1.0 };
+}
+
+/// Applies a formula between `load` and `store`, which take the operand's position. Every device
+/// goes through this, so the roles mean the same on all of them.
+#[inline(always)]
+pub(crate) fn evaluate<F: Formula, L: Lane>(
+    k: &F::Coefficients<L>,
+    scale: GradientScale<L>,
+    mut load: impl FnMut(usize) -> L,
+    mut store: impl FnMut(usize, Role, L),
+) {
+    let mut operands = F::Operands::from_fn(
+        #[inline(always)]
+        |Field { position, role, .. }| match role {
+            Role::Gradient => load(position) * scale.unscale * scale.clip,
+            _ if role.reads() => load(position),
+            _ => scale.clip.lit(0.0),
+        },
+    );
+    F::apply(k, &mut operands);
+    operands.for_each(
+        #[inline(always)]
+        |Field { position, role, .. }, value: L| match role {
+            Role::Read | Role::Gradient => {}
+            Role::Moment => store(position, role, value.flush_subnormal()),
+            _ => store(position, role, value),
+        },
+    );
+}
+
+/// A [`Formula`] in one precision, with its type erased so that a device can take it.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    /// Tells formulas apart.
+    pub formula: TypeId,
+    /// The formula's path, for messages and profiles.
+    pub name: &'static str,
+    /// `F32` or `F64`.
+    pub precision: Dtype,
+    /// Records the formula's operations, for a compiler.
+    pub trace: fn() -> Trace,
+    pub(crate) run: unsafe fn(Isa, &Tile<'_>),
+}
+
+impl Kernel {
+    /// The formula, computed as suits tensors of `dtype`.
+    pub fn of<F: Formula>(dtype: Dtype) -> Self {
+        let (formula, name, precision) = (TypeId::of::<F>(), type_name::<F>(), dtype.computed_in());
+        match precision {
+            Dtype::F64 => Self {
+                formula,
+                name,
+                precision,
+                trace: trace::formula::<F, f64>,
+                run: tile::run::<F, f64>,
+            },
+            _ => Self {
+                formula,
+                name,
+                precision,
+                trace: trace::formula::<F, f32>,
+                run: tile::run::<F, f32>,
+            },
+        }
+    }
+}
+
+impl PartialEq for Kernel {
+    fn eq(&self, other: &Self) -> bool {
+        (self.formula, self.precision) == (other.formula, other.precision)
+    }
+}

@@ -1,0 +1,242 @@
+//! Where the elements of a tensor lie: a shape, and a stride for each axis.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::{Result, ensure, error};
+
+/// One number per axis.
+pub type Axes = SmallVec<[usize; 4]>;
+
+/// Maps each element, counted in row-major order, to its offset in elements.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    shape: Axes,
+    strides: Axes,
+}
+
+/// The number of elements of a shape, if a tensor of `f64` that large could be addressed.
+pub fn element_count(shape: &[usize]) -> Result<usize> {
+    // Empty axes count as 1 in the check, so that no partial product overflows either.
+    let bound = shape.iter().try_fold(1_usize, |count, &len| count.checked_mul(len.max(1)));
+    match bound {
+        Some(bound) if bound <= MAX_ELEMENTS => Ok(shape.iter().product()),
+        _ => Err(error!(InvalidInput, "the shape {shape:?} has too many elements")),
+    }
+}
+
+const MAX_ELEMENTS: usize = isize::MAX as usize / size_of::<f64>();
+
+impl Layout {
+    /// Row-major, without gaps.
+    pub fn dense(shape: &[usize]) -> Result<Self> {
+        element_count(shape)?;
+        Ok(Self::dense_unchecked(shape))
+    }
+
+    fn dense_unchecked(shape: &[usize]) -> Self {
+        let mut strides = Axes::from_elem(1, shape.len());
+        for axis in (1..shape.len()).rev() {
+            strides[axis - 1] = strides[axis] * shape[axis];
+        }
+        Self { shape: shape.into(), strides }
+    }
+
+    /// Any strides, in elements.
+    pub fn strided(shape: &[usize], strides: &[usize]) -> Result<Self> {
+        element_count(shape)?;
+        ensure!(
+            shape.len() == strides.len(),
+            InvalidInput,
+            "the shape {shape:?} and the strides {strides:?} differ in length"
+        );
+        let reach = shape.iter().zip(strides).try_fold(0_usize, |reach, (&len, &stride)| {
+            reach.checked_add(len.saturating_sub(1).checked_mul(stride)?)
+        });
+        ensure!(
+            reach.is_some_and(|reach| reach < MAX_ELEMENTS),
+            InvalidInput,
+            "the strides {strides:?} reach past any memory"
+        );
+        Ok(Self { shape: shape.into(), strides: strides.into() })
+    }
+
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The distance between neighbours along each axis.
+    pub fn strides(&self) -> &[usize] {
+        &self.strides
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// One more than the largest offset.
+    pub fn span(&self) -> usize {
+        match self.is_empty() {
+            true => 0,
+            false => self.axes().map(|(len, stride)| (len - 1) * stride).sum::<usize>() + 1,
+        }
+    }
+
+    /// Whether every element's offset is its row-major position.
+    pub fn is_dense(&self) -> bool {
+        let mut expected = 1;
+        self.is_empty()
+            || self.axes().rev().all(|(len, stride)| {
+                let fits = len == 1 || stride == expected;
+                expected *= len;
+                fits
+            })
+    }
+
+    /// Each axis's length and stride, outermost first.
+    pub fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> + '_ {
+        self.shape.iter().copied().zip(self.strides.iter().copied())
+    }
+
+    /// The axes from the largest stride to the smallest.
+    pub fn memory_order(&self) -> Axes {
+        let mut order: Axes = (0..self.shape.len()).collect();
+        order.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis]));
+        order
+    }
+
+    /// The same offsets in the same order, described with as few axes as possible.
+    pub fn coalesced(&self) -> Self {
+        let mut merged = Self { shape: Axes::new(), strides: Axes::new() };
+        for (len, stride) in self.axes().filter(|&(len, _)| len != 1) {
+            match (merged.shape.last_mut(), merged.strides.last_mut()) {
+                (Some(outer_len), Some(outer)) if Some(*outer) == len.checked_mul(stride) => {
+                    (*outer_len, *outer) = (*outer_len * len, stride);
+                }
+                _ => {
+                    merged.shape.push(len);
+                    merged.strides.push(stride);
+                }
+            }
+        }
+        merged
+    }
+
+    /// Axis `i` of the result is axis `order[i]` of this.
+    pub fn permuted(&self, order: &[usize]) -> Self {
+        let rank = self.shape.len();
+        assert!(order.len() == rank && (0..rank).all(|axis| order.contains(&axis)));
+        let pick = |values: &Axes| order.iter().map(|&axis| values[axis]).collect();
+        Self { shape: pick(&self.shape), strides: pick(&self.strides) }
+    }
+
+    /// A part of one axis, and the offset at which it starts.
+    pub fn narrowed(&self, axis: usize, range: Range<usize>) -> (usize, Self) {
+        assert!(range.start <= range.end && range.end <= self.shape[axis]);
+        let mut part = self.clone();
+        part.shape[axis] = range.len();
+        (if part.is_empty() { 0 } else { range.start * self.strides[axis] }, part)
+    }
+
+    /// The diagonal of the last two axes, as one last axis.
+    pub fn diagonal(&self) -> Self {
+        let mut diagonal = self.clone();
+        let (len, stride) = (diagonal.shape.pop(), diagonal.strides.pop());
+        let last = diagonal.shape.len() - 1;
+        diagonal.shape[last] = diagonal.shape[last].min(len.unwrap_or(0));
+        diagonal.strides[last] += stride.unwrap_or(0);
+        diagonal
+    }
+
+    /// Repeats axes of length 1, and adds leading ones, to fill `shape`.
+    pub fn broadcast(&self, shape: &[usize]) -> Self {
+        let added =
+            shape.len().checked_sub(self.shape.len()).expect("cannot broadcast to fewer axes");
+        let mut strides = Axes::from_elem(0, added);
+        strides.extend(self.axes().zip(&shape[added..]).map(|((len, stride), &wanted)| {
+            assert!(len == wanted || len == 1, "cannot broadcast {:?} to {shape:?}", self.shape);
+            if len == wanted { stride } else { 0 }
+        }));
+        Self { shape: shape.into(), strides }
+    }
+
+    /// The same elements in the same order under another shape, if strides can express that.
+    pub fn reshaped(&self, shape: &[usize]) -> Option<Self> {
+        assert_eq!(element_count(shape), Ok(self.len()), "a reshape keeps every element");
+        let mut reshaped = Self::dense_unchecked(shape);
+        if self.is_dense() {
+            return Some(reshaped);
+        }
+        // Each run of evenly spaced elements must be cut into whole new axes.
+        let mut runs = self.coalesced();
+        let (mut left, mut stride) = (1, 1);
+        for axis in (0..shape.len()).rev() {
+            if left == 1 && shape[axis] != 1 {
+                (left, stride) = (runs.shape.pop()?, runs.strides.pop()?);
+            }
+            if !left.is_multiple_of(shape[axis]) {
+                return None;
+            }
+            reshaped.strides[axis] = stride;
+            (left, stride) = (left / shape[axis], stride * shape[axis]);
+        }
+        Some(reshaped)
+    }
+
+    /// Cuts the elements at `positions` into runs along the last axis, in order.
+    #[inline(always)]
+    pub fn runs(&self, positions: Range<usize>) -> Runs<'_> {
+        Runs { layout: self, first: positions.start, positions }
+    }
+}
+
+/// Elements that are evenly spaced in memory.
+pub struct Run {
+    /// Which of the requested elements these are, counted from the first requested.
+    pub elements: Range<usize>,
+    /// The offset of the first.
+    pub offset: usize,
+    /// The distance between them.
+    pub stride: usize,
+}
+
+/// See [`Layout::runs`].
+pub struct Runs<'a> {
+    layout: &'a Layout,
+    first: usize,
+    positions: Range<usize>,
+}
+
+impl Iterator for Runs<'_> {
+    type Item = Run;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Run> {
+        if self.positions.is_empty() {
+            return None;
+        }
+        let start = self.positions.start;
+        let mut axes = self.layout.axes().rev();
+        let (row_len, stride) = axes.next().unwrap_or((1, 0));
+        let (mut outer, column) = (start / row_len, start % row_len);
+        let mut offset = column * stride;
+        for (len, stride) in axes {
+            offset += outer % len * stride;
+            outer /= len;
+        }
+        self.positions.start = self.positions.end.min(start + row_len - column);
+        Some(Run {
+            elements: start - self.first..self.positions.start - self.first,
+            offset,
+            stride,
+        })
+    }
+}

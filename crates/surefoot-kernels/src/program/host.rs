@@ -1,0 +1,124 @@
+//! Work that runs on the host whatever the device: the occasional decomposition.
+
+use std::sync::{Mutex, PoisonError};
+
+use super::{Op, Program, View};
+use crate::device::{Device, DeviceId};
+use crate::region::Region;
+use crate::vector::Real;
+use crate::{Result, error, pool};
+
+/// Takes the host address of each region, and returns how many fallbacks it took.
+type Task = Box<dyn FnOnce(&[usize]) -> Result<usize> + Send>;
+
+pub(super) struct HostJob {
+    pub regions: Vec<Region>,
+    /// The regions before this position are only read.
+    first_updated: usize,
+    task: Mutex<Option<Task>>,
+}
+
+impl Program<'_> {
+    /// Runs `task` on row-major views as host slices, in parallel with other tensors' tasks. On a
+    /// GPU the views are copied to the host, and the updated ones back.
+    ///
+    /// The task returns the number of times it fell back, as on a decomposition that failed. An
+    /// error from it interrupts the step, so it must not be an expected outcome.
+    pub fn on_host<T: Real, const R: usize, const U: usize>(
+        &mut self,
+        read: [&View; R],
+        updated: [&View; U],
+        task: impl FnOnce([&[T]; R], [&mut [T]; U]) -> Result<usize> + Send + 'static,
+    ) {
+        let views: Vec<_> = read
+            .map(|view| (view, false))
+            .into_iter()
+            .chain(updated.map(|view| (view, true)))
+            .collect();
+        self.check_access(&views);
+        assert!(
+            views
+                .iter()
+                .all(|(view, _)| view.is_dense() && !view.is_empty() && view.dtype() == T::DTYPE)
+        );
+        let (read, updated) = (read.map(View::len), updated.map(View::len));
+        let task = move |addresses: &[usize]| {
+            let first = |index: usize| std::ptr::with_exposed_provenance_mut::<T>(addresses[index]);
+            // SAFETY: `HostJob::run` passes each view's elements in host memory, and `check_access`
+            // has shown that the updated ones are writable and overlap nothing.
+            unsafe {
+                task(
+                    std::array::from_fn(|index| {
+                        std::slice::from_raw_parts(first(index), read[index])
+                    }),
+                    std::array::from_fn(|index| {
+                        std::slice::from_raw_parts_mut(first(R + index), updated[index])
+                    }),
+                )
+            }
+        };
+        let regions = views.iter().map(|(view, _)| view.region.clone()).collect();
+        self.ops.push(Op::Host(HostJob {
+            regions,
+            first_updated: R,
+            task: Mutex::new(Some(Box::new(task))),
+        }));
+    }
+}
+
+/// Runs independent jobs in parallel, and adds up their fallbacks.
+///
+/// # Safety
+/// The regions must be valid on `device`, and the updated ones overlap no other.
+pub(super) unsafe fn run_all(device: &dyn Device, jobs: &[&HostJob]) -> Result<usize> {
+    let mut results: Vec<Result<usize>> = vec![Ok(0); jobs.len()];
+    pool::for_each(jobs.iter().zip(&mut results), |(job, result)| {
+        // SAFETY: as for this function.
+        *result = unsafe { job.run(device) }
+    });
+    results.into_iter().sum()
+}
+
+impl HostJob {
+    unsafe fn run(&self, device: &dyn Device) -> Result<usize> {
+        let task = self.task.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let task = task.expect("a program runs once");
+        if device.id() == DeviceId::Cpu {
+            return task(&self.regions.iter().map(|region| region.address).collect::<Vec<_>>());
+        }
+        let mut copies = Vec::new();
+        for region in &self.regions {
+            let mut copy = HostCopy::zeros(region.bytes().len())?;
+            // SAFETY: the region is dense and valid on the device.
+            unsafe { device.download(region.address, copy.bytes()) }?;
+            copies.push(copy);
+        }
+        let addresses: Vec<_> =
+            copies.iter_mut().map(|copy| copy.words.as_mut_ptr().expose_provenance()).collect();
+        let fallbacks = task(&addresses)?;
+        for (region, copy) in self.regions.iter().zip(&mut copies).skip(self.first_updated) {
+            // SAFETY: the region is dense, valid on the device and writable.
+            unsafe { device.upload(region.address, copy.bytes()) }?;
+        }
+        Ok(fallbacks)
+    }
+}
+
+/// Bytes that are aligned for any element.
+struct HostCopy {
+    words: Vec<u64>,
+    len: usize,
+}
+
+impl HostCopy {
+    fn zeros(len: usize) -> Result<Self> {
+        let words = bytemuck::try_zeroed_vec(len.div_ceil(8));
+        let words =
+            words.map_err(|()| error!(OutOfMemory, "cannot allocate {len} bytes on the host"))?;
+        Ok(Self { words, len })
+    }
+
+    fn bytes(&mut self) -> &mut [u8] {
+        &mut bytemuck::cast_slice_mut(&mut self.words)[..self.len]
+    }
+}

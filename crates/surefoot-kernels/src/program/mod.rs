@@ -1,0 +1,171 @@
+//! A method's step for one tensor, recorded now and run later.
+//!
+//! Recording first has two uses. Everything can be compiled and allocated before the first write,
+//! so a step happens whole or not at all. And a method reads as straight-line code for one tensor,
+//! while the [`Runner`] batches the same operation of all tensors into one launch.
+//!
+//! Misuse, such as mismatched shapes or a write that overlaps a read, is a bug in the method and
+//! panics while recording. Those checks are what make running a program safe.
+
+mod host;
+mod runner;
+mod sweep;
+mod view;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub use runner::{Outcome, Prepared, Runner};
+pub use view::{Operand, View};
+
+use crate::device::{Device, MarginsJob, Numbering, ProductForm, ProductJob, SweepJob};
+use crate::dtype::Dtype;
+use crate::formula::{GradientScale, Kernel};
+use crate::layout::Layout;
+use crate::order::BAND;
+use crate::region::Region;
+use crate::tensor::Tensor;
+use host::HostJob;
+
+/// A list of operations on tensors of one device.
+pub struct Program<'a> {
+    id: u64,
+    device: &'a Arc<dyn Device>,
+    tensors: usize,
+    ops: Vec<Op>,
+    scratch_bytes: usize,
+    outputs: usize,
+    scale: GradientScale<f64>,
+    numbering: Option<Numbering>,
+}
+
+enum Op {
+    Sweep(Kernel, SweepJob),
+    Margins(MarginsJob),
+    Product(ProductJob),
+    Host(HostJob),
+}
+
+/// Scratch and outputs get their memory only when the program is about to run. Until then their
+/// addresses count from these, where no device has memory.
+const UNPLACED_SCRATCH: usize = 2 << (usize::BITS - 2);
+const UNPLACED_OUTPUTS: usize = 3 << (usize::BITS - 2);
+const SCRATCH_ALIGNMENT: usize = 256;
+
+impl<'a> Program<'a> {
+    /// An empty program, whose sweeps multiply gradients by `scale`.
+    pub fn new(device: &'a Arc<dyn Device>, scale: GradientScale<f64>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        Self {
+            id,
+            device,
+            tensors: 0,
+            ops: Vec::new(),
+            scratch_bytes: 0,
+            outputs: 0,
+            scale,
+            numbering: None,
+        }
+    }
+
+    /// Makes sweeps of this shape draw their random numbers as part of a larger tensor.
+    pub fn number_as(&mut self, numbering: Numbering) {
+        self.numbering = Some(numbering);
+    }
+
+    /// What sweeps multiply gradients by, for the operations that do not.
+    pub fn gradient_multiplier(&self) -> f64 {
+        self.scale.unscale * self.scale.clip
+    }
+
+    /// Takes a tensor into the program.
+    pub fn bind(&mut self, tensor: Tensor<'a>) -> View {
+        assert_eq!(tensor.place(), self.device.id(), "a program runs on one device");
+        assert!(
+            tensor.region().bytes().end <= UNPLACED_SCRATCH || tensor.region().layout.is_empty()
+        );
+        let writable = tensor.is_writable();
+        self.view(tensor.into_region(), writable)
+    }
+
+    /// A row-major temporary. It holds leftovers until it is written.
+    pub fn scratch(&mut self, dtype: Dtype, shape: &[usize]) -> View {
+        let layout = Layout::dense(shape).expect("scratch of a possible size");
+        let address = UNPLACED_SCRATCH + self.scratch_bytes;
+        self.scratch_bytes += (layout.len() * dtype.size()).next_multiple_of(SCRATCH_ALIGNMENT);
+        assert!(self.scratch_bytes < UNPLACED_OUTPUTS - UNPLACED_SCRATCH);
+        self.view(Region { address, dtype, layout }, true)
+    }
+
+    /// A row-major `f64` temporary that comes back in [`Outcome::outputs`].
+    pub fn output(&mut self, shape: &[usize]) -> View {
+        let layout = Layout::dense(shape).expect("an output of a possible size");
+        let address = UNPLACED_OUTPUTS + self.outputs * size_of::<f64>();
+        self.outputs += layout.len();
+        self.view(Region { address, dtype: Dtype::F64, layout }, true)
+    }
+
+    fn view(&mut self, region: Region, writable: bool) -> View {
+        self.tensors += 1;
+        View { program: self.id, tensor: self.tensors, writable, region }
+    }
+
+    /// The sums of squares of each row and each column of `[.., rows, columns]`, in `f64`, shaped
+    /// `[.., rows, 1]` and `[.., 1, columns]`. Gradients are not scaled.
+    pub fn margins(&mut self, matrices: &View) -> (View, View) {
+        let [outer @ .., rows, columns] = matrices.shape() else { panic!("margins need matrices") };
+        let (stack, rows, columns) = (outer.iter().product(), *rows, *columns);
+        let matrices = self.dense(matrices).reshape(&[stack, rows, columns]);
+        self.check_access(&[(&matrices, false)]);
+        assert!(!matrices.is_empty());
+        let row_sums = self.scratch(Dtype::F64, &[outer, &[rows, 1]].concat());
+        let column_sums = self.scratch(Dtype::F64, &[outer, &[1, columns]].concat());
+        let bands = self.scratch(Dtype::F64, &[stack, rows.div_ceil(BAND), columns]);
+        self.ops.push(Op::Margins(MarginsJob {
+            matrices: matrices.region,
+            rows: row_sums.region.clone(),
+            columns: column_sums.region.clone(),
+            bands: bands.region,
+        }));
+        (row_sums, column_sums)
+    }
+
+    /// `out = alpha * left * right + beta * out`, for matrices or `[stack, rows, columns]` stacks
+    /// of them. An operand without a stack axis serves every matrix of the stack. Each matrix needs
+    /// contiguous rows or contiguous columns.
+    pub fn product(&mut self, out: &View, left: &View, right: &View, form: ProductForm) {
+        self.check_access(&[(out, true), (left, false), (right, false)]);
+        let stack = if let [stack, _, _] = out.shape() { *stack } else { 1 };
+        let [out, left, right] = [out, left, right].map(|view| {
+            let [.., rows, columns] = *view.shape() else { panic!("a product needs matrices") };
+            let layout = view.region.layout.broadcast(&[stack, rows, columns]);
+            let contiguous = layout.axes().skip(1).any(|(len, stride)| len == 1 || stride == 1);
+            assert!(contiguous && !layout.is_empty(), "cannot multiply {layout:?}");
+            assert!(view.dtype() == out.dtype() && !view.dtype().is_half());
+            Region { layout, ..view.region }
+        });
+        let [o, l, r] = [&out, &left, &right].map(|region| region.layout.shape());
+        assert!(
+            o[1] == l[1] && l[2] == r[1] && r[2] == o[2],
+            "cannot multiply {l:?} by {r:?} into {o:?}"
+        );
+        assert!(!form.symmetric || o[1] == o[2]);
+        self.ops.push(Op::Product(ProductJob { out, left, right, form }));
+    }
+
+    /// Panics unless the views, each marked as written or not, can be used by one operation.
+    fn check_access(&self, views: &[(&View, bool)]) {
+        for (index, &(view, written)) in views.iter().enumerate() {
+            assert_eq!(view.program, self.id, "the view belongs to another program");
+            assert!(view.writable || !written, "the view is read-only");
+            for &(other, other_written) in &views[..index] {
+                let at_risk = (written || other_written) && view.tensor == other.tensor;
+                assert!(
+                    !(at_risk && view.region.overlaps(&other.region)),
+                    "a written view is aliased"
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Handles to the tensors of a program.
+
+use std::ops::Range;
+
+use crate::device::Narrowing;
+use crate::dtype::Dtype;
+use crate::layout::{Axes, Layout};
+use crate::noise::Key;
+use crate::region::Region;
+
+/// All or part of a tensor in one [`Program`](super::Program). Making one moves no data.
+#[derive(Clone, Debug)]
+pub struct View {
+    pub(super) program: u64,
+    /// Which of the program's tensors this is a part of.
+    pub(super) tensor: usize,
+    pub(super) writable: bool,
+    pub(super) region: Region,
+}
+
+impl View {
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
+        self.region.layout.shape()
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.region.layout.len()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.region.layout.is_empty()
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> Dtype {
+        self.region.dtype
+    }
+
+    /// Whether the elements are row-major, without gaps.
+    pub fn is_dense(&self) -> bool {
+        self.region.layout.is_dense()
+    }
+
+    /// Axis `i` of the result is axis `order[i]` of this.
+    pub fn permute(&self, order: &[usize]) -> View {
+        self.with_layout(0, self.region.layout.permuted(order))
+    }
+
+    /// With the last two axes swapped.
+    pub fn t(&self) -> View {
+        let rank = self.shape().len();
+        let mut order: Axes = (0..rank).collect();
+        order.swap(rank - 2, rank - 1);
+        self.permute(&order)
+    }
+
+    /// A part of one axis.
+    pub fn narrow(&self, axis: usize, range: Range<usize>) -> View {
+        let (offset, layout) = self.region.layout.narrowed(axis, range);
+        self.with_layout(offset, layout)
+    }
+
+    /// One position of the first axis, without that axis.
+    pub fn at(&self, index: usize) -> View {
+        self.narrow(0, index..index + 1).reshape(&self.shape()[1..])
+    }
+
+    /// The diagonal of the last two axes, as one last axis.
+    pub fn diagonal(&self) -> View {
+        self.with_layout(0, self.region.layout.diagonal())
+    }
+
+    /// The same elements under another shape. Axes can always be split; merging them needs evenly
+    /// spaced elements, which a dense view has.
+    pub fn reshape(&self, shape: &[usize]) -> View {
+        let layout = self.region.layout.reshaped(shape);
+        self.with_layout(0, layout.expect("the merged axes are not evenly spaced"))
+    }
+
+    fn with_layout(&self, offset: usize, layout: Layout) -> View {
+        let Region { address, dtype, .. } = self.region;
+        View { region: Region { address: address + offset * dtype.size(), dtype, layout }, ..*self }
+    }
+}
+
+/// What a sweep is given for one operand of its formula. A view converts into one.
+#[derive(Clone, Debug)]
+pub enum Operand {
+    /// Nothing: it reads as zero, and what is written is dropped.
+    Absent,
+    /// Random numbers, uniform in (-1, 1) and never 0.
+    Noise(Key),
+    /// A view, and how it is rounded if it holds halves.
+    Tensor(View, Narrowing<Box<View>>),
+}
+
+impl From<View> for Operand {
+    fn from(view: View) -> Self {
+        Operand::Tensor(view, Narrowing::Nearest)
+    }
+}
+
+impl From<&View> for Operand {
+    fn from(view: &View) -> Self {
+        view.clone().into()
+    }
+}
