@@ -1,0 +1,127 @@
+//! Gradient accumulation over micro-batches.
+
+use std::collections::{BTreeMap, HashMap};
+
+use surefoot_kernels::cpu::cpu;
+use surefoot_kernels::formula::GradientScale;
+use surefoot_kernels::program::{Operand, Program, Runner};
+use surefoot_kernels::tensor::Buffer;
+use surefoot_kernels::{Result, error, fields, formulas};
+
+use crate::options::POSITIVE;
+use crate::{Dtype, Element, Tensor};
+
+/// The weighted mean of several micro-batches' gradients, kept in `f32` whatever their dtype.
+///
+/// Weighted by their token counts, micro-batches of unequal size give the gradient of the whole
+/// batch. An entry that is not finite stays so, and the guard then skips the step.
+///
+/// ```
+/// let mut accumulator = surefoot::Accumulator::new();
+/// accumulator.add(1.0, [("w", &[8.0_f32][..])])?;
+/// accumulator.add(3.0, [("w", &[4.0_f32][..])])?;
+/// assert_eq!(accumulator.mean("w"), Some(&[5.0][..]));
+/// accumulator.clear();
+/// # Ok::<(), surefoot::Error>(())
+/// ```
+#[derive(Debug, Default)]
+pub struct Accumulator {
+    means: BTreeMap<String, Mean>,
+    total_weight: f64,
+}
+
+#[derive(Debug)]
+struct Mean {
+    values: Buffer,
+    /// If not, the buffer is left from before the last `clear`.
+    current: bool,
+}
+
+impl Accumulator {
+    /// An accumulator that holds nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Takes in one micro-batch, or on an error none of it. A parameter that has no gradient in
+    /// some micro-batch counts as zero there.
+    pub fn add<'a, G: Element>(
+        &mut self,
+        weight: f64,
+        grads: impl IntoIterator<Item = (&'a str, &'a [G])>,
+    ) -> Result<()> {
+        POSITIVE.check("a micro-batch's weight", &weight)?;
+        let mut given = HashMap::new();
+        for (name, grad) in grads {
+            let refuse = |why: String| Err(error!(InvalidInput, "{why}").in_parameter(name));
+            if given.insert(name, Tensor::from_slice(&[grad.len()], grad)?).is_some() {
+                return refuse("it is passed twice".into());
+            }
+            match self.means.get(name).map(|mean| (mean.values.tensor().shape()[0], mean.current)) {
+                Some((len, _)) if len == grad.len() => {}
+                Some((len, true)) => {
+                    return refuse(format!(
+                        "its gradient had {len} elements, and now has {}",
+                        grad.len()
+                    ));
+                }
+                _ => {
+                    let values = Buffer::zeros(cpu(), Dtype::F32, &[grad.len()])?;
+                    self.means.insert(name.to_owned(), Mean { values, current: false });
+                }
+            }
+        }
+
+        let total = self.total_weight + weight;
+        let (mut programs, mut touched) = (Vec::new(), Vec::new());
+        for (name, Mean { values, current }) in &mut self.means {
+            let grad = given.remove(name.as_str());
+            if grad.is_none() && !*current {
+                continue;
+            }
+            let mut program = Program::new(cpu(), GradientScale::NONE);
+            let shares = Shares {
+                old: if *current { self.total_weight / total } else { 0.0 },
+                new: weight / total,
+            };
+            let mean = program.bind(values.tensor_mut()).into();
+            let grad = grad.map_or(Operand::Absent, |grad| program.bind(grad).into());
+            program.sweep::<Blend>(Dtype::F32, shares, Terms { mean, grad });
+            programs.push(program);
+            touched.push(current);
+        }
+        Runner::default().run(programs)?;
+        touched.into_iter().for_each(|current| *current = true);
+        self.total_weight = total;
+        Ok(())
+    }
+
+    /// A parameter's mean gradient, if it has had one since the last [`clear`](Self::clear).
+    pub fn mean(&self, name: &str) -> Option<&[f32]> {
+        self.means.get(name).filter(|mean| mean.current)?.values.as_slice()
+    }
+
+    /// The sum of the weights since the last [`clear`](Self::clear).
+    pub fn total_weight(&self) -> f64 {
+        self.total_weight
+    }
+
+    /// Starts again, and keeps the memory.
+    pub fn clear(&mut self) {
+        self.means.values_mut().for_each(|mean| mean.current = false);
+        self.total_weight = 0.0;
+    }
+}
+
+fields! {
+    struct Shares { old, new }
+    struct Terms { mean: Update, grad: Read }
+}
+
+formulas! {
+    fn Blend<L>(k: Shares<L>, x: Terms<L>) {
+        // Not a plain product: what is left from before may be NaN.
+        let kept = L::select(k.old.is_set(), x.mean * k.old, k.old);
+        x.mean = x.grad.mul_add(k.new, kept);
+    }
+}

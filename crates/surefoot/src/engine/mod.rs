@@ -1,0 +1,224 @@
+//! The step itself, over state that the caller owns. [`Optimizer`](crate::Optimizer) and the other
+//! fronts are written on this. It is not a stable interface.
+//!
+//! A front asks [`slot_specs`] what each parameter needs, makes the slots that are missing, and
+//! calls [`Engine::run`]. It keeps the new slots only if that succeeds and does not skip.
+
+mod validate;
+
+use smallvec::SmallVec;
+use surefoot_kernels::device::Numbering;
+use surefoot_kernels::formula::GradientScale;
+use surefoot_kernels::program::{Program, Runner};
+use surefoot_kernels::{Result, ensure};
+
+pub use crate::guard::{GuardCounters, GuardState};
+pub use crate::method::{Action, Counters, SlotSpec, SlotSpecs};
+pub use crate::precision::Precision;
+
+use crate::guard::Verdict;
+use crate::method::{Clock, MASTER, SlotList, Step};
+use crate::{Algorithm, Dtype, GradStats, Report, Rounding, Tensor};
+
+/// One parameter with everything that a step needs of it.
+pub struct Task<'a> {
+    /// What errors and reports call it.
+    pub name: &'a str,
+    /// Its algorithm.
+    pub algorithm: &'a Algorithm,
+    /// How it is stored.
+    pub precision: Precision,
+    /// The weight, writable.
+    pub weight: Tensor<'a>,
+    /// The gradient. Only `Eval` and `Train` go without.
+    pub grad: Option<Tensor<'a>>,
+    /// The slots, in the order of [`slot_specs`].
+    pub slots: SmallVec<[Slot<'a>; 4]>,
+    /// Changed only if the action is applied.
+    pub counters: &'a mut Counters,
+    /// Where the weight lies in the whole tensor, if it is a shard.
+    pub numbering: Option<Numbering>,
+}
+
+/// One slot of a [`Task`].
+pub struct Slot<'a> {
+    /// Its name in the [`SlotSpec`].
+    pub name: &'a str,
+    /// Its elements, writable.
+    pub tensor: Tensor<'a>,
+    /// Whether it was made for this call.
+    pub fresh: bool,
+}
+
+/// The slots that an action needs for a weight. An action other than a step that needs none has
+/// nothing to do with this parameter.
+pub fn slot_specs(
+    algorithm: &Algorithm,
+    precision: Precision,
+    action: Action,
+    shape: &[usize],
+    dtype: Dtype,
+    counters: &Counters,
+) -> Result<SlotSpecs> {
+    let moment_dtype = precision.moment_dtype(dtype)?;
+    let mut list = SlotList { shape, dtype, counters, moment_dtype, specs: SlotSpecs::new() };
+    match action {
+        Action::Step => algorithm.method().slots(&mut list)?,
+        _ => algorithm.method().action_slots(action, &mut list)?,
+    }
+    let reads_weight = action == Action::Step || (action == Action::Eval && !list.specs.is_empty());
+    if reads_weight && dtype.is_half() && precision.rounding == Rounding::Master {
+        list.exact(MASTER, shape);
+    }
+    Ok(list.specs)
+}
+
+/// What one call of [`Engine::run`] is to do.
+pub struct Request<'a> {
+    /// The action.
+    pub action: Action,
+    /// Judges a step, and knows the loss scale. Changed only if the call succeeds.
+    pub guard: Option<&'a mut GuardState>,
+    /// What the guard judges by, if not by the tasks' own gradients.
+    pub stats: Option<&'a GradStats>,
+    /// Multiplies every learning rate.
+    pub lr_scale: f64,
+}
+
+/// Scratch memory, and the knowledge of whether the state can be trusted.
+#[derive(Debug, Default)]
+pub struct Engine {
+    runner: Runner,
+    interrupted: bool,
+}
+
+impl Engine {
+    /// One read-only pass over gradients that were computed at `loss_scale`.
+    pub fn inspect<'a>(
+        &mut self,
+        grads: impl IntoIterator<Item = (&'a str, Tensor<'a>)>,
+        loss_scale: f64,
+    ) -> Result<GradStats> {
+        GradStats::measure(&mut self.runner, grads, loss_scale)
+    }
+
+    /// Applies an action to every task, or to none.
+    pub fn run(&mut self, tasks: Vec<Task<'_>>, request: Request<'_>) -> Result<Report> {
+        let Request { action, guard, stats, lr_scale } = request;
+        self.check_whole()?;
+        validate::tasks(&tasks, action)?;
+
+        let loss_scale = match action {
+            Action::Step | Action::HessianFromGradient(_) => {
+                guard.as_deref().map_or(1.0, GuardState::loss_scale)
+            }
+            _ => 1.0,
+        };
+        let mut measure = || {
+            let grads =
+                tasks.iter().filter_map(|task| Some((task.name, task.grad.as_ref()?.share())));
+            stats.cloned().map_or_else(|| self.inspect(grads, loss_scale), Ok)
+        };
+        let (mut report, next_guard) = match (action, guard.as_deref()) {
+            (Action::Step, Some(guard)) => {
+                let stats = measure()?;
+                let (verdict, next) = guard.judge(&stats)?;
+                (Report::new(Some(verdict), Some(stats)), Some(next))
+            }
+            // A Hessian that is not finite would spoil every later step, so it is always looked at.
+            (Action::Hessian | Action::HessianFromGradient(_), _) => {
+                let stats = measure()?;
+                let verdict = if stats.is_finite() { Verdict::Apply(1.0) } else { Verdict::Skip };
+                (Report::new(Some(verdict), Some(stats)), None)
+            }
+            _ => (Report::new(None, None), None),
+        };
+
+        if !report.skipped() {
+            let scale =
+                GradientScale { unscale: 1.0 / loss_scale, clip: report.clip().unwrap_or(1.0) };
+            report.fallbacks = self.apply(tasks, action, scale, lr_scale)?;
+        }
+        if let (Some(guard), Some(next)) = (guard, next_guard) {
+            *guard = next;
+        }
+        Ok(report)
+    }
+
+    fn apply(
+        &mut self,
+        tasks: Vec<Task<'_>>,
+        action: Action,
+        scale: GradientScale<f64>,
+        lr_scale: f64,
+    ) -> Result<usize> {
+        let (mut programs, mut commits) =
+            (Vec::with_capacity(tasks.len()), Vec::with_capacity(tasks.len()));
+        for task in tasks {
+            let (step, counters) = record(task, action, scale, lr_scale);
+            programs.push(step.program);
+            commits.push((counters, step.clock.counters));
+        }
+        let prepared = self.runner.prepare(&mut programs)?;
+
+        // The first write is in here, so whatever cuts this short leaves the flag set.
+        self.interrupted = true;
+        let outcome = prepared.run()?;
+        self.interrupted = false;
+
+        commits.into_iter().for_each(|(counters, next)| *counters = next);
+        Ok(outcome.fallbacks)
+    }
+
+    /// Refuses to go on from state that was half written.
+    pub fn check_whole(&self) -> Result<()> {
+        ensure!(
+            !self.interrupted,
+            Interrupted,
+            "an earlier failure left weights or state half written; load a checkpoint to go on"
+        );
+        Ok(())
+    }
+
+    /// Says whether the state is half written: not, once a checkpoint has been loaded.
+    pub fn set_interrupted(&mut self, interrupted: bool) {
+        self.interrupted = interrupted;
+    }
+}
+
+fn record<'a>(
+    task: Task<'a>,
+    action: Action,
+    mut scale: GradientScale<f64>,
+    lr_scale: f64,
+) -> (Step<'a>, &'a mut Counters) {
+    let Task { algorithm, precision, weight, grad, slots, counters, numbering, .. } = task;
+    let method = algorithm.method();
+    let fresh = slots.iter().any(|slot| slot.fresh && slot.name != MASTER);
+    let mut clock = Clock { counters: counters.clone(), fresh, lr_scale };
+    if action == Action::Step {
+        clock.counters.step += 1;
+        scale.clip = if method.maximizes() { -scale.clip } else { scale.clip };
+    }
+
+    let mut program = Program::new(weight.device(), scale);
+    if let Some(numbering) = numbering {
+        program.number_as(numbering);
+    }
+    let mut step = Step {
+        weight: program.bind(weight),
+        grad: grad.map(|grad| program.bind(grad)),
+        slots: slots.into_iter().map(|slot| (slot.name, program.bind(slot.tensor))).collect(),
+        rounding: precision.rounding,
+        seed: precision.seed,
+        program,
+        clock,
+    };
+    match action {
+        _ if step.weight.is_empty() => {}
+        Action::Step => method.record(&mut step),
+        _ if step.slots.is_empty() => {}
+        _ => method.record_action(action, &mut step),
+    }
+    (step, counters)
+}

@@ -1,0 +1,111 @@
+//! A guard at work: its counters, and the verdict that they and the gradients lead to.
+
+use serde::{Deserialize, Serialize};
+use surefoot_kernels::{Error, Result, error};
+
+use super::loss_scale::SCALE;
+use super::{GradStats, Guard, NonFinite, clip_multiplier};
+
+/// What becomes of a step that is not refused.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Verdict {
+    /// Go ahead, with the gradients multiplied by this.
+    Apply(f64),
+    Skip,
+}
+
+/// What a guard remembers between steps.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GuardCounters {
+    /// What the next loss is to be multiplied by.
+    pub loss_scale: f64,
+    /// Steps applied since the last skip.
+    pub applied_in_a_row: u64,
+    /// Steps skipped since the last that was applied.
+    pub skipped_in_a_row: u64,
+    /// Steps skipped in all.
+    pub skipped: u64,
+}
+
+/// A validated [`Guard`] with its counters.
+#[derive(Clone, Debug, PartialEq)]
+pub struct GuardState {
+    options: Guard,
+    counters: GuardCounters,
+}
+
+impl GuardState {
+    /// A guard that has seen no step.
+    pub fn new(options: Guard) -> Result<Self> {
+        options.validate()?;
+        let loss_scale = options.loss_scale.initial();
+        Ok(Self {
+            options,
+            counters: GuardCounters {
+                loss_scale,
+                applied_in_a_row: 0,
+                skipped_in_a_row: 0,
+                skipped: 0,
+            },
+        })
+    }
+
+    /// The same options with saved counters. The loss scale is brought within what they allow.
+    pub fn resumed(&self, saved: GuardCounters) -> Result<Self> {
+        SCALE.check("the saved loss scale", &saved.loss_scale)?;
+        let loss_scale = self.options.loss_scale.allowed(saved.loss_scale);
+        Ok(Self { options: self.options.clone(), counters: GuardCounters { loss_scale, ..saved } })
+    }
+
+    /// What to save.
+    pub fn counters(&self) -> GuardCounters {
+        self.counters
+    }
+
+    /// What the next loss is to be multiplied by.
+    pub fn loss_scale(&self) -> f64 {
+        self.counters.loss_scale
+    }
+
+    /// The verdict, and the guard as it will be once that has been carried out.
+    pub(crate) fn judge(&self, stats: &GradStats) -> Result<(Verdict, Self)> {
+        let Self { options, counters } = self;
+        let (verdict, mut next) = if stats.is_finite() {
+            let clip = options
+                .max_norm
+                .map_or(Ok(1.0), |limit| clip_multiplier(stats.norm(), limit, options.eps))?;
+            let applied_in_a_row = counters.applied_in_a_row.saturating_add(1);
+            (
+                Verdict::Apply(clip),
+                GuardCounters { applied_in_a_row, skipped_in_a_row: 0, ..*counters },
+            )
+        } else if options.nonfinite == NonFinite::Raise {
+            return Err(refusal(stats, ""));
+        } else if options.max_skips.is_some_and(|most| counters.skipped_in_a_row >= most) {
+            let skips = counters.skipped_in_a_row;
+            return Err(refusal(
+                stats,
+                &format!(", and the guard gives up after {skips} skips in a row"),
+            ));
+        } else {
+            let [skipped_in_a_row, skipped] =
+                [counters.skipped_in_a_row, counters.skipped].map(|count| count.saturating_add(1));
+            (
+                Verdict::Skip,
+                GuardCounters { applied_in_a_row: 0, skipped_in_a_row, skipped, ..*counters },
+            )
+        };
+        next.loss_scale = options.loss_scale.after(counters.loss_scale, next.applied_in_a_row);
+        Ok((verdict, Self { options: options.clone(), counters: next }))
+    }
+}
+
+fn refusal(stats: &GradStats, consequence: &str) -> Error {
+    let (bad, all) = (stats.nonfinite_count(), stats.tensors());
+    let error =
+        error!(NonFinite, "the gradient is not finite ({bad} of {all} tensors){consequence}");
+    match stats.nonfinite().first() {
+        Some(name) => error.in_parameter(name),
+        None => error,
+    }
+}

@@ -1,0 +1,222 @@
+//! The guard's one pass over the gradients, and the numbers that it yields.
+//!
+//! The square of an `f32` always fits an `f64`. That of an `f64` may not, so as in Blue's algorithm
+//! (1978) very large and very small entries are scaled by a power of two and summed apart.
+
+use surefoot_kernels::formula::GradientScale;
+use surefoot_kernels::program::{Operand, Program, Runner};
+use surefoot_kernels::{Result, ensure, fields, formulas};
+
+use super::loss_scale::SCALE;
+use crate::{Dtype, Tensor};
+
+const fn power_of_two(exponent: i64) -> f64 {
+    f64::from_bits(((1023 + exponent) as u64) << 52)
+}
+
+/// Between these, squares are normal numbers and 2^52 of them can be added without overflow.
+const SMALL: f64 = power_of_two(-511);
+const LARGE: f64 = power_of_two(486);
+/// These bring everything outside that range into it.
+const SCALE_UP: f64 = power_of_two(563);
+const SCALE_DOWN: f64 = power_of_two(-538);
+
+/// What the guard knows about a set of gradients, taken as one vector and after unscaling.
+///
+/// Statistics of disjoint sets [`merge`](Self::merge), and travel between devices and processes as
+/// a [summary](Self::to_summary). The default is that of no tensors.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct GradStats {
+    /// Sums of squares of the finite entries: the small scaled up, the middling, the large scaled down.
+    squares: [f64; 3],
+    max_abs: f64,
+    elements: u64,
+    tensors: u64,
+    nonfinite_count: u64,
+    nonfinite: Vec<String>,
+}
+
+impl GradStats {
+    /// The numbers in a summary.
+    pub const SUMMARY_LEN: usize = 7;
+
+    pub(crate) fn measure<'a>(
+        runner: &mut Runner,
+        grads: impl IntoIterator<Item = (&'a str, Tensor<'a>)>,
+        loss_scale: f64,
+    ) -> Result<Self> {
+        SCALE.check("the loss scale", &loss_scale)?;
+        let scale = GradientScale { unscale: 1.0 / loss_scale, clip: 1.0 };
+        let (tensors, programs): (Vec<_>, Vec<_>) = grads
+            .into_iter()
+            .map(|(name, grad)| {
+                ((name, grad.region().layout.len(), grad.dtype()), record(grad, scale))
+            })
+            .unzip();
+        let mut outputs = &runner.run(programs)?.outputs[..];
+
+        let mut stats = Self { tensors: tensors.len() as u64, ..Self::default() };
+        let mut squares = [const { Vec::new() }; 3];
+        for (name, len, dtype) in tensors {
+            let numbers = outputs.split_off(..output_count(dtype)).expect("each program's outputs");
+            let (max_abs, nonfinite, sums) = (numbers[0], numbers[1], &numbers[2..]);
+            // They may have come from a GPU, and a verdict must not rest on garbage.
+            ensure!(
+                numbers.iter().all(|&number| number >= 0.0 && number.is_finite())
+                    && [0.0, 1.0].contains(&nonfinite),
+                Device,
+                "the device returned impossible statistics for {name:?}: {numbers:?}"
+            );
+            stats.max_abs = stats.max_abs.max(max_abs);
+            stats.elements += len as u64;
+            stats.nonfinite.extend((nonfinite == 1.0).then(|| name.to_owned()));
+            // The middling sum comes first, since it is the only one of a narrower tensor.
+            [1, 0, 2].into_iter().zip(sums).for_each(|(range, &sum)| squares[range].push(sum));
+        }
+        // Sorted, so that the order in which parameters are passed changes no bit.
+        stats.squares = squares.map(|mut sums: Vec<f64>| {
+            sums.sort_unstable_by(f64::total_cmp);
+            sums.into_iter().fold(0.0, |total, sum| total + sum)
+        });
+        stats.nonfinite_count = stats.nonfinite.len() as u64;
+        Ok(stats)
+    }
+
+    /// The Euclidean norm, or infinity if any entry is not finite.
+    pub fn norm(&self) -> f64 {
+        if self.is_finite() { self.finite_norm() } else { f64::INFINITY }
+    }
+
+    pub(super) fn finite_norm(&self) -> f64 {
+        let [small, middling, large] = self.squares.map(f64::sqrt);
+        libm::hypot(libm::hypot(small / SCALE_UP, middling), large / SCALE_DOWN)
+    }
+
+    /// The largest magnitude among the finite entries.
+    pub fn max_abs(&self) -> f64 {
+        self.max_abs
+    }
+
+    /// The number of entries.
+    pub fn elements(&self) -> u64 {
+        self.elements
+    }
+
+    /// The number of tensors.
+    pub fn tensors(&self) -> u64 {
+        self.tensors
+    }
+
+    /// Whether every entry is finite, both before and after unscaling.
+    pub fn is_finite(&self) -> bool {
+        self.nonfinite_count == 0
+    }
+
+    /// The number of tensors that are not finite.
+    pub fn nonfinite_count(&self) -> u64 {
+        self.nonfinite_count
+    }
+
+    /// The names of those tensors, except any that came by way of a summary.
+    pub fn nonfinite(&self) -> &[String] {
+        &self.nonfinite
+    }
+
+    /// Adds the statistics of other tensors. Merge in one agreed order for equal bits everywhere.
+    pub fn merge(&mut self, other: &GradStats) {
+        self.squares = std::array::from_fn(|range| self.squares[range] + other.squares[range]);
+        self.max_abs = self.max_abs.max(other.max_abs);
+        self.elements = self.elements.saturating_add(other.elements);
+        self.tensors = self.tensors.saturating_add(other.tensors);
+        self.nonfinite_count = self.nonfinite_count.saturating_add(other.nonfinite_count);
+        self.nonfinite.extend_from_slice(&other.nonfinite);
+    }
+
+    /// Everything but the names, as plain numbers.
+    pub fn to_summary(&self) -> [f64; Self::SUMMARY_LEN] {
+        let [small, middling, large] = self.squares;
+        let [elements, tensors, nonfinite] =
+            [self.elements, self.tensors, self.nonfinite_count].map(|count| count as f64);
+        [small, middling, large, self.max_abs, elements, tensors, nonfinite]
+    }
+
+    /// Reads a summary, and refuses one that no gradients could have given.
+    pub fn from_summary(summary: &[f64]) -> Result<Self> {
+        let malformed =
+            |why: &str| surefoot_kernels::error!(InvalidInput, "malformed gradient summary: {why}");
+        let &[small, middling, large, max_abs, elements, tensors, nonfinite] = summary else {
+            return Err(malformed(&format!(
+                "it has {} numbers, not {}",
+                summary.len(),
+                Self::SUMMARY_LEN
+            )));
+        };
+        if !summary.iter().all(|&number| number >= 0.0 && number.is_finite()) {
+            return Err(malformed("a number is negative or not finite"));
+        }
+        let counts = [elements, tensors, nonfinite];
+        if counts.iter().any(|&count| count.fract() != 0.0 || count > power_of_two(53)) {
+            return Err(malformed("a count is not a whole number"));
+        }
+        if nonfinite > tensors.min(elements) || (tensors == 0.0 && elements > 0.0) {
+            return Err(malformed("its counts contradict each other"));
+        }
+        let [elements, tensors, nonfinite_count] = counts.map(|count| count as u64);
+        let stats = Self {
+            squares: [small, middling, large],
+            max_abs,
+            elements,
+            tensors,
+            nonfinite_count,
+            nonfinite: Vec::new(),
+        };
+        // A norm lies between the largest entry and that times the root of the count, up to rounding.
+        let (norm, most) = (stats.finite_norm(), max_abs * (elements as f64).sqrt());
+        if max_abs > norm * 1.001 || norm > most * 1.001 + f64::MIN_POSITIVE {
+            return Err(malformed("its norm contradicts its largest entry"));
+        }
+        Ok(stats)
+    }
+}
+
+fn output_count(dtype: Dtype) -> usize {
+    if dtype == Dtype::F64 { 5 } else { 3 }
+}
+
+fn record(grad: Tensor<'_>, scale: GradientScale<f64>) -> Program<'_> {
+    let mut program = Program::new(grad.device(), scale);
+    let (dtype, grad) = (grad.dtype(), program.bind(grad).into());
+    let mut output = || Operand::from(program.output(&[]));
+    let common = Common { grad, max_abs: output(), nonfinite: output(), squares: output() };
+    if dtype == Dtype::F64 {
+        let extremes = Extremes { small: output(), large: output() };
+        program.sweep::<MeasureDouble>(dtype, (), (common, extremes));
+    } else {
+        program.sweep::<Measure>(dtype, (), common);
+    }
+    program
+}
+
+fields! {
+    struct Common { grad: Gradient, max_abs: Max, nonfinite: Max, squares: SumOfSquares }
+    struct Extremes { small: SumOfSquares, large: SumOfSquares }
+}
+
+formulas! {
+    fn Measure<L>(_: (), x: Common<L>) {
+        let (magnitude, zero) = (x.grad.abs(), x.grad.lit(0.0));
+        let finite = magnitude.le(zero.lit(L::LIMITS.max));
+        x.max_abs = L::select(finite, magnitude, zero);
+        x.nonfinite = L::select(finite, zero, zero.lit(1.0));
+        x.squares = x.max_abs;
+    }
+
+    fn MeasureDouble<L>(_: (), (x, extremes): (Common<L>, Extremes<L>)) {
+        Measure::apply(&(), x);
+        let (magnitude, zero) = (x.squares, x.grad.lit(0.0));
+        let (small, large) = (magnitude.lt(zero.lit(SMALL)), magnitude.gt(zero.lit(LARGE)));
+        extremes.small = L::select(small, magnitude, zero) * zero.lit(SCALE_UP);
+        extremes.large = L::select(large, magnitude, zero) * zero.lit(SCALE_DOWN);
+        x.squares = L::select(small | large, zero, magnitude);
+    }
+}

@@ -1,0 +1,1 @@
+//! Minimisation by L-BFGS.

@@ -1,0 +1,1 @@
+//! Methods that treat a weight as a matrix.

@@ -1,0 +1,264 @@
+//! The optimizer that owns its state.
+
+mod persist;
+mod store;
+
+use std::collections::{BTreeSet, HashMap};
+
+use serde::{Deserialize, Serialize};
+use surefoot_kernels::{Result, ensure, error, settings};
+
+use crate::engine::{Action, Engine, GuardState, Precision, Request};
+use crate::options::NON_NEGATIVE;
+use crate::param::Checked;
+use crate::{Algorithm, Dtype, GradStats, Guard, Param, Report, Rounding, Schedule, Tensor};
+use store::Store;
+
+/// Turns gradients into new weights, and keeps the state that this takes.
+///
+/// State is keyed by parameter name, and made on a parameter's first step. The order in which
+/// parameters are passed changes no bit, and one that is left out of a step stays as it is.
+#[derive(Debug)]
+pub struct Optimizer {
+    /// The first is for every parameter that no other names.
+    groups: Vec<Group>,
+    group_of: HashMap<String, usize>,
+    precision: Precision,
+    guard: Option<GuardState>,
+    schedule: Option<Schedule>,
+    lr_scale: f64,
+    steps: u64,
+    store: Store,
+    engine: Engine,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Group {
+    algorithm: Algorithm,
+    parameters: BTreeSet<String>,
+}
+
+impl Optimizer {
+    /// An optimizer with one algorithm for every parameter, and no guard or schedule.
+    pub fn new(algorithm: impl Into<Algorithm>) -> Result<Self> {
+        settings::check()?;
+        Ok(Self {
+            groups: vec![Group {
+                algorithm: algorithm.into().validated()?,
+                parameters: BTreeSet::new(),
+            }],
+            group_of: HashMap::new(),
+            precision: Precision::default(),
+            guard: None,
+            schedule: None,
+            lr_scale: 1.0,
+            steps: 0,
+            store: Store::default(),
+            engine: Engine::default(),
+        })
+    }
+
+    /// Gives the named parameters another algorithm, or other options. Groups are numbered from 1
+    /// in the order that they are added; group 0 has all other parameters.
+    pub fn with_group(
+        mut self,
+        names: impl IntoIterator<Item = impl Into<String>>,
+        algorithm: impl Into<Algorithm>,
+    ) -> Result<Self> {
+        self.add_group(names, algorithm)?;
+        Ok(self)
+    }
+
+    /// As [`with_group`](Self::with_group), in mid-run. Returns the group's number.
+    pub fn add_group(
+        &mut self,
+        names: impl IntoIterator<Item = impl Into<String>>,
+        algorithm: impl Into<Algorithm>,
+    ) -> Result<usize> {
+        let group = Group {
+            algorithm: algorithm.into().validated()?,
+            parameters: names.into_iter().map(Into::into).collect(),
+        };
+        let default = self.groups[0].algorithm.name();
+        for name in &group.parameters {
+            if let Some(other) = self.group_of.get(name) {
+                return Err(
+                    error!(InvalidOption, "it is already in group {other}").in_parameter(name)
+                );
+            }
+            if self.store.contains(name) && group.algorithm.name() != default {
+                return Err(
+                    error!(Mismatch, "it already has the state of {default}").in_parameter(name)
+                );
+            }
+        }
+        let number = self.groups.len();
+        self.group_of.extend(group.parameters.iter().map(|name| (name.clone(), number)));
+        self.groups.push(group);
+        Ok(number)
+    }
+
+    /// Puts a guard in front of every step.
+    pub fn with_guard(self, guard: Guard) -> Result<Self> {
+        Ok(Self { guard: Some(GuardState::new(guard)?), ..self })
+    }
+
+    /// Multiplies every group's learning rate by a factor that follows the count of applied steps.
+    #[must_use]
+    pub fn with_schedule(self, schedule: Schedule) -> Self {
+        Self { schedule: Some(schedule), ..self }
+    }
+
+    /// Chooses how `bf16` and `f16` weights are rounded. The default is stochastically.
+    #[must_use]
+    pub fn with_rounding(mut self, rounding: Rounding) -> Self {
+        self.precision.rounding = rounding;
+        self
+    }
+
+    /// Chooses the dtype of moments: `F32`, the default, or `Bf16` for half the memory. An `f64`
+    /// weight has `f64` moments, and is refused under `Bf16`.
+    pub fn with_state_dtype(mut self, dtype: Dtype) -> Result<Self> {
+        ensure!(
+            matches!(dtype, Dtype::F32 | Dtype::Bf16),
+            InvalidOption,
+            "the state's dtype must be f32 or bf16, got {dtype}"
+        );
+        self.precision.bf16_state = dtype == Dtype::Bf16;
+        Ok(self)
+    }
+
+    /// Seeds stochastic rounding and random probes. The default is 0. Replicas must share it.
+    #[must_use]
+    pub fn with_seed(mut self, seed: u64) -> Self {
+        self.precision.seed = seed;
+        self
+    }
+
+    /// Changes the options of a group from the next step on. Its algorithm must stay the same.
+    pub fn set_options(&mut self, group: usize, options: impl Into<Algorithm>) -> Result<()> {
+        let (new, count) = (options.into().validated()?, self.groups.len());
+        ensure!(
+            group < count,
+            InvalidOption,
+            "there is no group {group}; the last is {}",
+            count - 1
+        );
+        let old = &mut self.groups[group].algorithm;
+        ensure!(
+            old.name() == new.name(),
+            Mismatch,
+            "group {group} uses {}, not {}",
+            old.name(),
+            new.name()
+        );
+        *old = new;
+        Ok(())
+    }
+
+    /// Multiplies every group's learning rate by this, on top of any schedule. It starts at 1.
+    pub fn set_lr_scale(&mut self, scale: f64) -> Result<()> {
+        NON_NEGATIVE.check("the learning rate's scale", &scale)?;
+        self.lr_scale = scale;
+        Ok(())
+    }
+
+    /// What the next step multiplies learning rates by: the scale times the schedule's factor.
+    pub fn lr_factor(&self) -> f64 {
+        self.lr_scale * self.schedule.as_ref().map_or(1.0, |schedule| schedule.factor(self.steps))
+    }
+
+    /// The number of steps that were applied, and so neither skipped nor refused.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// The number of steps that the guard has skipped.
+    pub fn skipped_steps(&self) -> u64 {
+        self.guard.as_ref().map_or(0, |guard| guard.counters().skipped)
+    }
+
+    /// What to multiply the next loss by before its backward pass: 1, unless the guard scales.
+    pub fn loss_scale(&self) -> f64 {
+        self.guard.as_ref().map_or(1.0, GuardState::loss_scale)
+    }
+
+    /// Updates every weight, or none. An error leaves weights and optimizer as they were, unless a
+    /// device failed in mid-step; then further steps are refused until a checkpoint is loaded.
+    pub fn step<'a>(&mut self, params: impl IntoIterator<Item = Param<'a>>) -> Result<Report> {
+        self.run(check(params)?, Action::Step, None)
+    }
+
+    /// The statistics of gradients at the current loss scale, to merge with those of other
+    /// optimizers or processes and then pass to [`step_with_stats`](Self::step_with_stats).
+    pub fn inspect<'a>(
+        &mut self,
+        grads: impl IntoIterator<Item = (&'a str, Tensor<'a>)>,
+    ) -> Result<GradStats> {
+        self.engine.inspect(grads, self.loss_scale())
+    }
+
+    /// A step that the guard judges by `stats`, which must take in the gradients of `params`.
+    pub fn step_with_stats<'a>(
+        &mut self,
+        params: impl IntoIterator<Item = Param<'a>>,
+        stats: &GradStats,
+    ) -> Result<Report> {
+        ensure!(self.guard.is_some(), InvalidInput, "statistics need a guard to judge them");
+        self.run(check(params)?, Action::Step, Some(stats))
+    }
+
+    /// Gives [`Sophia`](crate::Sophia) an estimate of the Hessian's diagonal, passed in place of
+    /// each gradient. It is skipped if not finite. Other algorithms' parameters are left alone.
+    pub fn update_hessian<'a>(
+        &mut self,
+        estimates: impl IntoIterator<Item = Param<'a>>,
+    ) -> Result<Report> {
+        self.run(check(estimates)?, Action::Hessian, None)
+    }
+
+    /// As [`update_hessian`](Self::update_hessian), with `factor * gradient^2` as the estimate.
+    /// For the Gauss-Newton-Bartlett estimate, pass gradients of the mean loss on labels sampled
+    /// from the model, and the number of those labels as the factor.
+    pub fn update_hessian_from_grads<'a>(
+        &mut self,
+        params: impl IntoIterator<Item = Param<'a>>,
+        factor: f64,
+    ) -> Result<Report> {
+        self.run(check(params)?, Action::HessianFromGradient(factor), None)
+    }
+
+    /// Swaps in the averaged weights of [`AdamWScheduleFree`](crate::AdamWScheduleFree), which are
+    /// the ones to evaluate and to ship. Other algorithms' parameters are left alone.
+    pub fn eval<'a>(&mut self, params: impl IntoIterator<Item = Param<'a>>) -> Result<()> {
+        self.run(check(params)?, Action::Eval, None).map(drop)
+    }
+
+    /// Undoes [`eval`](Self::eval), bit for bit.
+    pub fn train<'a>(&mut self, params: impl IntoIterator<Item = Param<'a>>) -> Result<()> {
+        self.run(check(params)?, Action::Train, None).map(drop)
+    }
+
+    fn run(
+        &mut self,
+        mut params: Vec<Checked<'_>>,
+        action: Action,
+        stats: Option<&GradStats>,
+    ) -> Result<Report> {
+        let lr_scale = self.lr_factor();
+        NON_NEGATIVE.check("the schedule's factor", &lr_scale)?;
+        let algorithm_of =
+            |name: &str| &self.groups[self.group_of.get(name).copied().unwrap_or(0)].algorithm;
+        let request = Request { action, guard: self.guard.as_mut(), stats, lr_scale };
+        let report =
+            self.store.lend(&mut params, algorithm_of, self.precision, action, |tasks| {
+                self.engine.run(tasks, request)
+            })?;
+        self.steps += u64::from(action == Action::Step && !report.skipped());
+        Ok(report)
+    }
+}
+
+fn check<'a>(params: impl IntoIterator<Item = Param<'a>>) -> Result<Vec<Checked<'a>>> {
+    params.into_iter().map(Param::checked).collect()
+}

@@ -1,0 +1,52 @@
+//! What a step tells its caller.
+
+use crate::GradStats;
+use crate::guard::Verdict;
+
+/// What happened in one step.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Report {
+    verdict: Option<Verdict>,
+    stats: Option<GradStats>,
+    pub(crate) fallbacks: usize,
+}
+
+impl Report {
+    pub(crate) fn new(verdict: Option<Verdict>, stats: Option<GradStats>) -> Self {
+        Self { verdict, stats, fallbacks: 0 }
+    }
+
+    /// Whether the guard skipped the step, which leaves weights and state as they were.
+    pub fn skipped(&self) -> bool {
+        self.verdict == Some(Verdict::Skip)
+    }
+
+    /// The norm of all gradients, unscaled and before clipping. `None` without a guard.
+    pub fn grad_norm(&self) -> Option<f64> {
+        self.stats.as_ref().map(GradStats::norm)
+    }
+
+    /// What the guard multiplied the gradients by: 1 if it did not clip, and 0 if it skipped.
+    /// `None` without a guard.
+    pub fn clip(&self) -> Option<f64> {
+        self.verdict.map(|verdict| match verdict {
+            Verdict::Apply(multiplier) => multiplier,
+            Verdict::Skip => 0.0,
+        })
+    }
+
+    /// The parameters whose gradients were not finite.
+    pub fn nonfinite(&self) -> &[String] {
+        self.stats.as_ref().map_or(&[], GradStats::nonfinite)
+    }
+
+    /// All that the guard saw. `None` without a guard.
+    pub fn stats(&self) -> Option<&GradStats> {
+        self.stats.as_ref()
+    }
+
+    /// How many decompositions failed, so that a matrix method kept its last good one.
+    pub fn fallbacks(&self) -> usize {
+        self.fallbacks
+    }
+}

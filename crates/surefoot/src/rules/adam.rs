@@ -1,0 +1,111 @@
+//! Adam (Kingma and Ba 2015), AdamW (Loshchilov and Hutter 2019) and AMSGrad (Reddi et al. 2018).
+//!
+//! ```text
+//! Adam: g += weight_decay * w           AdamW: w *= 1 - lr * weight_decay
+//! m  = beta1 * m + (1 - beta1) * g
+//! v  = beta2 * v + (1 - beta2) * g^2    AMSGrad divides by the largest v so far
+//! w -= lr * m^ / (sqrt(v^) + eps)
+//! ```
+//!
+//! As in PyTorch, AdamW's decay is scaled by the learning rate, which the paper's is not.
+
+use super::prelude::*;
+
+options! {
+    /// Adam, with PyTorch's options and defaults.
+    pub struct Adam {
+        /// The learning rate.
+        lr: f64 = 1e-3, NON_NEGATIVE;
+        /// The decay rates of the averages of the gradient and of its square.
+        betas: (f64, f64) = (0.9, 0.999), DECAY;
+        /// Added to the denominator.
+        eps: f64 = 1e-8, NON_NEGATIVE;
+        /// An L2 penalty, added to the gradient unless it is decoupled.
+        weight_decay: f64 = 0.0, NON_NEGATIVE;
+        /// Divides by the largest second moment so far, at the cost of a third slot.
+        amsgrad: bool = false;
+        /// Shrinks the weight directly, as [`AdamW`] does.
+        decoupled_weight_decay: bool = false;
+    }
+}
+
+options! {
+    /// Adam with decoupled weight decay, with PyTorch's options and defaults.
+    pub struct AdamW {
+        /// The learning rate.
+        lr: f64 = 1e-3, NON_NEGATIVE;
+        /// The decay rates of the averages of the gradient and of its square.
+        betas: (f64, f64) = (0.9, 0.999), DECAY;
+        /// Added to the denominator.
+        eps: f64 = 1e-8, NON_NEGATIVE;
+        /// Each step shrinks the weight by this times the learning rate.
+        weight_decay: f64 = 0.01, NON_NEGATIVE;
+        /// Divides by the largest second moment so far, at the cost of a third slot.
+        amsgrad: bool = false;
+    }
+}
+
+fields! {
+    pub(crate) struct Coefficients { stride, unbias, eps }
+    pub(crate) struct Peak { max_exp_avg_sq }
+}
+
+impl Rule for Adam {
+    type Coefficients<T> = (Coefficients<T>, (Averaging<T>, Decay<T>));
+    type State<T> = (Moments<T>, Peak<T>);
+
+    fn keeps(&self, slot: &str) -> bool {
+        self.amsgrad || slot != "max_exp_avg_sq"
+    }
+
+    fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64> {
+        let lr = clock.rate(self.lr);
+        let own = Coefficients {
+            stride: lr / clock.filled(self.betas.0),
+            unbias: 1.0 / clock.filled(self.betas.1).sqrt(),
+            eps: self.eps,
+        };
+        (
+            own,
+            (
+                Averaging::new(self.betas),
+                Decay::new(lr, self.weight_decay, self.decoupled_weight_decay),
+            ),
+        )
+    }
+
+    #[inline(always)]
+    fn update<L: Lane>(
+        (k, (averaging, decay)): &Self::Coefficients<L>,
+        weight: L,
+        grad: L,
+        (s, peak): &mut Self::State<L>,
+    ) -> L {
+        s.take_in(averaging, weight.mul_add(decay.l2, grad));
+        // Without AMSGrad the peak reads as zero, so this is the second moment itself.
+        peak.max_exp_avg_sq = s.exp_avg_sq.max(peak.max_exp_avg_sq);
+        descend(
+            weight,
+            decay.keep,
+            k.stride,
+            s.exp_avg / denominator(peak.max_exp_avg_sq, k.unbias, k.eps),
+        )
+    }
+}
+
+impl AdamW {
+    fn as_adam(&self) -> Adam {
+        let &Self { lr, betas, eps, weight_decay, amsgrad, maximize } = self;
+        Adam { lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay: true, maximize }
+    }
+}
+
+impl Method for AdamW {
+    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
+        self.as_adam().slots(slots)
+    }
+
+    fn record(&self, step: &mut Step<'_>) {
+        self.as_adam().record(step);
+    }
+}

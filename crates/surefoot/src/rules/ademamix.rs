@@ -1,0 +1,73 @@
+//! AdEMAMix (Pagliardini et al. 2024): AdamW with a second, much slower average of the gradient.
+//!
+//! ```text
+//! s = beta3 * s + (1 - beta3) * g        with no bias correction
+//! w = w * (1 - lr * weight_decay) - lr * (m^ + alpha * s) / (sqrt(v^) + eps)
+//! ```
+//!
+//! During the warm-up `alpha` rises linearly from 0, and the half-life of `s` rises linearly from
+//! that of `beta1`.
+
+use super::prelude::*;
+
+options! {
+    /// AdamW that also remembers very old gradients.
+    pub struct AdEMAMix {
+        /// The learning rate.
+        lr: f64 = 1e-3, NON_NEGATIVE;
+        /// The decay rates of the fast average, of the square's, and of the slow one.
+        betas: (f64, f64, f64) = (0.9, 0.999, 0.9999), DECAY;
+        /// The weight of the slow average.
+        alpha: f64 = 5.0, NON_NEGATIVE;
+        /// The steps over which `alpha` and the third beta warm up, usually the whole run.
+        t_alpha_beta3: Option<u64> = None, POSITIVE;
+        /// Added to the denominator.
+        eps: f64 = 1e-8, NON_NEGATIVE;
+        /// Each step shrinks the weight by this times the learning rate.
+        weight_decay: f64 = 0.0, NON_NEGATIVE;
+    }
+}
+
+fields! {
+    pub(crate) struct Coefficients { rate3, of_fast, of_slow, unbias, eps, keep, lr }
+    pub(crate) struct Slow { exp_avg_slow }
+}
+
+impl Rule for AdEMAMix {
+    type Coefficients<T> = (Coefficients<T>, Averaging<T>);
+    type State<T> = (Moments<T>, Slow<T>);
+
+    fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64> {
+        let ((beta1, beta2, mut beta3), lr) = (self.betas, clock.rate(self.lr));
+        let progress =
+            self.t_alpha_beta3.map_or(1.0, |steps| (clock.step() / steps as f64).min(1.0));
+        if progress < 1.0 {
+            // A half-life goes as 1 / ln(beta), which is 0 for a beta of 0.
+            let life = (1.0 - progress) / libm::log(beta1) + progress / libm::log(beta3);
+            beta3 = libm::exp(1.0 / life).min(beta3);
+        }
+        let own = Coefficients {
+            rate3: 1.0 - beta3,
+            of_fast: 1.0 / clock.filled(beta1),
+            of_slow: self.alpha * progress,
+            unbias: 1.0 / clock.filled(beta2).sqrt(),
+            eps: self.eps,
+            keep: 1.0 - lr * self.weight_decay,
+            lr,
+        };
+        (own, Averaging::new((beta1, beta2)))
+    }
+
+    #[inline(always)]
+    fn update<L: Lane>(
+        (k, averaging): &Self::Coefficients<L>,
+        weight: L,
+        grad: L,
+        (s, slow): &mut Self::State<L>,
+    ) -> L {
+        s.take_in(averaging, grad);
+        slow.exp_avg_slow = slow.exp_avg_slow.lerp(grad, k.rate3);
+        let mix = s.exp_avg.mul_add(k.of_fast, slow.exp_avg_slow * k.of_slow);
+        descend(weight, k.keep, k.lr, mix / denominator(s.exp_avg_sq, k.unbias, k.eps))
+    }
+}

@@ -1,0 +1,67 @@
+//! Quasi-hyperbolic Adam (Ma and Yarats 2019), with decoupled decay.
+//!
+//! ```text
+//! w *= 1 - lr * weight_decay
+//! w -= lr * ((1 - nu1) g + nu1 m) / (sqrt((1 - nu2) g^2 + nu2 v) + eps)
+//! ```
+//!
+//! As in the authors' code, `m` and `v` are stored corrected: each gradient enters with the
+//! reciprocal of the average's total weight, which stays right when the betas change.
+
+use super::prelude::*;
+
+options! {
+    /// AdamW that mixes the plain gradient into both averages. With the default `nus` it is AdamW.
+    pub struct QHAdamW {
+        /// The learning rate.
+        lr: f64 = 1e-3, NON_NEGATIVE;
+        /// The decay rates of the averages of the gradient and of its square.
+        betas: (f64, f64) = (0.9, 0.999), DECAY;
+        /// The share of each average in its mix with the gradient. The paper suggests `(0.7, 1.0)`.
+        nus: (f64, f64) = (1.0, 1.0), FRACTION;
+        /// Added to the denominator.
+        eps: f64 = 1e-8, NON_NEGATIVE;
+        /// Each step shrinks the weight by this times the learning rate.
+        weight_decay: f64 = 0.0, NON_NEGATIVE;
+    }
+}
+
+fields! {
+    pub(crate) struct Coefficients { nu1, rest1, nu2, rest2, keep, lr, eps }
+}
+
+impl Rule for QHAdamW {
+    type Coefficients<T> = (Coefficients<T>, Averaging<T>);
+    type State<T> = Moments<T>;
+
+    const SCALARS: &[&str] = &["beta1_weight", "beta2_weight"];
+
+    fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64> {
+        let mut corrected = |name, beta: f64| {
+            let total = clock.scalar(name, 0.0);
+            *total = 1.0 + beta * *total;
+            1.0 - 1.0 / *total
+        };
+        let betas =
+            (corrected("beta1_weight", self.betas.0), corrected("beta2_weight", self.betas.1));
+        let ((nu1, nu2), lr) = (self.nus, clock.rate(self.lr));
+        let keep = 1.0 - lr * self.weight_decay;
+        (
+            Coefficients { nu1, rest1: 1.0 - nu1, nu2, rest2: 1.0 - nu2, keep, lr, eps: self.eps },
+            Averaging::new(betas),
+        )
+    }
+
+    #[inline(always)]
+    fn update<L: Lane>(
+        (k, averaging): &Self::Coefficients<L>,
+        weight: L,
+        grad: L,
+        s: &mut Moments<L>,
+    ) -> L {
+        s.take_in(averaging, grad);
+        let mean = s.exp_avg.mul_add(k.nu1, grad * k.rest1);
+        let square = add_square(s.exp_avg_sq * k.nu2, k.rest2, grad);
+        descend(weight, k.keep, k.lr, mean / (square.sqrt() + nonzero(k.eps)))
+    }
+}
