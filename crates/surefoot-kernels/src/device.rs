@@ -10,6 +10,7 @@ use crate::formula::{GradientScale, Kernel};
 use crate::layout::Layout;
 use crate::noise::Key;
 use crate::region::Region;
+use crate::vectors::Vectors;
 
 /// An address space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,7 +32,7 @@ impl fmt::Display for DeviceId {
 
 /// Memory, and the few operations that every method is made of. Work happens in the order given,
 /// though not necessarily before the call returns.
-pub trait Device: Debug + Send + Sync {
+pub trait Device: Vectors + Debug + Send + Sync {
     /// Whose addresses this device understands.
     fn id(&self) -> DeviceId;
 

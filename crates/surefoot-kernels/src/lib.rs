@@ -25,5 +25,6 @@ pub mod tensor;
 pub mod testing;
 pub mod trace;
 pub mod vector;
+pub mod vectors;
 
 pub use error::{Error, ErrorKind, Result};

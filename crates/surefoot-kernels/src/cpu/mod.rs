@@ -5,6 +5,7 @@ mod product;
 mod stage;
 mod sweep;
 pub(crate) mod tile;
+mod vectors;
 
 use std::alloc;
 use std::sync::{Arc, LazyLock};
