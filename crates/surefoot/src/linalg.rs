@@ -12,4 +12,7 @@
 //! # Ok::<(), surefoot::Error>(())
 //! ```
 
-pub use surefoot_kernels::linalg::{MatMut, MatRef, matmul, symmetric_matmul};
+pub use surefoot_kernels::linalg::{
+    MatMut, MatRef, Workspace, block_inverse, block_solve, cholesky, eigh, inverse_root, matmul,
+    qr, solve_lower, solve_upper, symmetric_matmul,
+};

@@ -8,20 +8,30 @@ use super::view::{MatMut, MatRef, Raw, pieces};
 use crate::isa::{Isa, Simd};
 use crate::settings::isa;
 use crate::vector::{MAX_WIDTH, Real, Vector};
-use crate::{Result, dispatch, ensure};
+use crate::{Result, dispatch};
 
 /// Copies a matrix into another of its shape, whatever their layouts, on the calling thread.
 pub fn copy<T: Real>(target: MatMut<'_, T>, source: MatRef<'_, T>) -> Result<()> {
-    let (target, source) = (target.raw, source.raw);
-    ensure!(
-        (target.rows, target.cols) == (source.rows, source.cols),
-        InvalidInput,
-        "cannot copy a {source} matrix into a {target} one"
-    );
-    let copy = precompiled!(copy_raw::<T> as unsafe fn(Isa, Raw<T>, Raw<T>));
-    // SAFETY: the views grant the access, and a `MatMut` overlaps nothing.
-    unsafe { copy(isa(), target, source) };
+    target.raw.expect_shape("the copy", source.rows(), source.cols())?;
+    target.assign(source);
     Ok(())
+}
+
+impl<T: Real> MatMut<'_, T> {
+    /// Copies in a matrix that is known to have this shape.
+    pub(super) fn assign(self, source: MatRef<'_, T>) {
+        assert_eq!((self.rows(), self.cols()), (source.rows(), source.cols()));
+        let copy = precompiled!(copy_raw::<T> as unsafe fn(Isa, Raw<T>, Raw<T>));
+        // SAFETY: the views grant the access, and a `MatMut` overlaps nothing.
+        unsafe { copy(isa(), self.raw, source.raw) };
+    }
+
+    /// Makes a square symmetric by copying its lower triangle over the upper.
+    pub(super) fn mirror(self) {
+        assert_eq!(self.rows(), self.cols());
+        // SAFETY: the view grants the access to a square.
+        unsafe { mirror(isa(), self.raw, 0..self.rows(), 0..self.rows()) };
+    }
 }
 
 /// # Safety

@@ -15,11 +15,43 @@ macro_rules! precompiled {
     }};
 }
 
+mod blocks;
+mod cholesky;
 mod copy;
+mod eigen;
+mod householder;
+mod interleaved;
+mod line;
 mod product;
+mod qr;
+mod rotations;
 mod tile;
+mod triangular;
+mod tridiagonal;
 mod view;
+mod workspace;
 
+pub use blocks::{
+    BlockStatus, block_inverse, block_inverse_with_status, block_solve, count_blocks,
+};
+pub use cholesky::{cholesky, pivot_tolerance};
 pub use copy::copy;
+pub use eigen::{eigh, inverse_root};
 pub use product::{matmul, symmetric_matmul};
+pub use qr::qr;
+pub use triangular::{solve_lower, solve_upper};
 pub use view::{MatMut, MatRef};
+pub use workspace::Workspace;
+
+/// A matrix is clearly not symmetric where an element and its mirror image differ by more than this
+/// fraction of their scale. In a positive-definite matrix that scale is `sqrt(a[i][i] * a[j][j])`,
+/// after damping. In any other it is the largest magnitude.
+pub const SYMMETRY_TOLERANCE: f64 = 1e-3;
+
+/// Runs tasks on the pool if they are large enough to pay for it, and else in order.
+fn for_each_if<I>(large: bool, items: I, task: impl Fn(I::Item) + Sync)
+where
+    I: ExactSizeIterator + Send,
+{
+    if large { crate::pool::for_each(items, task) } else { items.for_each(task) }
+}

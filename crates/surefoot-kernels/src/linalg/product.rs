@@ -44,7 +44,9 @@ pub fn matmul<T: Real>(
     b: MatRef<'_, T>,
     beta: T,
 ) -> Result<()> {
-    multiply(Outputs::All, c, alpha, a, b, beta)
+    check_shapes(c.raw, a.raw, b.raw)?;
+    multiply(Outputs::All, c, alpha, a, b, beta);
+    Ok(())
 }
 
 /// [`matmul`] in about half the time, for a product that the caller knows to be symmetric, such as
@@ -60,17 +62,32 @@ pub fn symmetric_matmul<T: Real>(
     beta: T,
 ) -> Result<()> {
     ensure!(c.rows() == c.cols(), InvalidInput, "a symmetric product cannot be {}", c.raw);
-    multiply(Outputs::Mirrored, c, alpha, a, b, beta)
+    check_shapes(c.raw, a.raw, b.raw)?;
+    multiply(Outputs::Mirrored, c, alpha, a, b, beta);
+    Ok(())
+}
+
+fn check_shapes<T>(c: Raw<T>, a: Raw<T>, b: Raw<T>) -> Result<()> {
+    ensure!(a.cols == b.rows, InvalidInput, "cannot multiply a {a} matrix by a {b} one");
+    ensure!(
+        (c.rows, c.cols) == (a.rows, b.cols),
+        InvalidInput,
+        "the product of a {a} and a {b} matrix does not fit a {c} one"
+    );
+    Ok(())
 }
 
 /// Which elements of a product are computed.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Outputs {
     All,
-    /// Those on and below the diagonal of a square, which are then copied above it.
+    /// Those on and below the diagonal of a square.
+    Lower,
+    /// The same, which are then copied above the diagonal.
     Mirrored,
 }
 
+/// A product whose shapes are known to fit.
 pub(super) fn multiply<T: Real>(
     outputs: Outputs,
     c: MatMut<'_, T>,
@@ -78,23 +95,17 @@ pub(super) fn multiply<T: Real>(
     a: MatRef<'_, T>,
     b: MatRef<'_, T>,
     beta: T,
-) -> Result<()> {
+) {
     let (c, a, b) = (c.raw, a.raw, b.raw);
-    ensure!(a.cols == b.rows, InvalidInput, "cannot multiply a {a} matrix by a {b} one");
-    ensure!(
-        (c.rows, c.cols) == (a.rows, b.cols),
-        InvalidInput,
-        "the product of a {a} and a {b} matrix does not fit a {c} one"
-    );
+    assert!(check_shapes(c, a, b).is_ok() && (outputs == Outputs::All || c.rows == c.cols));
     if c.rows == 0 || c.cols == 0 {
-        return Ok(());
+        return;
     }
     // Tiles are stored by rows. The transposed product has the same bits.
     let by_columns = outputs == Outputs::All && c.col_stride != 1 && c.row_stride == 1;
     let (c, a, b) = if by_columns { (c.t(), b.t(), a.t()) } else { (c, a, b) };
     let product = Product { outputs, c, alpha, a, b, beta, isa: isa() };
     precompiled!(run::<T> as fn(&Product<T>))(&product);
-    Ok(())
 }
 
 /// Operands whose shapes fit, taken from views that outlive it.

@@ -47,6 +47,18 @@ impl<T: Copy> Raw<T> {
         Ok(Self::row_major(start, rows, cols, stride))
     }
 
+    pub fn expect_shape(self, name: &str, rows: usize, cols: usize) -> Result<()> {
+        let fits = (self.rows, self.cols) == (rows, cols);
+        ensure!(fits, InvalidInput, "{name} must be {rows} x {cols}, not {self}");
+        Ok(())
+    }
+
+    /// The side of a matrix that must be square.
+    pub fn side(self) -> Result<usize> {
+        ensure!(self.rows == self.cols, InvalidInput, "the matrix must be square, not {self}");
+        Ok(self.rows)
+    }
+
     /// The address of an element. It wraps, since an empty part may begin past the end.
     #[inline(always)]
     pub fn at(self, row: usize, col: usize) -> *mut T {
@@ -164,6 +176,24 @@ macro_rules! views {
             pub fn block(self, rows: Range<usize>, cols: Range<usize>) -> Result<Self> {
                 self.raw.block(rows, cols).map(Self::over)
             }
+
+            /// A block that is known to lie within the matrix.
+            #[inline(always)]
+            pub(super) fn part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
+                Self::over(self.raw.part(rows, cols))
+            }
+
+            /// Rows of scratch, which is known to be long enough.
+            pub(super) fn of(data: $slice, rows: usize, cols: usize, row_stride: usize) -> Self {
+                Self::with_row_stride(data, rows, cols, row_stride).expect("enough scratch")
+            }
+
+            #[inline(always)]
+            pub(super) fn get(&self, row: usize, col: usize) -> T {
+                assert!(row < self.rows() && col < self.cols());
+                // SAFETY: the element belongs to the view.
+                unsafe { *self.raw.at(row, col) }
+            }
         }
 
         impl<T> fmt::Debug for $view<'_, T> {
@@ -203,6 +233,29 @@ impl<T: Copy> MatMut<'_, T> {
         let Raw { rows, cols, .. } = self.raw;
         let (left, right) = (self.raw.block(0..rows, 0..col)?, self.raw.block(0..rows, col..cols)?);
         Ok((Self::over(left), Self::over(right)))
+    }
+
+    /// [`split_at_row`](Self::split_at_row), for a row that is known to be in range.
+    pub(super) fn cut_rows(self, row: usize) -> (Self, Self) {
+        self.split_at_row(row).expect("a row of the matrix")
+    }
+
+    /// [`split_at_col`](Self::split_at_col), for a column that is known to be in range.
+    pub(super) fn cut_cols(self, col: usize) -> (Self, Self) {
+        self.split_at_col(col).expect("a column of the matrix")
+    }
+
+    /// Cuts the matrix into strips of `width` columns.
+    pub(super) fn strips(self, width: usize) -> impl ExactSizeIterator<Item = Self> {
+        let raw = self.raw;
+        pieces(0..raw.cols, width).map(move |cols| Self::over(raw.part(0..raw.rows, cols)))
+    }
+
+    #[inline(always)]
+    pub(super) fn set(&mut self, row: usize, col: usize, value: T) {
+        assert!(row < self.rows() && col < self.cols());
+        // SAFETY: the element belongs to the view.
+        unsafe { *self.raw.at(row, col) = value };
     }
 }
 

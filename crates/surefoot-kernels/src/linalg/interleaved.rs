@@ -1,0 +1,178 @@
+//! Small positive-definite blocks, one in each lane of a vector.
+//!
+//! The blocks are interleaved, so that one vector holds the same element of each, and the textbook
+//! scalar algorithm runs on all of them at once. Lanes never mix, so their number changes no bit.
+//!
+//! ```text
+//! A = L L^T;   U = L^-T;   A^-1 = U U^T
+//! ```
+
+use super::SYMMETRY_TOLERANCE;
+use super::cholesky::pivot_tolerance;
+use crate::dispatch;
+use crate::isa::{Isa, Simd};
+use crate::lane::Lane;
+use crate::vector::{MAX_WIDTH, Real, Vector};
+
+/// The blocks in a group.
+pub(super) fn lanes<T: Real>(isa: Isa) -> usize {
+    fn of<T: Real, S: Simd>(_: S) -> usize {
+        Vector::<T, S>::WIDTH
+    }
+    dispatch!(isa, simd => of::<T, _>(simd))
+}
+
+/// The rows after the matrix in a group's storage: its damped diagonal, the square roots of that,
+/// and a right-hand side.
+pub(super) const EXTRA_ROWS: usize = 3;
+
+/// Inverts a group of blocks in place, or solves for the right-hand sides in its last row. Returns
+/// whether each lane succeeded.
+#[inline(never)]
+pub(super) fn run<T: Real>(
+    isa: Isa,
+    storage: &mut [T],
+    n: usize,
+    damping: T,
+    solve: bool,
+) -> [bool; MAX_WIDTH] {
+    assert!(storage.len() >= (n + EXTRA_ROWS) * n * lanes::<T>(isa));
+    dispatch!(isa, simd => Group { simd, storage, n }.run(damping, solve))
+}
+
+struct Group<'a, T, S> {
+    simd: S,
+    storage: &'a mut [T],
+    n: usize,
+}
+
+type Mask<T, S> = <Vector<T, S> as Lane>::Mask;
+
+impl<T: Real, S: Simd> Group<'_, T, S> {
+    const WIDTH: usize = Vector::<T, S>::WIDTH;
+
+    #[inline(always)]
+    fn run(&mut self, damping: T, solve: bool) -> [bool; MAX_WIDTH] {
+        let sound = self.damp(damping) & self.factor();
+        let sound = sound & if solve { self.solve() } else { self.invert() };
+        let flags = Vector::select(sound, self.lit(1.0), self.lit(0.0));
+        std::array::from_fn(|lane| flags.as_slice().get(lane) == Some(&T::from(true)))
+    }
+
+    #[inline(always)]
+    fn lit(&self, value: f64) -> Vector<T, S> {
+        Vector::splat(self.simd, T::from_f64(value))
+    }
+
+    #[inline(always)]
+    fn all_lanes(&self) -> Mask<T, S> {
+        self.lit(1.0).is_set()
+    }
+
+    #[inline(always)]
+    fn get(&self, row: usize, col: usize) -> Vector<T, S> {
+        Vector::load(self.simd, &self.storage[(row * self.n + col) * Self::WIDTH..])
+    }
+
+    #[inline(always)]
+    fn set(&mut self, row: usize, col: usize, value: Vector<T, S>) {
+        value.store(&mut self.storage[(row * self.n + col) * Self::WIDTH..]);
+    }
+
+    /// The sum of products of two rows, over the columns from `start` to `end`.
+    #[inline(always)]
+    fn dot(&self, rows: [usize; 2], start: usize, end: usize) -> Vector<T, S> {
+        let len = (end - start) * Self::WIDTH;
+        let x = &self.storage[(rows[0] * self.n + start) * Self::WIDTH..][..len];
+        let y = &self.storage[(rows[1] * self.n + start) * Self::WIDTH..][..len];
+        let mut sum = self.lit(0.0);
+        for (x, y) in x.chunks_exact(Self::WIDTH).zip(y.chunks_exact(Self::WIDTH)) {
+            sum = Vector::load(self.simd, x).mul_add(Vector::load(self.simd, y), sum);
+        }
+        sum
+    }
+
+    /// Damps the diagonal. Returns the lanes that are symmetric, and so finite off the diagonal.
+    #[inline(always)]
+    fn damp(&mut self, damping: T) -> Mask<T, S> {
+        let (diagonals, roots) = (self.n, self.n + 1);
+        let mut sound = self.all_lanes();
+        for row in 0..self.n {
+            let diagonal = self.get(row, row) + Vector::splat(self.simd, damping);
+            let root = diagonal.abs().sqrt();
+            self.set(row, row, diagonal);
+            self.set(diagonals, row, diagonal);
+            self.set(roots, row, root);
+            let allowance = self.lit(SYMMETRY_TOLERANCE) * root;
+            for col in 0..row {
+                let gap = (self.get(row, col) - self.get(col, row)).abs();
+                sound &= gap.le(allowance * self.get(roots, col));
+            }
+        }
+        sound
+    }
+
+    /// Leaves L below the diagonal, and the reciprocals of its diagonal on it.
+    #[inline(always)]
+    fn factor(&mut self) -> Mask<T, S> {
+        let tolerance = self.lit(pivot_tolerance::<T>(self.n));
+        let mut sound = self.all_lanes();
+        for col in 0..self.n {
+            let diagonal = self.get(col, col);
+            let pivot = diagonal - self.dot([col, col], 0, col);
+            sound &= pivot.gt(tolerance * diagonal);
+            let reciprocal = self.lit(1.0) / pivot.sqrt();
+            self.set(col, col, reciprocal);
+            for row in col + 1..self.n {
+                self.set(
+                    row,
+                    col,
+                    (self.get(row, col) - self.dot([row, col], 0, col)) * reciprocal,
+                );
+            }
+        }
+        sound
+    }
+
+    /// Builds U above the diagonal, then overwrites everything with the inverse.
+    #[inline(always)]
+    fn invert(&mut self) -> Mask<T, S> {
+        let n = self.n;
+        for col in 0..n {
+            let factor = -self.get(col, col);
+            for row in 0..col {
+                self.set(row, col, self.dot([col, row], row, col) * factor);
+            }
+        }
+        let tolerance = self.lit(pivot_tolerance::<T>(n));
+        let mut sound = self.all_lanes();
+        for row in 0..n {
+            for col in 0..=row {
+                let value = self.dot([row, col], row, n);
+                self.set(row, col, value);
+                self.set(col, row, value);
+            }
+            sound &= (self.get(row, row) * self.get(n, row) * tolerance).lt(self.lit(1.0));
+        }
+        sound
+    }
+
+    /// Substitutes forwards and then backwards. Returns the lanes whose solution is finite.
+    #[inline(always)]
+    fn solve(&mut self) -> Mask<T, S> {
+        let x = self.n + EXTRA_ROWS - 1;
+        for row in 0..self.n {
+            self.set(x, row, (self.get(x, row) - self.dot([row, x], 0, row)) * self.get(row, row));
+        }
+        let mut sound = self.all_lanes();
+        for row in (0..self.n).rev() {
+            let known = self.get(x, row) * self.get(row, row);
+            self.set(x, row, known);
+            sound &= known.abs().le(self.lit(T::LIMITS.max));
+            for col in 0..row {
+                self.set(x, col, (-known).mul_add(self.get(row, col), self.get(x, col)));
+            }
+        }
+        sound
+    }
+}
