@@ -1,3 +1,175 @@
-//! Trains a small byte-level GPT.
+//! Trains a small byte-level GPT with Surefoot, on its public interface alone.
+//!
+//! Start reading at `train.rs`, which holds the training step. `optimizers.rs` sets up each
+//! optimizer, and `model/` is the network with its backward passes.
 
-fn main() {}
+mod checkpoint;
+mod model;
+mod optimizers;
+mod plot;
+mod text;
+mod train;
+
+use std::fs;
+use std::io::{Write, stdout};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, value_parser};
+use indicatif::{ProgressBar, ProgressStyle};
+use sha2::{Digest, Sha256};
+
+use checkpoint::RunFile;
+use model::Config;
+use optimizers::Choice;
+use text::Text;
+use train::{Recipe, Trainer};
+
+const CONFIG: Config = Config { layers: 4, width: 128, heads: 4, context: 64 };
+const BATCH: usize = 32;
+const SAMPLE_BYTES: usize = 400;
+
+/// Trains a small byte-level GPT with Surefoot, then prints a sample.
+#[derive(Parser)]
+#[command(version, allow_negative_numbers = true)]
+struct Args {
+    /// The text to learn; its last tenth is held out [default: Surefoot's own sources]
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
+    /// The optimizer
+    #[arg(long, value_name = "NAME", default_value = "adamw", ignore_case = true)]
+    optimizer: Choice,
+    /// The peak learning rate [default: one that suits the optimizer]
+    #[arg(long, value_name = "X", value_parser = positive)]
+    lr: Option<f64>,
+    /// The length of the run, over which the rate rises and falls
+    #[arg(long, value_name = "N", default_value_t = 250, value_parser = value_parser!(u64).range(1..))]
+    steps: u64,
+    /// Decides the first weights and the order of the data
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Saves the run in this directory, and resumes it from there
+    #[arg(long, value_name = "DIR")]
+    checkpoint: Option<PathBuf>,
+    /// Steps between checkpoints
+    #[arg(long, value_name = "N", default_value_t = 50, requires = "checkpoint")]
+    #[arg(value_parser = value_parser!(u64).range(1..))]
+    checkpoint_every: u64,
+    /// Draws the loss curve
+    #[arg(long, value_name = "FILE.svg", value_parser = plot_path)]
+    plot: Option<PathBuf>,
+    /// Prints the result as one JSON object, with no sample
+    #[arg(long)]
+    json: bool,
+}
+
+fn positive(text: &str) -> Result<f64> {
+    let number = text.parse().ok().filter(|x: &f64| *x > 0.0 && x.is_finite());
+    number.context("expected a positive number, such as 0.003 or 3e-3")
+}
+
+/// Checked now, since the plot is written only after all the training.
+fn plot_path(text: &str) -> Result<PathBuf> {
+    let path = Path::new(text);
+    let is_svg = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg"));
+    ensure!(is_svg, "the plot is SVG, so its name must end in .svg");
+    let directory = path.with_file_name(".");
+    ensure!(directory.is_dir(), "its directory does not exist");
+    Ok(path.into())
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    match in_thread_pool(|| run(&args)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Surefoot stays in the pool that it is called from, so its threads and ours do not compete.
+fn in_thread_pool(work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+    let threads = surefoot::info()?.threads();
+    rayon::ThreadPoolBuilder::new().num_threads(threads).build()?.install(work)
+}
+
+fn run(args: &Args) -> Result<()> {
+    let start = Instant::now();
+    let text = Text::load(args.text.as_deref(), CONFIG.context)?;
+    let Args { optimizer, steps, seed, .. } = *args;
+    let lr = args.lr.unwrap_or(optimizer.default_lr);
+    let recipe = Recipe { config: CONFIG, batch: BATCH, optimizer, lr, steps, seed };
+    let mut trainer = Trainer::new(&text, recipe)?;
+    train(&mut trainer, args)?;
+    trainer.evaluate(|trainer| report(trainer, args, start))
+}
+
+/// Takes the steps that are left, from the checkpoint if there is one.
+fn train(trainer: &mut Trainer, args: &Args) -> Result<()> {
+    let checkpoint = args.checkpoint.as_deref().map(|d| RunFile::new(d, trainer)).transpose()?;
+    if let Some(checkpoint) = &checkpoint
+        && checkpoint.resume(trainer)?
+    {
+        eprintln!("resuming after step {} of {}", trainer.steps_done(), args.steps);
+    }
+
+    let style = ProgressStyle::with_template("{bar:40} {pos}/{len}  {msg}  {eta} left")?;
+    let bar = ProgressBar::new(args.steps).with_style(style).with_position(trainer.steps_done());
+    for step in trainer.steps_done()..args.steps {
+        let loss = trainer.step()?;
+        bar.set_message(format!("loss {loss:.3}"));
+        bar.inc(1);
+        if let Some(checkpoint) = &checkpoint
+            && ((step + 1) % args.checkpoint_every == 0 || step + 1 == args.steps)
+        {
+            checkpoint.save(trainer)?;
+        }
+    }
+    Ok(())
+}
+
+fn report(trainer: &Trainer, args: &Args, start: Instant) -> Result<()> {
+    let Recipe { optimizer, lr, steps, .. } = trainer.recipe;
+    let val_loss = trainer.validation_loss()?;
+    let weights = trainer.model.weights.iter().flat_map(|weight| &weight.data);
+    let weights_sha256 = sha256(weights.map(|x| x.to_le_bytes()));
+    let ms_per_step = 1e3 * trainer.seconds / steps as f64;
+    let (seconds, info) = (start.elapsed().as_secs_f64(), surefoot::info()?);
+
+    let mut out = stdout().lock();
+    if args.json {
+        let report = serde_json::json!({
+            "optimizer": optimizer.name, "lr": lr, "steps": steps, "val_loss": val_loss,
+            "seconds": seconds, "ms_per_step": ms_per_step, "isa": info.isa(),
+            "threads": info.threads(), "weights_sha256": weights_sha256,
+        });
+        writeln!(out, "{report}")?;
+    } else {
+        writeln!(out, "validation loss  {val_loss:.4} nats per byte")?;
+        writeln!(out, "time             {seconds:.1} s, {ms_per_step:.0} ms per step")?;
+        writeln!(out, "ran on           {}, threads: {}", info.isa(), info.threads())?;
+        writeln!(out, "weights SHA-256  {weights_sha256}\n")?;
+        writeln!(out, "The model continues {} bytes of held-out text:\n", CONFIG.context)?;
+        writeln!(out, "{}", printable(&trainer.sample(SAMPLE_BYTES)?))?;
+    }
+    if let Some(path) = &args.plot {
+        let title = format!("{} at a peak rate of {lr}", optimizer.name);
+        let svg = plot::loss_curve(&title, &trainer.losses, val_loss as f32)?;
+        fs::write(path, svg).with_context(|| format!("cannot write the plot {path:?}"))?;
+    }
+    Ok(())
+}
+
+fn sha256(pieces: impl IntoIterator<Item: AsRef<[u8]>>) -> String {
+    let digest = pieces.into_iter().fold(Sha256::new(), Digest::chain_update).finalize();
+    digest.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The model can write any byte, and a terminal would obey some of them.
+fn printable(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).replace(|c: char| c.is_control() && c != '\n' && c != '\t', "")
+}

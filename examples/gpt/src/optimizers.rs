@@ -1,0 +1,94 @@
+//! The choices of `--optimizer`: each one's default rate, and its algorithm for each parameter.
+
+use clap::ValueEnum;
+use clap::builder::PossibleValue;
+use surefoot::{
+    AdEMAMix, Adafactor, Adagrad, Adam, AdamW, AdamWScheduleFree, Adan, Algorithm, Guard, Lamb,
+    Lion, Mars, NAdam, NAdamW, NonFinite, Optimizer, QHAdamW, RAdam, Result, RmsProp, Schedule,
+    Sgd, Sophia,
+};
+
+use crate::model::{Kind, Parameter};
+
+/// A short run needs a shorter memory than the usual 0.999.
+const BETAS: (f64, f64) = (0.9, 0.99);
+
+#[rustfmt::skip]
+const CHOICES: &[Choice] = &[
+    Choice::new("sgd", 0.3, |lr, _| Sgd::new().lr(lr).momentum(0.9).nesterov(true).into()),
+    Choice::new("adam", 6e-3, |lr, _| Adam::new().lr(lr).betas(BETAS).into()),
+    Choice::new("adamw", 6e-3, |lr, p| AdamW::new().lr(lr).betas(BETAS).weight_decay(decay(p)).into()),
+    Choice::new("nadam", 6e-3, |lr, _| NAdam::new().lr(lr).betas(BETAS).into()),
+    Choice::new("nadamw", 6e-3, |lr, p| NAdamW::new().lr(lr).betas(BETAS).weight_decay(decay(p)).into()),
+    Choice::new("radam", 1e-2, |lr, _| RAdam::new().lr(lr).betas(BETAS).into()),
+    Choice::new("qhadamw", 6e-3, |lr, p| QHAdamW::new().lr(lr).betas(BETAS).nus((0.7, 1.0)).weight_decay(decay(p)).into()),
+    Choice::new("rmsprop", 2e-3, |lr, _| RmsProp::new().lr(lr).into()),
+    Choice::new("adagrad", 2e-2, |lr, _| Adagrad::new().lr(lr).into()),
+    Choice::new("lion", 1e-3, |lr, p| Lion::new().lr(lr).weight_decay(decay(p)).into()),
+    Choice::new("sophia", 1e-3, |lr, p| Sophia::new().lr(lr).weight_decay(decay(p)).into()).with_hessian_every(10),
+    Choice::new("mars", 6e-3, |lr, p| Mars::new().lr(lr).weight_decay(decay(p)).into()),
+    Choice::new("adan", 1e-2, |lr, p| Adan::new().lr(lr).weight_decay(decay(p)).into()),
+    Choice::new("ademamix", 6e-3, |lr, p| AdEMAMix::new().lr(lr).weight_decay(decay(p)).into()),
+    Choice::new("schedule-free", 1e-2, |lr, p| AdamWScheduleFree::new().lr(lr).betas(BETAS).weight_decay(decay(p)).into()).without_cooldown(),
+    Choice::new("lamb", 3e-2, |lr, p| Lamb::new().lr(lr).betas(BETAS).weight_decay(decay(p)).into()),
+    Choice::new("adafactor", 3e-2, |lr, _| Adafactor::new().lr(lr).into()),
+];
+
+fn decay(parameter: &Parameter) -> f64 {
+    match parameter.kind {
+        Kind::Hidden | Kind::Head => 0.1,
+        Kind::Embedding | Kind::Vector => 0.0,
+    }
+}
+
+/// One way to train the model.
+#[derive(Clone, Copy)]
+pub struct Choice {
+    pub name: &'static str,
+    pub default_lr: f64,
+    /// The algorithm and options for one parameter, given the peak rate.
+    algorithm: fn(f64, &Parameter) -> Algorithm,
+    /// The steps between estimates of the Hessian, if it takes them.
+    pub hessian_every: Option<u64>,
+    /// Whether the rate falls to zero as the run ends.
+    cooldown: bool,
+}
+
+impl Choice {
+    const fn new(name: &'static str, lr: f64, algorithm: fn(f64, &Parameter) -> Algorithm) -> Self {
+        Self { name, default_lr: lr, algorithm, hessian_every: None, cooldown: true }
+    }
+
+    const fn with_hessian_every(self, steps: u64) -> Self {
+        Self { hessian_every: Some(steps), ..self }
+    }
+
+    const fn without_cooldown(self) -> Self {
+        Self { cooldown: false, ..self }
+    }
+
+    /// An optimizer for a run of `steps`, with each parameter in a group of its own.
+    pub fn build(self, lr: f64, steps: u64, parameters: &[Parameter]) -> Result<Optimizer> {
+        let mut optimizer = Optimizer::new((self.algorithm)(lr, &parameters[0]))?;
+        for parameter in &parameters[1..] {
+            optimizer.add_group([&parameter.name], (self.algorithm)(lr, parameter))?;
+        }
+        let (warmup, cooldown) = (steps / 10, steps / 2);
+        let end = if self.cooldown { 0.0 } else { 1.0 };
+        let schedule =
+            Schedule::warmup_stable_decay(warmup, steps - warmup - cooldown, cooldown, end)?;
+        // In f32, a gradient that is not finite means broken weights, which no skip would mend.
+        let guard = Guard::new().max_norm(1.0).nonfinite(NonFinite::Raise);
+        optimizer.with_schedule(schedule).with_guard(guard)
+    }
+}
+
+impl ValueEnum for Choice {
+    fn value_variants<'a>() -> &'a [Self] {
+        CHOICES
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(PossibleValue::new(self.name))
+    }
+}

@@ -1,0 +1,206 @@
+//! The training step, and the judging of its result.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use rayon::prelude::*;
+use surefoot::ops::{self, Generator};
+use surefoot::{ErrorKind, Optimizer, Param};
+
+use crate::model::{Config, Matrix, Model, cross_entropy};
+use crate::optimizers::Choice;
+use crate::text::{Text, inputs_and_targets};
+
+/// The windows of one batch that a thread takes through the model together. This is fixed, and the
+/// shards' gradients are added in order, so the number of threads changes no bit.
+const SHARD: usize = 8;
+/// Enough to judge by, so that a huge text does not take long to validate.
+const MAX_VALIDATION_WINDOWS: usize = 2048;
+
+/// With the text, everything that decides the weights.
+#[derive(Clone, Copy)]
+pub struct Recipe {
+    pub config: Config,
+    /// The windows in one step.
+    pub batch: usize,
+    pub optimizer: Choice,
+    pub lr: f64,
+    pub steps: u64,
+    pub seed: u64,
+}
+
+/// A run in progress.
+pub struct Trainer<'a> {
+    pub text: &'a Text,
+    pub recipe: Recipe,
+    pub model: Model,
+    pub optimizer: Optimizer,
+    /// Draws the batches, so its state is the position in the data.
+    pub generator: Generator,
+    /// The training loss of each step so far.
+    pub losses: Vec<f32>,
+    /// The time that those steps took.
+    pub seconds: f64,
+}
+
+/// What the model's predictions are scored against.
+#[derive(Clone, Copy)]
+enum Labels {
+    Text,
+    /// Bytes drawn from the predictions themselves. The squares of those gradients estimate the
+    /// Hessian's diagonal.
+    Sampled,
+}
+
+impl<'a> Trainer<'a> {
+    pub fn new(text: &'a Text, recipe: Recipe) -> Result<Self> {
+        let mut generator = Generator::new(recipe.seed);
+        let model = Model::new(recipe.config, &mut generator);
+        let optimizer = recipe.optimizer.build(recipe.lr, recipe.steps, &model.parameters)?;
+        let optimizer = optimizer.with_seed(recipe.seed);
+        Ok(Self { text, recipe, model, optimizer, generator, losses: Vec::new(), seconds: 0.0 })
+    }
+
+    pub fn steps_done(&self) -> u64 {
+        self.losses.len() as u64
+    }
+
+    /// Learns from one batch, and returns the loss on it.
+    pub fn step(&mut self) -> Result<f32> {
+        let start = Instant::now();
+        let windows = self.text.training_windows(self.recipe.batch, &mut self.generator);
+
+        let hessian_every = self.recipe.optimizer.hessian_every;
+        if hessian_every.is_some_and(|every| self.steps_done().is_multiple_of(every)) {
+            let (_, gradients) = self.loss_and_gradients(&windows, Labels::Sampled)?;
+            let labels = self.labels_per_batch() as f64;
+            self.optimizer
+                .update_hessian_from_grads(params(&mut self.model, &gradients), labels)?;
+        }
+
+        let (loss, gradients) = self.loss_and_gradients(&windows, Labels::Text)?;
+        match self.optimizer.step(params(&mut self.model, &gradients)) {
+            Err(error) if error.kind() == ErrorKind::NonFinite => return Err(self.diverged()),
+            result => result?,
+        };
+        self.losses.push(loss);
+        self.seconds += start.elapsed().as_secs_f64();
+        Ok(loss)
+    }
+
+    fn labels_per_batch(&self) -> usize {
+        self.recipe.batch * self.recipe.config.context
+    }
+
+    /// The mean loss over a batch, and its gradient for each weight.
+    fn loss_and_gradients(&self, windows: &[&[u8]], labels: Labels) -> Result<(f32, Vec<Matrix>)> {
+        let (model, context) = (&self.model, self.recipe.config.context);
+        let (scale, step) = (1.0 / self.labels_per_batch() as f32, self.steps_done());
+        let through_model = |(shard, windows): (usize, &[&[u8]])| {
+            let (inputs, mut targets) = inputs_and_targets(windows);
+            let pass = model.forward(&inputs, context)?;
+            if let Labels::Sampled = labels {
+                // Not from `self.generator`: every optimizer should see the same batches.
+                let mut generator = Generator::new(step << 32 | shard as u64);
+                for (target, logits) in targets.iter_mut().zip(pass.logits.rows()) {
+                    let drawn = ops::sample_top_k(logits, logits.len(), 1.0, &mut generator);
+                    *target = drawn.map_err(|_| self.diverged())? as u8;
+                }
+            }
+            let (loss, d_logits) = cross_entropy(&pass.logits, &targets, scale)?;
+            Ok((loss, model.backward(pass, d_logits)?))
+        };
+        let shards = windows.par_chunks(SHARD).enumerate().map(through_model);
+        let (losses, mut gradients): (Vec<f64>, Vec<Vec<Matrix>>) =
+            shards.collect::<Result<_>>()?;
+
+        let mut total = gradients.remove(0);
+        total.par_iter_mut().enumerate().for_each(|(index, total)| {
+            gradients.iter().for_each(|shard| *total += &shard[index]);
+        });
+        Ok((losses.iter().sum::<f64>() as f32 * scale, total))
+    }
+
+    /// Lends `judge` the weights that are meant for use. Schedule-Free's are an average, which the
+    /// optimizer swaps in and out. For the others, `eval` and `train` do nothing.
+    pub fn evaluate<T>(&mut self, judge: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        self.optimizer.eval(weights(&mut self.model))?;
+        let result = judge(self);
+        self.optimizer.train(weights(&mut self.model))?;
+        result
+    }
+
+    /// The mean loss on the held-out text, in nats per byte.
+    pub fn validation_loss(&self) -> Result<f64> {
+        let windows = self.text.validation_windows(MAX_VALIDATION_WINDOWS);
+        let context = self.recipe.config.context;
+        let losses = windows.par_chunks(SHARD).map(|windows| {
+            let (inputs, targets) = inputs_and_targets(windows);
+            Ok(cross_entropy(&self.model.forward(&inputs, context)?.logits, &targets, 1.0)?.0)
+        });
+        let total: f64 = losses.collect::<Result<Vec<_>>>()?.iter().sum();
+        let loss = total / (windows.len() * context) as f64;
+        if loss.is_finite() { Ok(loss) } else { Err(self.diverged()) }
+    }
+
+    /// The start of the held-out text, and how the model goes on from there.
+    pub fn sample(&self, count: usize) -> Result<Vec<u8>> {
+        let (prompt, _) = inputs_and_targets(&self.text.validation_windows(1));
+        Ok(self.model.write(&prompt, count, &mut Generator::new(self.recipe.seed))?)
+    }
+
+    fn diverged(&self) -> anyhow::Error {
+        let (step, lr) = (self.steps_done(), self.recipe.lr);
+        anyhow::anyhow!("training diverged after step {step}: try a lower --lr than {lr:e}")
+    }
+}
+
+/// Each weight with its name, shape and gradient, as the optimizer takes them.
+fn params<'a>(model: &'a mut Model, gradients: &'a [Matrix]) -> impl Iterator<Item = Param<'a>> {
+    let all = model.parameters.iter().zip(&mut model.weights).zip(gradients);
+    all.map(|((p, weight), grad)| Param::new(&p.name, &p.shape, &mut weight.data, &grad.data))
+}
+
+fn weights(model: &mut Model) -> impl Iterator<Item = Param<'_>> {
+    let all = model.parameters.iter().zip(&mut model.weights);
+    all.map(|(p, weight)| Param::without_grad(&p.name, &p.shape, &mut weight.data))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::ValueEnum;
+
+    use super::*;
+
+    /// A model small enough to train with every optimizer in a moment.
+    fn train(text: &Text, optimizer: Choice, steps: u64) -> Trainer<'_> {
+        let config = Config { layers: 1, width: 32, heads: 2, context: 16 };
+        let recipe =
+            Recipe { config, batch: 12, optimizer, lr: optimizer.default_lr, steps, seed: 0 };
+        let mut trainer = Trainer::new(text, recipe).unwrap();
+        for _ in 0..steps {
+            trainer.step().unwrap();
+        }
+        trainer
+    }
+
+    #[test]
+    fn every_optimizer_learns_at_its_default_rate() {
+        let text = Text::load(None, 16).unwrap();
+        for &optimizer in Choice::value_variants() {
+            let loss = train(&text, optimizer, 150).evaluate(Trainer::validation_loss).unwrap();
+            // An untrained model scores 5.7.
+            assert!(loss < 3.5, "{}: {loss}", optimizer.name);
+        }
+    }
+
+    #[test]
+    fn schedule_free_is_judged_on_its_average_and_then_goes_back() {
+        let text = Text::load(None, 16).unwrap();
+        let mut trainer = train(&text, Choice::from_str("schedule-free", false).unwrap(), 5);
+        let first_weight = |trainer: &Trainer| Ok(trainer.model.weights[0].data.clone());
+        let training = first_weight(&trainer).unwrap();
+        assert_ne!(trainer.evaluate(first_weight).unwrap(), training);
+        assert_eq!(first_weight(&trainer).unwrap(), training);
+    }
+}
