@@ -172,6 +172,12 @@ mod tests {
 
     use super::*;
 
+    fn text() -> Text {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "pack my box with five dozen liquor jugs. ".repeat(20)).unwrap();
+        Text::load(Some(file.path()), 16).unwrap()
+    }
+
     /// A model small enough to train with every optimizer in a moment.
     fn train(text: &Text, optimizer: Choice, steps: u64) -> Trainer<'_> {
         let config = Config { layers: 1, width: 32, heads: 2, context: 16 };
@@ -186,17 +192,17 @@ mod tests {
 
     #[test]
     fn every_optimizer_learns_at_its_default_rate() {
-        let text = Text::load(None, 16).unwrap();
+        let text = text();
         for &optimizer in Choice::value_variants() {
             let loss = train(&text, optimizer, 150).evaluate(Trainer::validation_loss).unwrap();
-            // An untrained model scores 5.7.
-            assert!(loss < 3.5, "{}: {loss}", optimizer.name);
+            // Knowing only how common each byte is gives 3.1.
+            assert!(loss < 2.0, "{}: {loss}", optimizer.name);
         }
     }
 
     #[test]
     fn schedule_free_is_judged_on_its_average_and_then_goes_back() {
-        let text = Text::load(None, 16).unwrap();
+        let text = text();
         let mut trainer = train(&text, Choice::from_str("schedule-free", false).unwrap(), 5);
         let first_weight = |trainer: &Trainer| Ok(trainer.model.weights[0].data.clone());
         let training = first_weight(&trainer).unwrap();

@@ -14,7 +14,7 @@ pub struct Matrix {
 }
 
 /// The memory of dropped matrices. Every step needs the same sizes again, and the allocator would
-/// spend a tenth of the step on mapping and clearing them.
+/// map and clear them each time.
 static SPARE: Mutex<Vec<Vec<f32>>> = Mutex::new(Vec::new());
 
 impl Drop for Matrix {
