@@ -9,6 +9,7 @@ use crate::fields::Role;
 use crate::formula::{GradientScale, Kernel};
 use crate::layout::Layout;
 use crate::noise::Key;
+use crate::order::CHUNK;
 use crate::region::Region;
 use crate::vectors::Vectors;
 
@@ -89,8 +90,27 @@ pub struct SweepJob {
     pub scale: GradientScale<f64>,
     /// The formula's operands, in order. A reduction's region is one `f64`.
     pub operands: Vec<(Role, Binding)>,
+    /// Scratch for each reduction's result in each chunk: `f64`, `[reductions, chunks]`.
+    pub partials: Option<Region>,
     /// Numbers the elements for randomness, where their positions do not.
     pub numbering: Option<Box<Numbering>>,
+}
+
+impl SweepJob {
+    /// Each reduction's role and result, and the address of its partial results.
+    pub fn reductions(&self) -> impl Iterator<Item = (Role, &Binding, usize)> {
+        let first = self.partials.as_ref().map_or(0, |partials| partials.address);
+        let row_bytes = self.len.div_ceil(CHUNK) * size_of::<f64>();
+        let reductions = self.operands.iter().filter(|(role, _)| role.reduces()).enumerate();
+        reductions.map(move |(row, (role, binding))| (*role, binding, first + row * row_bytes))
+    }
+
+    /// Whether any operand takes random numbers.
+    pub fn is_random(&self) -> bool {
+        self.operands.iter().any(|(_, binding)| {
+            matches!(binding, Binding::Noise(_) | Binding::Memory(_, Narrowing::Stochastic(_)))
+        })
+    }
 }
 
 /// What stands behind an operand.

@@ -11,6 +11,8 @@ use crate::trace::{self, Trace};
 
 /// The most operands of a formula.
 pub const MAX_OPERANDS: usize = 10;
+/// The most of them that are sums.
+pub const MAX_SUMS: usize = 3;
 
 /// What a sweep computes for each element.
 pub trait Formula: 'static {

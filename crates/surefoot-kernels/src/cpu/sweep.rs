@@ -5,76 +5,61 @@ use std::ops::Range;
 use super::stage::{Aligned, GRAIN, Stage, TILE};
 use super::tile::Tile;
 use super::{TASK_ELEMENTS, pointer};
-use crate::device::{Binding, Launch, Narrowing, SweepJob};
+use crate::device::{Binding, SweepJob};
 use crate::dtype::Dtype;
 use crate::fields::Role;
-use crate::formula::{Kernel, MAX_OPERANDS};
+use crate::formula::{Kernel, MAX_OPERANDS, MAX_SUMS};
 use crate::isa::Isa;
-use crate::order::{ChunkList, LANES, merge_lanes};
+use crate::order::{CHUNK, ChunkList, LANES, merge_lanes};
 use crate::vector::Real;
-use crate::{Result, error, pool, settings};
+use crate::{Result, pool, settings};
 
 /// Tasks per thread. More let the threads finish closer together; fewer keep the streams long.
 const TASKS_PER_THREAD: usize = 64;
-/// The most sums in one formula.
-const MAX_SUMS: usize = 3;
 
 /// # Safety
 /// As for [`Device::prepare`](crate::device::Device::prepare).
-pub(super) unsafe fn prepare<'a>(kernel: Kernel, jobs: Vec<&'a SweepJob>) -> Result<Launch<'a>> {
+pub(super) unsafe fn run(kernel: Kernel, jobs: &[&SweepJob]) -> Result<()> {
+    let isa = settings::isa();
     let chunks = ChunkList::new(jobs.iter().map(|job| job.len).collect());
-    // Each chunk gets at least one number, so that tasks can be cut from this list alone.
-    let per_chunk = jobs.first().map_or(0, |job| reductions(job).count()).max(1);
-    let partials = bytemuck::try_zeroed_vec::<f64>(chunks.total() * per_chunk);
-    let mut partials =
-        partials.map_err(|()| error!(OutOfMemory, "cannot allocate partial sums"))?;
-
-    Ok(Box::new(move || {
-        let isa = settings::isa();
-        let elements: usize = jobs.iter().map(|job| job.len).sum();
-        let tasks = (elements / TASK_ELEMENTS).clamp(1, settings::num_threads() * TASKS_PER_THREAD);
-        let per_task = chunks.total().div_ceil(tasks).max(1);
-        pool::for_each(
-            partials.chunks_mut(per_task * per_chunk).enumerate(),
-            |(task, partials)| {
-                let work = partials.chunks_mut(per_chunk).enumerate().map(|(index, partials)| {
-                    let (job, positions) = chunks.locate(task * per_task + index);
-                    (jobs[job], positions, partials)
-                });
-                // SAFETY: chunks are disjoint, and so are the written regions of the jobs.
+    let elements: usize = jobs.iter().map(|job| job.len).sum();
+    let tasks = (elements / TASK_ELEMENTS).clamp(1, settings::num_threads() * TASKS_PER_THREAD);
+    let per_task = chunks.total().div_ceil(tasks).max(1);
+    pool::for_each((0..chunks.total()).step_by(per_task), |first| {
+        let work = (first..chunks.total().min(first + per_task)).map(|chunk| {
+            let (job, positions) = chunks.locate(chunk);
+            (jobs[job], positions)
+        });
+        // SAFETY: chunks are disjoint, and so are the written regions of the jobs.
+        unsafe {
+            match kernel.precision {
+                Dtype::F64 => Worker::<f64>::new(kernel, isa).run(work),
+                _ => Worker::<f32>::new(kernel, isa).run(work),
+            }
+        }
+    });
+    for job in jobs {
+        for (role, binding, partials) in job.reductions() {
+            if let Binding::Memory(result, _) = binding {
+                // SAFETY: the job has a partial result for each chunk, and one `f64` for the total.
                 unsafe {
-                    match kernel.precision {
-                        Dtype::F64 => Worker::<f64>::new(kernel, isa).run(work),
-                        _ => Worker::<f32>::new(kernel, isa).run(work),
-                    }
-                }
-            },
-        );
-        for (index, job) in jobs.iter().enumerate() {
-            for (slot, (role, binding)) in reductions(job).enumerate() {
-                if let Binding::Memory(result, _) = binding {
                     let partials =
-                        chunks.of_tensor(index).map(|chunk| partials[chunk * per_chunk + slot]);
-                    // SAFETY: a reduction's region is one writable `f64`.
-                    unsafe { *pointer(result.address) = merge_chunks(*role, partials) };
+                        std::slice::from_raw_parts_mut(pointer(partials), job.len.div_ceil(CHUNK));
+                    *pointer(result.address) = merge_chunks(role, partials);
                 }
             }
         }
-        Ok(())
-    }))
-}
-
-fn reductions(job: &SweepJob) -> impl Iterator<Item = &(Role, Binding)> {
-    job.operands.iter().filter(|(role, _)| role.reduces())
-}
-
-fn merge_chunks(role: Role, partials: impl ExactSizeIterator<Item = f64>) -> f64 {
-    if role == Role::Max {
-        return partials.fold(0.0, f64::max);
     }
-    let mut lanes = smallvec::SmallVec::<[f64; 16]>::from_elem(0.0, partials.len().min(LANES));
-    partials.enumerate().for_each(|(chunk, partial)| lanes[chunk % LANES] += partial);
-    merge_lanes(&mut lanes)
+    Ok(())
+}
+
+fn merge_chunks(role: Role, partials: &mut [f64]) -> f64 {
+    if role == Role::Max {
+        return partials.iter().copied().fold(0.0, f64::max);
+    }
+    let (lanes, rest) = partials.split_at_mut(partials.len().min(LANES));
+    rest.iter().enumerate().for_each(|(chunk, partial)| lanes[chunk % LANES] += partial);
+    merge_lanes(lanes)
 }
 
 /// One thread's buffers, for sweeps computed in `T`.
@@ -84,20 +69,26 @@ struct Worker<T> {
     stage: Stage,
     tiles: [Aligned<[T; TILE]>; MAX_OPERANDS],
     sums: [Aligned<[f64; LANES]>; MAX_SUMS],
+    maxima: [f64; MAX_OPERANDS],
 }
 
 impl<T: Real> Worker<T> {
     fn new(kernel: Kernel, isa: Isa) -> Self {
         let tiles = [Aligned([T::default(); TILE]); MAX_OPERANDS];
-        Self { kernel, isa, stage: Stage::new(isa), tiles, sums: [Aligned([0.0; LANES]); MAX_SUMS] }
+        Self {
+            kernel,
+            isa,
+            stage: Stage::new(isa),
+            tiles,
+            sums: [Aligned([0.0; LANES]); MAX_SUMS],
+            maxima: [0.0; MAX_OPERANDS],
+        }
     }
 
-    /// Sweeps each chunk, and leaves the results of its reductions in the slice that comes with it.
-    unsafe fn run<'a>(
-        &mut self,
-        chunks: impl Iterator<Item = (&'a SweepJob, Range<usize>, &'a mut [f64])>,
-    ) {
-        for (job, positions, partials) in chunks {
+    /// Sweeps each chunk, and writes the partial results of its reductions.
+    unsafe fn run<'a>(&mut self, chunks: impl Iterator<Item = (&'a SweepJob, Range<usize>)>) {
+        for (job, positions) in chunks {
+            self.maxima = [0.0; MAX_OPERANDS];
             let body_end = positions.end - positions.len() % GRAIN;
             // Dense operands of the kernel's own type need no tiles, so one call takes them all.
             let direct = job.operands.iter().all(|(role, binding)| match binding {
@@ -113,28 +104,30 @@ impl<T: Real> Worker<T> {
                 .map(|start| start..body_end.min(start + step));
             for piece in body.chain(Some(body_end..positions.end).filter(|tail| !tail.is_empty())) {
                 // SAFETY: the piece lies in the chunk, which is this thread's alone.
-                unsafe { self.sweep(job, piece, partials) };
+                unsafe { self.sweep(job, piece) };
             }
 
-            let mut sums = self.sums.iter_mut();
-            for ((role, _), partial) in reductions(job).zip(partials) {
-                if *role != Role::Max {
+            let (mut sums, mut maxima) = (self.sums.iter_mut(), self.maxima.iter());
+            for (role, _, partials) in job.reductions() {
+                let partial = if role == Role::Max {
+                    *maxima.next().expect("a maximum for each operand")
+                } else {
                     let lanes =
                         &mut sums.next().expect("too many sums").0[..positions.len().min(LANES)];
-                    *partial = merge_lanes(lanes);
+                    let sum = merge_lanes(lanes);
                     lanes.fill(0.0);
-                }
+                    sum
+                };
+                // SAFETY: this is the chunk's own partial result.
+                unsafe { *pointer::<f64>(partials).add(positions.start / CHUNK) = partial };
             }
         }
     }
 
     /// Sweeps whole grains, or a last part of one.
-    unsafe fn sweep(&mut self, job: &SweepJob, piece: Range<usize>, partials: &mut [f64]) {
+    unsafe fn sweep(&mut self, job: &SweepJob, piece: Range<usize>) {
         let len = self.stage.turn_to(piece.clone());
-        let is_random = |binding: &Binding| {
-            matches!(binding, Binding::Noise(_) | Binding::Memory(_, Narrowing::Stochastic(_)))
-        };
-        if job.operands.iter().any(|(_, binding)| is_random(binding)) {
+        if job.is_random() {
             self.stage.number(job.numbering.as_deref());
         }
 
@@ -154,19 +147,16 @@ impl<T: Real> Worker<T> {
             len,
         };
         let mut staged = [false; MAX_OPERANDS];
-        let (mut sums, mut partials) = (self.sums.iter_mut(), partials.iter_mut());
+        let (mut sums, mut maxima) = (self.sums.iter_mut(), self.maxima.iter_mut());
         for (index, ((role, binding), buffer)) in
             job.operands.iter().zip(&mut self.tiles).enumerate()
         {
             tile.operands[index] = match binding {
+                _ if *role == Role::Max => {
+                    std::ptr::from_mut(maxima.next().expect("a maximum for each operand")).cast()
+                }
                 _ if role.reduces() => {
-                    let partial = partials.next().expect("a partial for each reduction");
-                    match (role, binding) {
-                        (Role::Max, _) => std::ptr::from_mut(partial).cast(),
-                        _ => {
-                            sums.next().expect("too many sums").0[first_lane..].as_mut_ptr().cast()
-                        }
-                    }
+                    sums.next().expect("too many sums").0[first_lane..].as_mut_ptr().cast()
                 }
                 Binding::Absent => continue,
                 Binding::Noise(key) => {

@@ -203,6 +203,7 @@ impl Op {
     fn for_each_region(&mut self, visit: &mut impl FnMut(&mut Region)) {
         match self {
             Op::Sweep(_, job) => {
+                job.partials.iter_mut().for_each(&mut *visit);
                 for (_, binding) in &mut job.operands {
                     if let Binding::Memory(region, narrowing) = binding {
                         visit(region);

@@ -6,8 +6,9 @@ use super::{Op, Operand, Program, View};
 use crate::device::{Binding, Narrowing, Numbering, SweepJob};
 use crate::dtype::Dtype;
 use crate::fields::{Fields, Role};
-use crate::formula::{Formula, Kernel, MAX_OPERANDS};
+use crate::formula::{Formula, Kernel, MAX_OPERANDS, MAX_SUMS};
 use crate::layout::{Axes, Layout};
+use crate::order::CHUNK;
 use crate::region::Region;
 use crate::{fields, formulas};
 
@@ -65,8 +66,9 @@ impl Program<'_> {
         let shape = lead.shape();
 
         // Without a reduction the order of elements is free, so follow the lead's memory.
-        let reduces = operands.iter().any(|(role, _)| role.reduces());
-        let order: Option<Axes> = (!reduces && !lead.is_dense()).then(|| lead.memory_order());
+        let reductions = operands.iter().filter(|(role, _)| role.reduces()).count();
+        let order: Option<Axes> =
+            (reductions == 0 && !lead.is_dense()).then(|| lead.memory_order());
         let arrange = |layout: &Layout| match &order {
             None if layout.shape() == shape => layout.coalesced(),
             None => layout.broadcast(shape).coalesced(),
@@ -102,13 +104,17 @@ impl Program<'_> {
         });
         let operands =
             operands.iter().map(|(role, operand)| (*role, bind(*role, operand))).collect();
-        let job =
-            SweepJob { len: lead.len(), coefficients, scale: self.scale, operands, numbering };
+        let len = lead.len();
+        let partials = (reductions > 0)
+            .then(|| self.scratch(Dtype::F64, &[reductions, len.div_ceil(CHUNK)]).region);
+        let job = SweepJob { len, coefficients, scale: self.scale, operands, partials, numbering };
         self.ops.push(Op::Sweep(kernel, job));
     }
 
     fn check_operands(&self, kernel: Kernel, operands: &Operands) {
-        assert!(operands.len() <= MAX_OPERANDS);
+        let sums =
+            operands.iter().filter(|(role, _)| matches!(role, Role::Sum | Role::SumOfSquares));
+        assert!(operands.len() <= MAX_OPERANDS && sums.count() <= MAX_SUMS);
         let mut views = SmallVec::<[(&View, bool); MAX_OPERANDS]>::new();
         for (role, operand) in operands {
             let written = role.writes() || role.reduces();

@@ -1,0 +1,14 @@
+//! The suite that every optimizer joins, and the tests of what they share.
+
+mod accumulate;
+mod cases;
+mod checkpoint;
+mod guard;
+mod halves;
+mod layout;
+mod matrix_cases;
+mod model;
+mod references;
+mod schedule;
+mod state;
+mod suite;
