@@ -1,0 +1,79 @@
+//! A guard's options and counters as dicts of plain values, which is how PyTorch can save them.
+
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+use surefoot::engine::{GuardCounters, GuardState};
+use surefoot::{DynamicLossScale, Guard, NonFinite};
+
+use crate::error::raise;
+use crate::options::count;
+
+/// [`GuardCounters`] on its way to or from Python.
+#[derive(FromPyObject, IntoPyObject)]
+#[pyo3(from_item_all)]
+pub struct SavedCounters {
+    loss_scale: f64,
+    applied_in_a_row: u64,
+    skipped_in_a_row: u64,
+    skipped: u64,
+}
+
+impl SavedCounters {
+    pub fn of(guard: &GuardState) -> Self {
+        let GuardCounters { loss_scale, applied_in_a_row, skipped_in_a_row, skipped } =
+            guard.counters();
+        Self { loss_scale, applied_in_a_row, skipped_in_a_row, skipped }
+    }
+}
+
+/// The guard that has the fields of a `surefoot.Guard` and, if it has been at work, these counters.
+pub fn guard_state(
+    options: &Bound<'_, PyAny>,
+    saved: Option<SavedCounters>,
+) -> PyResult<GuardState> {
+    let fresh = GuardState::new(guard(options)?).map_err(raise)?;
+    let Some(SavedCounters { loss_scale, applied_in_a_row, skipped_in_a_row, skipped }) = saved
+    else {
+        return Ok(fresh);
+    };
+    let saved = GuardCounters { loss_scale, applied_in_a_row, skipped_in_a_row, skipped };
+    fresh.resumed(saved).map_err(raise)
+}
+
+/// Validates a guard, and gives the counters that it starts or resumes with.
+#[pyfunction]
+#[pyo3(signature = (options, saved=None))]
+pub fn guard_counters(
+    options: &Bound<'_, PyAny>,
+    saved: Option<SavedCounters>,
+) -> PyResult<SavedCounters> {
+    Ok(SavedCounters::of(&guard_state(options, saved)?))
+}
+
+fn guard(options: &Bound<'_, PyAny>) -> PyResult<Guard> {
+    let py = options.py();
+    let given = |key| options.get_item(key).map(|value| Some(value).filter(|it| !it.is_none()));
+    let refuse = |rule: &str, got| PyValueError::new_err(format!("{rule}, got {got:?}"));
+
+    let mut guard = Guard::new().eps(options.get_item(intern!(py, "eps"))?.extract()?);
+    let nonfinite = options.get_item(intern!(py, "nonfinite"))?;
+    guard = guard.nonfinite(match nonfinite.str()?.to_str()? {
+        "skip" => NonFinite::Skip,
+        "raise" => NonFinite::Raise,
+        _ => Err(refuse("nonfinite must be 'skip' or 'raise'", nonfinite))?,
+    });
+    if let Some(limit) = given(intern!(py, "max_norm"))? {
+        guard = guard.max_norm(limit.extract()?);
+    }
+    if let Some(most) = given(intern!(py, "max_skips"))? {
+        guard = guard.max_skips(count("max_skips", &most)?);
+    }
+    Ok(match given(intern!(py, "loss_scale"))? {
+        None => guard,
+        Some(scale) if !scale.is_instance_of::<PyString>() => guard.loss_scale(scale.extract()?),
+        Some(scale) if scale.eq("dynamic")? => guard.dynamic_loss_scale(DynamicLossScale::new()),
+        Some(scale) => Err(refuse("loss_scale must be None, a number or 'dynamic'", scale))?,
+    })
+}

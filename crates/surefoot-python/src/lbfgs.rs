@@ -1,0 +1,7 @@
+//! `surefoot._native.lbfgs`.
+
+use pyo3::prelude::*;
+
+pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+    Ok(())
+}

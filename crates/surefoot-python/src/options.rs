@@ -1,0 +1,162 @@
+//! An algorithm and its precision, read from a parameter group.
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use serde_json::{Map, Value};
+use surefoot::engine::Precision;
+use surefoot::{Algorithm, Rounding};
+
+use crate::error::raise;
+
+/// A registered algorithm, with no options chosen yet.
+#[pyclass(frozen, module = "surefoot._native")]
+pub struct Method {
+    name: &'static str,
+    options: Vec<OptionSpec>,
+}
+
+struct OptionSpec {
+    name: String,
+    key: Py<PyString>,
+    default: Value,
+}
+
+#[pymethods]
+impl Method {
+    #[new]
+    fn new(py: Python<'_>, name: &str) -> PyResult<Self> {
+        let algorithm = Algorithm::from_options(name, Map::new().into()).map_err(raise)?;
+        let Value::Object(defaults) = algorithm.options() else {
+            unreachable!("options are a struct")
+        };
+        let spec = |(name, default): (String, Value)| OptionSpec {
+            key: PyString::intern(py, &name).unbind(),
+            name,
+            default,
+        };
+        Ok(Self { name: algorithm.name(), options: defaults.into_iter().map(spec).collect() })
+    }
+
+    /// Every option's default, as JSON.
+    fn defaults(&self) -> String {
+        Value::from_iter(self.options.iter().map(|spec| (&spec.name, spec.default.clone())))
+            .to_string()
+    }
+
+    /// Refuses options that a step would refuse.
+    fn check(&self, options: &Bound<'_, PyDict>) -> PyResult<()> {
+        self.algorithm(options)?;
+        precision(options).map(drop)
+    }
+}
+
+impl Method {
+    /// The algorithm under those of its options that the dict holds. Other keys are ignored.
+    pub fn algorithm(&self, options: &Bound<'_, PyDict>) -> PyResult<Algorithm> {
+        let parse = |values: Map<_, _>| Algorithm::from_options(self.name, values.into());
+        parse(self.read(options)?).or_else(|error| {
+            // A parser's complaint does not name the option, so find the one that it fails on.
+            for (name, value) in self.read(options)? {
+                let tagged = serde_json::json!({"name": self.name, "options": {&name: value}});
+                if let Err(cause) = serde_json::from_value::<Algorithm>(tagged) {
+                    let message = format!("{}: {name}: {cause}", self.name);
+                    return Err(match message.contains("invalid type") {
+                        true => PyTypeError::new_err(message),
+                        false => PyValueError::new_err(message),
+                    });
+                }
+            }
+            Err(raise(error))
+        })
+    }
+
+    fn read(&self, options: &Bound<'_, PyDict>) -> PyResult<Map<String, Value>> {
+        let mut values = Map::new();
+        for OptionSpec { name, key, default } in &self.options {
+            let Some(given) = options.get_item(key)? else { continue };
+            let value = match to_json(name, &given, MAX_DEPTH)? {
+                // Python programs write 0, 1 and None for flags.
+                Value::Null | Value::Number(_) if default.is_boolean() => given.is_truthy()?.into(),
+                value => value,
+            };
+            values.insert(name.clone(), value);
+        }
+        Ok(values)
+    }
+}
+
+/// Deeper than any option, and an end to a list that holds itself.
+const MAX_DEPTH: usize = 4;
+
+fn to_json(name: &str, value: &Bound<'_, PyAny>, depth: usize) -> PyResult<Value> {
+    let refuse = || PyTypeError::new_err(format!("{name} cannot be {value:?}"));
+    let inner = |value| to_json(name, &value, depth.checked_sub(1).ok_or_else(refuse)?);
+    if let Ok(flag) = value.cast::<PyBool>() {
+        Ok(flag.is_true().into())
+    } else if value.is_instance_of::<PyFloat>() || value.is_instance_of::<PyInt>() {
+        number(name, value)
+    } else if value.is_instance_of::<PyTuple>() || value.is_instance_of::<PyList>() {
+        value.try_iter()?.map(|item| inner(item?)).collect()
+    } else if value.is_none() {
+        Ok(Value::Null)
+    } else if let Ok(text) = value.cast::<PyString>() {
+        Ok(text.to_str()?.into())
+    } else if value.hasattr(intern!(value.py(), "item"))? {
+        // A tensor or an array: one number, or a short list of them.
+        inner(value.call_method0("item").or_else(|_| value.call_method0("tolist"))?)
+    } else if let Ok(items) = value.try_iter() {
+        // Such as the lists of configuration libraries.
+        items.take(16).map(|item| inner(item?)).collect()
+    } else {
+        number(name, value)
+    }
+}
+
+fn number(name: &str, value: &Bound<'_, PyAny>) -> PyResult<Value> {
+    let number: f64 =
+        value.extract().map_err(|_| PyTypeError::new_err(format!("{name} cannot be {value:?}")))?;
+    if !number.is_finite() {
+        return Err(PyValueError::new_err(format!("{name} must be finite, got {value}")));
+    }
+    // Whole numbers go as integers, which suits both counts and real options.
+    let whole = number as i64;
+    Ok(if whole as f64 == number { whole.into() } else { number.into() })
+}
+
+/// The `rounding`, `state_dtype` and `seed` of a parameter group.
+pub fn precision(group: &Bound<'_, PyDict>) -> PyResult<Precision> {
+    let (py, mut precision) = (group.py(), Precision::default());
+    let refuse = |rule: &str, got| PyValueError::new_err(format!("{rule}, got {got:?}"));
+    if let Some(rounding) = group.get_item(intern!(py, "rounding"))? {
+        precision.rounding = match rounding.str()?.to_str()? {
+            "stochastic" => Rounding::Stochastic,
+            "master" => Rounding::Master,
+            "nearest" => Rounding::Nearest,
+            _ => Err(refuse("rounding must be 'stochastic', 'master' or 'nearest'", rounding))?,
+        };
+    }
+    if let Some(dtype) = group.get_item(intern!(py, "state_dtype"))?.filter(|it| !it.is_none()) {
+        precision.bf16_state = match dtype.str()?.to_str()?.trim_start_matches("torch.") {
+            "float32" => false,
+            "bfloat16" => true,
+            _ => Err(refuse("state_dtype must be None, torch.float32 or torch.bfloat16", dtype))?,
+        };
+    }
+    if let Some(seed) = group.get_item(intern!(py, "seed"))? {
+        precision.seed = count("seed", &seed)?;
+    }
+    Ok(precision)
+}
+
+/// A whole number that fits 64 bits and is not negative.
+pub fn count(name: &str, value: &Bound<'_, PyAny>) -> PyResult<u64> {
+    value.extract().map_err(|cause: PyErr| {
+        let message = format!("{name} must be an integer from 0 to 2**64 - 1, got {value:?}");
+        match cause.is_instance_of::<PyTypeError>(value.py()) {
+            true => PyTypeError::new_err(message),
+            false => PyValueError::new_err(message),
+        }
+    })
+}

@@ -1,0 +1,145 @@
+//! One native call per step: reads the groups, runs the engine without the GIL, and records the result.
+
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use surefoot::engine::{self, Action, GuardState, Request, Task};
+use surefoot::{Report, Result};
+use surefoot_kernels::ensure;
+
+use super::state::Group;
+use super::tensor::Reader;
+use crate::error::{raise, raise_in};
+use crate::guard::{SavedCounters, guard_state};
+
+/// The fields of `surefoot.torch.Report`.
+type Outcome = (Option<f64>, Option<f64>, bool, Vec<String>, usize);
+
+/// An optimizer's scratch memory. The package's lock keeps it to one call at a time.
+#[pyclass(module = "surefoot._native")]
+#[derive(Default)]
+pub struct Engine(engine::Engine);
+
+#[pymethods]
+impl Engine {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether a device failed in mid-step, so that steps are refused until state is loaded.
+    #[getter]
+    fn interrupted(&self) -> bool {
+        self.0.check_whole().is_err()
+    }
+
+    #[setter]
+    fn set_interrupted(&mut self, interrupted: bool) {
+        self.0.set_interrupted(interrupted);
+    }
+
+    /// Applies an action to all groups, or to none. The first of `guarded` gives the guard, and all
+    /// of them get its new counters. `unscaled` says that its loss scale was not applied.
+    #[pyo3(signature = (action, groups, guarded, unscaled, factor=1.0))]
+    fn run(
+        &mut self,
+        py: Python<'_>,
+        action: &str,
+        groups: Vec<Bound<'_, PyAny>>,
+        guarded: Vec<Bound<'_, PyDict>>,
+        unscaled: bool,
+        factor: f64,
+    ) -> PyResult<Outcome> {
+        let action = match action {
+            "step" => Action::Step,
+            "hessian" => Action::Hessian,
+            "hessian_from_gradient" => Action::HessianFromGradient(factor),
+            "eval" => Action::Eval,
+            "train" => Action::Train,
+            _ => return Err(PyValueError::new_err(format!("there is no action {action:?}"))),
+        };
+        let mut guard = guarded.first().map(read_guard).transpose()?;
+        let groups = groups.iter().map(Group::read).collect::<PyResult<Vec<_>>>()?;
+        let (mut reader, mut loans) = (Reader::new(py)?, Vec::new());
+        for group in &groups {
+            group.borrow(&mut reader, action, &mut loans)?;
+        }
+
+        // SAFETY: the tasks go to the engine. As with any operation of PyTorch's, a program must
+        // not use the tensors from another thread meanwhile.
+        let tasks = loans.iter_mut().map(|loan| unsafe { loan.task() }).collect::<PyResult<_>>()?;
+        let request = Request { action, guard: guard.as_mut(), stats: None, lr_scale: 1.0 };
+        let report = py.detach(|| self.apply(tasks, request, unscaled)).map_err(raise)?;
+
+        if !report.skipped() {
+            loans.iter().try_for_each(|loan| loan.commit())?;
+        }
+        if let Some(guard) = &guard {
+            let counters = SavedCounters::of(guard).into_pyobject(py)?;
+            for group in guarded {
+                group.set_item(intern!(py, "guard_counters"), &counters)?;
+            }
+        }
+        // Last, since it runs Python code, where Ctrl-C can strike.
+        if !report.skipped() {
+            reader.mark_written(loans.iter().flat_map(|loan| loan.written(action)))?;
+        }
+        let nonfinite = report.nonfinite().to_vec();
+        Ok((report.grad_norm(), report.clip(), report.skipped(), nonfinite, report.fallbacks()))
+    }
+
+    /// The Euclidean norm of gradients and their largest magnitude, or `None` if one is not finite.
+    fn measure(
+        &mut self,
+        py: Python<'_>,
+        grads: Vec<Bound<'_, PyAny>>,
+    ) -> PyResult<Option<(f64, f64)>> {
+        let mut reader = Reader::new(py)?;
+        let held = grads.into_iter().enumerate().map(|(position, grad)| {
+            let name = position.to_string();
+            reader.input(&name, "gradient", grad).map(|grad| (name, grad))
+        });
+        let held = held.collect::<PyResult<Vec<_>>>()?;
+        let tensors = held.iter().map(|(name, grad)| {
+            // SAFETY: they are only read, and as in `run` no other thread may write them.
+            Ok((&**name, unsafe { grad.lend(false) }.map_err(raise_in(name))?))
+        });
+        let tensors = tensors.collect::<PyResult<Vec<_>>>()?;
+        let stats = py.detach(|| self.0.inspect(tensors, 1.0)).map_err(raise)?;
+        Ok(stats.is_finite().then(|| (stats.norm(), stats.max_abs())))
+    }
+}
+
+impl Engine {
+    fn apply(
+        &mut self,
+        tasks: Vec<Task<'_>>,
+        request: Request<'_>,
+        unscaled: bool,
+    ) -> Result<Report> {
+        if unscaled {
+            // Zero is the same at any scale, and distributed checkpoints take a step with zeros.
+            let grads =
+                tasks.iter().filter_map(|task| Some((task.name, task.grad.as_ref()?.share())));
+            ensure!(
+                self.0.inspect(grads, 1.0)?.norm() == 0.0,
+                InvalidInput,
+                "the guard has a loss scale, so gradients must come from optimizer.scale(loss).backward()"
+            );
+        }
+        self.0.run(tasks, request)
+    }
+}
+
+fn read_guard(group: &Bound<'_, PyDict>) -> PyResult<GuardState> {
+    let saved = group.get_item(intern!(group.py(), "guard_counters"))?;
+    let saved = saved.map(|saved| saved.extract()).transpose()?;
+    guard_state(&group.as_any().get_item(intern!(group.py(), "guard"))?, saved)
+}
+
+/// What clipping multiplies gradients by.
+#[pyfunction]
+pub fn clip_multiplier(norm: f64, max_norm: f64, eps: f64) -> PyResult<f64> {
+    surefoot::clip_multiplier(norm, max_norm, eps).map_err(raise)
+}

@@ -1,0 +1,14 @@
+//! The engine on PyTorch's tensors, which are read through Python: nothing links to libtorch.
+
+mod device;
+mod engine;
+mod state;
+pub mod tensor;
+
+use pyo3::prelude::*;
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<engine::Engine>()?;
+    module.add_function(wrap_pyfunction!(state::slots, module)?)?;
+    module.add_function(wrap_pyfunction!(engine::clip_multiplier, module)?)
+}

@@ -1,0 +1,235 @@
+//! A parameter's entry in `Optimizer.state`, lent to the engine for one call.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use smallvec::SmallVec;
+use surefoot::Algorithm;
+use surefoot::engine::{Action, Counters, Precision, Slot, SlotSpecs, Task, slot_specs};
+use surefoot_kernels::error;
+
+use super::tensor::{Held, Reader};
+use crate::error::raise_in;
+use crate::options::{Method, precision};
+
+/// A parameter group, as the package passes it.
+#[derive(FromPyObject)]
+struct Given<'py>(
+    Bound<'py, Method>,
+    /// The group's own dict, or one with other values of the options.
+    Bound<'py, PyDict>,
+    /// `Optimizer.state`.
+    Bound<'py, PyDict>,
+    /// How many parameters the earlier groups have.
+    usize,
+    /// What to put before a name to tell it from those of other optimizers.
+    String,
+    /// What to use in place of each parameter's gradient.
+    Option<Vec<Bound<'py, PyAny>>>,
+);
+
+/// What the parameters of a group share.
+pub struct Group<'py> {
+    algorithm: Algorithm,
+    precision: Precision,
+    params: Vec<Bound<'py, PyAny>>,
+    names: Vec<String>,
+    grads: Option<Vec<Bound<'py, PyAny>>>,
+    state: Bound<'py, PyDict>,
+    first: usize,
+    prefix: String,
+}
+
+impl<'py> Group<'py> {
+    pub fn read(given: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let Given(method, options, state, first, prefix, grads) = given.extract()?;
+        let names = options.get_item(intern!(given.py(), "param_names"))?;
+        Ok(Self {
+            algorithm: method.get().algorithm(&options)?,
+            precision: precision(&options)?,
+            params: options.as_any().get_item(intern!(given.py(), "params"))?.extract()?,
+            names: names.map_or(Ok(Vec::new()), |names| names.extract())?,
+            grads,
+            state,
+            first,
+            prefix,
+        })
+    }
+
+    /// Adds a loan for each parameter that the action concerns. No state is changed yet.
+    pub fn borrow<'g>(
+        &'g self,
+        reader: &mut Reader<'py>,
+        action: Action,
+        loans: &mut Vec<Loan<'g, 'py>>,
+    ) -> PyResult<()> {
+        let is_swap = matches!(action, Action::Eval | Action::Train);
+        loans.reserve(self.params.len());
+        for (index, param) in self.params.iter().enumerate() {
+            let grad = match &self.grads {
+                _ if is_swap => None,
+                Some(grads) => grads.get(index).cloned(),
+                None => Some(param.getattr(intern!(param.py(), "grad"))?),
+            };
+            let grad = grad.filter(|grad| !grad.is_none());
+            if grad.is_some() || (is_swap && self.state.contains(param)?) {
+                loans.push(self.loan(reader, action, index, grad)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn loan(
+        &self,
+        reader: &mut Reader<'py>,
+        action: Action,
+        index: usize,
+        grad: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Loan<'_, 'py>> {
+        let name = match self.names.get(index) {
+            Some(name) => [&self.prefix, &**name].concat(),
+            None => format!("{}{}", self.prefix, self.first + index),
+        };
+        let weight = reader.output(&name, "weight", self.params[index].clone())?;
+        let grad = grad.map(|grad| reader.input(&name, "gradient", grad)).transpose()?;
+        let stored = self.state.get_item(&weight.object)?;
+        let is_stored = stored.is_some();
+        let entry = stored.map_or_else(|| Ok(PyDict::new(self.state.py())), |it| it.cast_into())?;
+        let counters = read_counters(&entry, &self.algorithm, &name[self.prefix.len()..])?;
+
+        let (shape, dtype) = (weight.region.layout.shape(), weight.region.dtype);
+        let specs = slot_specs(&self.algorithm, self.precision, action, shape, dtype, &counters)
+            .map_err(raise_in(&name))?;
+        let mut slots = SmallVec::new();
+        for spec in &specs {
+            let found = entry.get_item(&*spec.name)?.filter(|slot| !slot.is_none());
+            let fresh = found.is_none();
+            let slot = match found {
+                Some(slot) => slot,
+                None if spec.consumed => {
+                    Err(raise_in(&name)(error!(Mismatch, "its state {:?} is missing", spec.name)))?
+                }
+                None => reader.zeros(&weight, &spec.shape, spec.dtype)?,
+            };
+            slots.push((reader.output(&name, "state", slot)?, fresh));
+        }
+        Ok(Loan { group: self, name, weight, grad, entry, is_stored, counters, specs, slots })
+    }
+}
+
+/// One parameter with its gradient and state. New slots join the state only on [`Loan::commit`].
+pub struct Loan<'g, 'py> {
+    group: &'g Group<'py>,
+    name: String,
+    weight: Held<'py>,
+    grad: Option<Held<'py>>,
+    entry: Bound<'py, PyDict>,
+    is_stored: bool,
+    counters: Counters,
+    specs: SlotSpecs,
+    /// Each with whether it is new.
+    slots: SmallVec<[(Held<'py>, bool); 3]>,
+}
+
+impl<'py> Loan<'_, 'py> {
+    /// # Safety
+    /// The task must go to the engine, which refuses tensors that overlap, and no other code may
+    /// use the tensors meanwhile.
+    pub unsafe fn task(&mut self) -> PyResult<Task<'_>> {
+        let Self { group, name, weight, grad, counters, specs, slots, .. } = self;
+        // SAFETY: the caller's promise.
+        let lend = |held, writable| unsafe { Held::lend(held, writable) }.map_err(raise_in(name));
+        let slots = specs.iter().zip(&*slots).map(|(spec, (held, fresh))| {
+            Ok(Slot { name: &spec.name, tensor: lend(held, true)?, fresh: *fresh })
+        });
+        Ok(Task {
+            name,
+            algorithm: &group.algorithm,
+            precision: group.precision,
+            weight: lend(weight, true)?,
+            grad: grad.as_ref().map(|grad| lend(grad, false)).transpose()?,
+            slots: slots.collect::<PyResult<_>>()?,
+            counters,
+            numbering: None,
+        })
+    }
+
+    /// The tensors that the action changes.
+    pub fn written(&self, action: Action) -> impl Iterator<Item = &Held<'py>> {
+        let moves_weight = match action {
+            Action::Step => true,
+            Action::Eval | Action::Train => !self.slots.is_empty(),
+            Action::Hessian | Action::HessianFromGradient(_) => false,
+        };
+        moves_weight
+            .then_some(&self.weight)
+            .into_iter()
+            .chain(self.slots.iter().map(|(slot, _)| slot))
+    }
+
+    /// Records an action that was applied.
+    pub fn commit(&self) -> PyResult<()> {
+        let (entry, py) = (&self.entry, self.entry.py());
+        entry.set_item(intern!(py, "step"), self.counters.step)?;
+        entry.set_item(intern!(py, "stream"), self.counters.stream)?;
+        for (name, value) in &self.counters.scalars {
+            entry.set_item(name, value)?;
+        }
+        for (spec, (slot, fresh)) in self.specs.iter().zip(&self.slots) {
+            if spec.consumed {
+                entry.del_item(&spec.name)?;
+            } else if *fresh {
+                entry.set_item(&spec.name, &slot.object)?;
+            }
+        }
+        if self.is_stored { Ok(()) } else { self.group.state.set_item(&self.weight.object, entry) }
+    }
+}
+
+/// Ours are plain numbers. PyTorch's are tensors, or missing, and its step count is a float.
+fn read_counters(
+    entry: &Bound<'_, PyDict>,
+    algorithm: &Algorithm,
+    name: &str,
+) -> PyResult<Counters> {
+    let py = entry.py();
+    let mut counters = match entry.get_item(intern!(py, "stream"))? {
+        Some(stream) => Counters { stream: whole(name, "stream", &stream)?, ..Counters::default() },
+        None => Counters::new(name),
+    };
+    if let Some(step) = entry.get_item(intern!(py, "step"))? {
+        counters.step = whole(name, "step", &step)?;
+    }
+    for &scalar in algorithm.scalar_names() {
+        if let Some(value) = entry.get_item(scalar)? {
+            counters.scalars.insert(scalar.into(), value.extract()?);
+        }
+    }
+    Ok(counters)
+}
+
+fn whole(name: &str, key: &str, value: &Bound<'_, PyAny>) -> PyResult<u64> {
+    let number = value.extract::<f64>().ok().filter(|&number| number as u64 as f64 == number);
+    let refuse = || raise_in(name)(error!(Mismatch, "its state {key:?} is {value:?}"));
+    number.map(|number| number as u64).ok_or_else(refuse)
+}
+
+/// The name, shape and dtype of each slot that the next step of a parameter needs.
+#[pyfunction]
+pub fn slots<'py>(
+    method: &Method,
+    options: &Bound<'py, PyDict>,
+    name: &str,
+    param: &Bound<'py, PyAny>,
+    entry: &Bound<'py, PyDict>,
+) -> PyResult<Vec<(String, Vec<usize>, &'static Py<PyAny>)>> {
+    let (reader, algorithm) = (Reader::new(param.py())?, method.algorithm(options)?);
+    let Some(dtype) = reader.dtype(param)? else { return Ok(Vec::new()) };
+    let shape: Vec<usize> = param.getattr("shape")?.extract()?;
+    // Without the scalars, which can say that no step may be taken just now.
+    let counters =
+        Counters { step: read_counters(entry, &algorithm, name)?.step, ..Counters::default() };
+    let specs = slot_specs(&algorithm, precision(options)?, Action::Step, &shape, dtype, &counters);
+    let specs = specs.map_err(raise_in(name))?.into_iter();
+    Ok(specs.map(|it| (it.name.into(), it.shape.to_vec(), reader.torch_dtype(it.dtype))).collect())
+}

@@ -1,0 +1,194 @@
+//! Where a PyTorch tensor's elements are, asked anew on every call since they can move.
+
+use std::sync::Arc;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyList, PyTuple};
+use surefoot::{Dtype, Tensor};
+use surefoot_kernels::device::Device;
+use surefoot_kernels::error;
+use surefoot_kernels::layout::{Axes, Layout};
+use surefoot_kernels::region::Region;
+
+use super::device::Devices;
+use crate::error::raise_in;
+use crate::settings::suggest_num_threads;
+
+/// The objects of `torch` that every call needs.
+struct Torch {
+    module: Py<PyModule>,
+    plain_types: [Py<PyAny>; 2],
+    dtypes: [(Py<PyAny>, Dtype); 4],
+    strided: Py<PyAny>,
+    increment_version: Py<PyAny>,
+}
+
+impl Torch {
+    fn import(py: Python<'_>) -> PyResult<Self> {
+        let module = py.import("torch")?;
+        let find = |path: &str| {
+            let start = module.clone().into_any();
+            path.split('.').try_fold(start, |parent, name| parent.getattr(name)).map(Bound::unbind)
+        };
+        Ok(Self {
+            plain_types: [find("Tensor")?, find("nn.Parameter")?],
+            dtypes: [
+                (find("float32")?, Dtype::F32),
+                (find("bfloat16")?, Dtype::Bf16),
+                (find("float16")?, Dtype::F16),
+                (find("float64")?, Dtype::F64),
+            ],
+            strided: find("strided")?,
+            increment_version: find("autograd.graph.increment_version")?,
+            module: module.unbind(),
+        })
+    }
+}
+
+/// A PyTorch tensor that is being kept alive, and where its elements are.
+pub struct Held<'py> {
+    pub object: Bound<'py, PyAny>,
+    pub region: Region,
+    device: &'static Arc<dyn Device>,
+}
+
+impl Held<'_> {
+    /// Lends the elements.
+    ///
+    /// # Safety
+    /// While they are lent, no other code may write or free them, nor read them if `writable`.
+    pub unsafe fn lend(&self, writable: bool) -> surefoot::Result<Tensor<'_>> {
+        // SAFETY: `object` keeps the memory that PyTorch reported alive. The rest is the caller's.
+        unsafe { Tensor::from_raw(self.device, self.region.clone(), writable) }
+    }
+}
+
+/// Reads the tensors of one call. Errors speak of a tensor as the `part` of the parameter `name`.
+pub struct Reader<'py> {
+    py: Python<'py>,
+    torch: &'static Torch,
+    devices: Devices,
+}
+
+impl<'py> Reader<'py> {
+    /// Also takes over PyTorch's thread count, unless the user has chosen one.
+    pub fn new(py: Python<'py>) -> PyResult<Self> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        let torch = TORCH.get_or_try_init(py, || Torch::import(py))?;
+        let threads = torch.module.bind(py).call_method0(intern!(py, "get_num_threads"))?;
+        suggest_num_threads(threads.extract()?)?;
+        Ok(Self { py, torch, devices: Devices::default() })
+    }
+
+    /// A tensor that will only be read. One that is sparse or lazily negated is copied.
+    pub fn input(
+        &mut self,
+        name: &str,
+        part: &str,
+        tensor: Bound<'py, PyAny>,
+    ) -> PyResult<Held<'py>> {
+        self.check_type(name, part, &tensor)?;
+        let tensor = match self.is_literal(&tensor)? {
+            true => tensor,
+            false => tensor.call_method0("to_dense")?.call_method0("resolve_neg")?,
+        };
+        self.locate(name, part, tensor)
+    }
+
+    /// A tensor that will be changed in place.
+    pub fn output(
+        &mut self,
+        name: &str,
+        part: &str,
+        tensor: Bound<'py, PyAny>,
+    ) -> PyResult<Held<'py>> {
+        self.check_type(name, part, &tensor)?;
+        if !self.is_literal(&tensor)? {
+            return Err(unsupported(name, part, "sparse or a negated view"));
+        }
+        self.locate(name, part, tensor)
+    }
+
+    /// A tensor of zeros on the weight's device, and in its memory order if they have one shape.
+    pub fn zeros(
+        &self,
+        weight: &Held<'py>,
+        shape: &[usize],
+        dtype: Dtype,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (torch, keywords) = (self.torch.module.bind(self.py), PyDict::new(self.py));
+        keywords.set_item("dtype", self.torch_dtype(dtype))?;
+        if shape == weight.region.layout.shape() {
+            return torch.call_method("zeros_like", (&weight.object,), Some(&keywords));
+        }
+        keywords.set_item("device", weight.object.getattr("device")?)?;
+        torch.call_method("zeros", (shape,), Some(&keywords))
+    }
+
+    /// Tells autograd that tensors were changed in place, so that it refuses a stale backward pass.
+    pub fn mark_written<'a>(&self, tensors: impl Iterator<Item = &'a Held<'py>>) -> PyResult<()>
+    where
+        'py: 'a,
+    {
+        let objects: Vec<_> = tensors.map(|held| &held.object).collect();
+        self.torch.increment_version.call1(self.py, (PyList::new(self.py, objects)?,)).map(drop)
+    }
+
+    /// `None` for a dtype that Surefoot does not support.
+    pub fn dtype(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<Dtype>> {
+        let dtype = tensor.getattr(intern!(self.py, "dtype"))?;
+        Ok(self.torch.dtypes.iter().find_map(|(theirs, ours)| dtype.is(theirs).then_some(*ours)))
+    }
+
+    pub fn torch_dtype(&self, dtype: Dtype) -> &'static Py<PyAny> {
+        let known = self.torch.dtypes.iter().find(|(_, ours)| *ours == dtype);
+        &known.expect("every dtype is listed").0
+    }
+
+    /// Refuses all but tensors whose operations act on their own memory.
+    fn check_type(&self, name: &str, part: &str, tensor: &Bound<'py, PyAny>) -> PyResult<()> {
+        let (class, [base, parameter]) = (tensor.get_type(), &self.torch.plain_types);
+        if class.is(base) || class.is(parameter) {
+            return Ok(());
+        }
+        let (base, dispatch) = (base.bind(self.py), intern!(self.py, "__torch_dispatch__"));
+        if class.is_subclass(base)? && class.getattr(dispatch)?.is(base.getattr(dispatch)?) {
+            return Ok(());
+        }
+        Err(unsupported(name, part, &format!("a {}", class.name()?)))
+    }
+
+    /// Whether its memory holds its elements just as they are.
+    fn is_literal(&self, tensor: &Bound<'py, PyAny>) -> PyResult<bool> {
+        Ok(tensor.getattr(intern!(self.py, "layout"))?.is(&self.torch.strided)
+            && !tensor.call_method0(intern!(self.py, "is_neg"))?.is_truthy()?)
+    }
+
+    fn locate(&mut self, name: &str, part: &str, object: Bound<'py, PyAny>) -> PyResult<Held<'py>> {
+        let py = self.py;
+        let Some(dtype) = self.dtype(&object)? else {
+            return Err(unsupported(name, part, &object.getattr("dtype")?.to_string()));
+        };
+        let Some(device) = self.devices.of(&object)? else {
+            return Err(unsupported(name, part, &format!("on {}", object.getattr("device")?)));
+        };
+        let shape = axes(&object.getattr(intern!(py, "shape"))?)?;
+        let layout = match object.call_method0(intern!(py, "is_contiguous"))?.is_truthy()? {
+            true => Layout::dense(&shape),
+            false => Layout::strided(&shape, &axes(&object.call_method0(intern!(py, "stride"))?)?),
+        };
+        let address = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let region = Region { address, dtype, layout: layout.map_err(raise_in(name))? };
+        Ok(Held { object, region, device })
+    }
+}
+
+fn axes(tuple: &Bound<'_, PyAny>) -> PyResult<Axes> {
+    tuple.cast::<PyTuple>()?.iter_borrowed().map(|len| len.extract()).collect()
+}
+
+fn unsupported(name: &str, part: &str, what: &str) -> PyErr {
+    raise_in(name)(error!(Unsupported, "its {part} is {what}, which Surefoot does not support"))
+}

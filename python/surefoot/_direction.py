@@ -1,0 +1,3 @@
+"""The L-BFGS direction, for `surefoot.linalg`."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""L-BFGS for SciPy's users."""
+
+__all__: list[str] = []

@@ -1,0 +1,70 @@
+"""Dense linear algebra on NumPy arrays, with the same bits on any machine and thread count.
+
+Results are `float32` if every argument fits that, else `float64`. A matrix that cannot be
+factored raises `numpy.linalg.LinAlgError`, which is a `ValueError`.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from surefoot import _direction
+from surefoot._arrays import contiguous, real
+from surefoot._direction import *  # noqa: F403
+from surefoot._native import linalg as _linalg
+
+__all__ = ["block_inverse", "eigh", "matmul", "qr"]
+__all__ += _direction.__all__
+
+_Array: TypeAlias = NDArray[np.floating[Any]]
+
+
+def matmul(a: ArrayLike, b: ArrayLike) -> _Array:
+    """`a @ b` for two matrices. Each output is one chain of fused multiply-adds, in order."""
+    a, b = _matrices(a=a, b=b)
+    if a.shape[1] != b.shape[0]:
+        raise ValueError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
+    _linalg.matmul(a, b, out := np.empty((a.shape[0], b.shape[1]), a.dtype))
+    return out
+
+
+def qr(a: ArrayLike) -> tuple[_Array, _Array]:
+    """The reduced factors `(q, r)`, with no negative number on the diagonal of `r`."""
+    (a,) = _matrices(a=a)
+    (rows, columns), rank = a.shape, min(a.shape)
+    _linalg.qr(a, q := np.empty((rows, rank), a.dtype), r := np.empty((rank, columns), a.dtype))
+    return q, r
+
+
+def eigh(a: ArrayLike) -> tuple[_Array, _Array]:
+    """A symmetric matrix's eigenvalues, ascending, and its eigenvectors, as columns.
+
+    In each eigenvector, the first entry that is within 0.1% of the largest in size is positive.
+    """
+    (a,) = _matrices(a=a)
+    _linalg.eigh(a, values := np.empty(len(a), a.dtype), vectors := np.empty(a.shape, a.dtype))
+    return values, vectors
+
+
+def block_inverse(blocks: ArrayLike, damping: float = 0.0) -> _Array:
+    """The inverse of each `block + damping * I`, for a [count, n, n] stack.
+
+    A block that is not symmetric and positive definite is an error that gives its index.
+    """
+    blocks = real("blocks", blocks, ndim=3)
+    if blocks.shape[1] != blocks.shape[2]:
+        raise ValueError(f"blocks must be square, but the stack has shape {blocks.shape}")
+    blocks = contiguous(blocks, _dtype(blocks))
+    _linalg.block_inverse(blocks, damping, out := np.empty_like(blocks))
+    return out
+
+
+def _dtype(*arrays: NDArray[Any]) -> type[np.floating[Any]]:
+    is_narrow = all(np.can_cast(array.dtype, np.float32) for array in arrays)
+    return np.float32 if is_narrow else np.float64
+
+
+def _matrices(**named: ArrayLike) -> list[_Array]:
+    arrays = [real(name, values, ndim=2) for name, values in named.items()]
+    return [contiguous(array, _dtype(*arrays), any_order=True) for array in arrays]

@@ -1,0 +1,263 @@
+"""The first-order methods that `torch.optim` lacks. Weight decay is decoupled in all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from surefoot.torch._optimizer import Keywords, Optimizer
+from surefoot.torch._report import Report
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = [
+    "MARS",
+    "AdEMAMix",
+    "AdamWScheduleFree",
+    "Adan",
+    "Lamb",
+    "Lion",
+    "NAdamW",
+    "QHAdamW",
+    "Sophia",
+]
+
+
+class NAdamW(Optimizer):
+    """AdamW with Nesterov momentum, as in Optax. Unlike `NAdam`, it has no momentum schedule."""
+
+    _algorithm = "nadamw"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, options, **keywords)
+
+
+class QHAdamW(Optimizer):
+    """Quasi-hyperbolic AdamW (Ma and Yarats 2019).
+
+    `nus` are the shares of the two averages in their mixes with the plain gradient. The default
+    gives AdamW, and the paper suggests `(0.7, 1.0)`.
+    """
+
+    _algorithm = "qhadamw"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        nus: tuple[float, float] = (1.0, 1.0),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(lr=lr, betas=betas, nus=nus, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, options, **keywords)
+
+
+class Lamb(Optimizer):
+    """LAMB (You et al. 2020), as in Optax: each step is `lr` times as long as its weight."""
+
+    _algorithm = "lamb"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, options, **keywords)
+
+
+class Lion(Optimizer):
+    """Lion (Chen et al. 2023): the sign of a momentum.
+
+    It wants a rate 3 to 10 times lower than AdamW's, and a decay that much higher.
+    """
+
+    _algorithm = "lion"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(lr=lr, betas=betas, weight_decay=weight_decay)
+        super().__init__(params, options, **keywords)
+
+
+class Sophia(Optimizer):
+    """Sophia (Liu et al. 2024): momentum over `rho` times the Hessian's diagonal, clipped to 1.
+
+    Call `update_hessian` about every 10 steps. Until then it follows the momentum's sign.
+    """
+
+    _algorithm = "sophia"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float, float] = (0.965, 0.99),
+        rho: float = 0.04,
+        eps: float = 1e-15,
+        weight_decay: float = 0.0,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(lr=lr, betas=betas, rho=rho, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, options, **keywords)
+
+    @torch.compiler.disable
+    def update_hessian(
+        self, estimates: Iterable[Tensor | None] | None = None, *, factor: float = 1.0
+    ) -> Report:
+        """Takes in a new estimate of the Hessian's diagonal. One that is not finite is skipped.
+
+        Args:
+            estimates: One for each parameter, in order, such as Hutchinson's. By default they
+                are the squared gradients times `factor`.
+            factor: For the Gauss-Newton-Bartlett estimate, take the gradients of the mean loss on
+                labels sampled from the model, and pass the number of those labels.
+        """
+        if estimates is None:
+            return self._run("hessian_from_gradient", factor=factor)
+        if factor != 1:
+            raise ValueError("factor multiplies squared gradients, so it cannot go with estimates")
+        given, needed = list(estimates), sum(len(group["params"]) for group in self.param_groups)
+        if len(given) != needed:
+            raise ValueError(f"there are {needed} parameters, but {len(given)} estimates")
+        return self._run("hessian", given)
+
+
+class MARS(Optimizer):
+    """MARS-AdamW (Yuan et al. 2025): AdamW on gradients corrected by `gamma` times their change.
+
+    Vectors are treated like matrices.
+    """
+
+    _algorithm = "mars"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 3e-3,
+        betas: tuple[float, float] = (0.95, 0.99),
+        gamma: float = 0.025,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(lr=lr, betas=betas, gamma=gamma, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, options, **keywords)
+
+
+class Adan(Optimizer):
+    """Adan (Xie et al. 2022), as in Optax. Each beta is a decay rate: the paper's `1 - beta`."""
+
+    _algorithm = "adan"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float, float] = (0.98, 0.92, 0.99),
+        eps: float = 1e-8,
+        eps_root: float = 1e-8,
+        weight_decay: float = 0.0,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(lr=lr, betas=betas, eps=eps, eps_root=eps_root, weight_decay=weight_decay)
+        super().__init__(params, options, **keywords)
+
+
+class AdEMAMix(Optimizer):
+    """AdEMAMix (Pagliardini et al. 2024): AdamW plus `alpha` times a much slower average.
+
+    `alpha` and the third beta warm up over `t_alpha_beta3` steps, usually the whole run.
+    """
+
+    _algorithm = "ademamix"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha_beta3: int | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(
+            lr=lr,
+            betas=betas,
+            alpha=alpha,
+            t_alpha_beta3=t_alpha_beta3,
+            eps=eps,
+            weight_decay=weight_decay,
+        )
+        super().__init__(params, options, **keywords)
+
+
+class AdamWScheduleFree(Optimizer):
+    """Schedule-Free AdamW (Defazio et al. 2024), which averages its iterates and needs no decay.
+
+    Call `eval` before you evaluate or ship the weights, and `train` before the next step.
+    """
+
+    _algorithm = "adamw_schedule_free"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2.5e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            warmup_steps=warmup_steps,
+            r=r,
+            weight_lr_power=weight_lr_power,
+        )
+        super().__init__(params, options, **keywords)
+
+    @torch.compiler.disable
+    def eval(self) -> None:
+        """Swaps in the averaged weights, unless they are in already."""
+        self._run("eval")
+
+    @torch.compiler.disable
+    def train(self) -> None:
+        """Undoes `eval`, bit for bit. A new optimizer is ready to train."""
+        self._run("train")

@@ -1,0 +1,3 @@
+"""L-BFGS for PyTorch."""
+
+__all__: list[str] = []

@@ -1,0 +1,117 @@
+"""Fits a saved state dict to an optimizer, without changing either."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim.optimizer import StateDict
+
+from surefoot import _native
+
+if TYPE_CHECKING:
+    from surefoot.torch._optimizer import Optimizer
+
+Group = dict[str, Any]
+
+# These say which parameters a group has and how PyTorch would run it, not where training stands.
+_NOT_LOADED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+
+
+def adopt(optimizer: Optimizer, saved: StateDict) -> tuple[list[Group], dict[torch.Tensor, Any]]:
+    """The options of each group and the state of each parameter, once `saved` is loaded."""
+    ours = optimizer.param_groups
+    theirs, keys = _match(ours, saved["param_groups"])
+    groups, state, position = [], {}, 0
+    for own_group, saved_group in zip(ours, theirs, strict=True):
+        group = _merge(own_group, saved_group)
+        optimizer._admit(group)
+        options, count = optimizer._options(group), len(group["params"])
+        names = group.get("param_names", range(position, position + count))
+        for param, name in zip(group["params"], names, strict=True):
+            if entry := saved["state"].get(keys[position]):
+                slots = _native.slots(optimizer._method, options, str(name), param, entry)
+                state[param] = _copy_entry(entry, param, slots, f'parameter "{name}"')
+            position += 1
+        # The base class copies the groups, and must not copy the weights with them.
+        groups.append(group | {"params": list(range(count))})
+    return groups, state
+
+
+def _match(ours: list[Group], theirs: list[Group]) -> tuple[list[Group], list[Any]]:
+    """The saved group for each of ours, and the saved key for each of our parameters."""
+    keys = [key for group in theirs for key in group["params"]]
+    own_names, saved_names = (
+        [name for group in groups for name in group.get("param_names", ())]
+        for groups in (ours, theirs)
+    )
+    key_of = dict(zip(saved_names, keys, strict=False))
+    # Keys that are not positions come from distributed checkpoint, which has matched them itself.
+    positional = all(isinstance(key, int) for key in keys)
+    if keys and positional and len(key_of) == len(keys) and sorted(own_names) == sorted(key_of):
+        keys = [key_of[name] for name in own_names]
+        own_sets, saved_sets = (
+            [frozenset(group.get("param_names", ())) for group in groups]
+            for groups in (ours, theirs)
+        )
+        group_of = dict(zip(saved_sets, theirs, strict=True))
+        if len(group_of) == len(theirs) == len(ours) and set(own_sets) == set(group_of):
+            theirs = [group_of[names] for names in own_sets]
+
+    own_sizes, saved_sizes = ([len(group["params"]) for group in it] for it in (ours, theirs))
+    if own_sizes != saved_sizes:
+        raise ValueError(
+            f"the saved groups have {saved_sizes} parameters, but the optimizer's have {own_sizes}"
+        )
+    return theirs, keys
+
+
+def _merge(ours: Group, saved: Group) -> Group:
+    group = ours | {key: value for key, value in saved.items() if key not in _NOT_LOADED}
+    # A checkpoint from a run that had no guard must not take this one's away.
+    if group["guard"] is None:
+        group["guard"] = ours["guard"]
+    if group["guard"] is not None:
+        group["guard_counters"] = _native.guard_counters(
+            group["guard"], saved.get("guard_counters")
+        )
+    return group
+
+
+def _copy_entry(
+    saved: dict[str, Any],
+    param: torch.Tensor,
+    slots: list[tuple[str, list[int], torch.dtype]],
+    label: str,
+) -> dict[str, Any]:
+    """A copy on the parameter's device, each slot in the dtype and layout that a step needs."""
+    wanted = {name: (torch.Size(shape), dtype) for name, shape, dtype in slots}
+    found = {name for name, value in saved.items() if torch.is_tensor(value) and value.ndim > 0}
+    if wanted and found and wanted.keys().isdisjoint(found):
+        raise ValueError(
+            f"{label}: the saved state has {sorted(found)}, but this method needs {sorted(wanted)}"
+        )
+
+    entry = {}
+    for name, value in saved.items():
+        if not torch.is_tensor(value):
+            if value is not None:
+                entry[name] = copy.deepcopy(value)
+        elif name == "step":
+            entry[name] = int(value)
+        else:
+            shape, dtype = wanted.get(name, (value.shape, value.dtype))
+            if value.shape != shape:
+                raise ValueError(
+                    f'{label}: its saved state "{name}" has shape {list(value.shape)}, '
+                    f"not {list(shape)}"
+                )
+            entry[name] = _empty(param, shape, dtype).copy_(value.detach().to_dense())
+    return entry
+
+
+def _empty(param: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    if shape == param.shape:
+        return torch.empty_like(param, dtype=dtype)
+    return torch.empty(shape, dtype=dtype, device=param.device)

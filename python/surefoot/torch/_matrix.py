@@ -1,0 +1,3 @@
+"""The matrix methods."""
+
+__all__: list[str] = []

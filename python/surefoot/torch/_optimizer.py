@@ -1,0 +1,247 @@
+"""The base of every step-based optimizer: PyTorch's protocol around one native call.
+
+Whatever must outlive the process is in `param_groups` and `state`, as tensors and plain values.
+Both are read anew on every step, since schedulers and wrappers rewrite them.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypedDict, TypeVar, overload
+
+import torch
+from torch.optim.optimizer import ParamsT, StateDict
+
+from surefoot import _native
+from surefoot._guard import Guard
+from surefoot.torch._load import adopt
+from surefoot.torch._report import Report
+
+if TYPE_CHECKING:
+    from surefoot._native import _Action, _Group, _Outcome
+
+_Loss = TypeVar("_Loss")
+Rounding = Literal["stochastic", "master", "nearest"]
+
+
+class OwnKeywords(TypedDict, total=False):
+    """The keywords that Surefoot adds to every class."""
+
+    guard: Guard | None
+    rounding: Rounding
+    state_dtype: torch.dtype | None
+    seed: int
+    process_group: torch.distributed.ProcessGroup | None
+
+
+class Keywords(OwnKeywords, total=False):
+    """The keywords of every class."""
+
+    maximize: bool
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+
+
+class Optimizer(torch.optim.Optimizer):
+    """What all of Surefoot's step-based optimizers share, these keywords among it.
+
+    Args:
+        guard: Clips gradients and skips steps that are not finite. It covers all groups.
+        rounding: How `bfloat16` and `float16` weights are made from their `float32` updates:
+            `"stochastic"`, through a `"master"` copy, or to `"nearest"`.
+        state_dtype: `torch.bfloat16` halves the memory of moments. By default they are `float32`,
+            or `float64` for such weights.
+        seed: Of stochastic rounding and random probes. Replicas must share it.
+        process_group: Must be `None`.
+        maximize: Climbs the gradient instead of descending it.
+        foreach, fused: Accepted, with no effect.
+        capturable, differentiable: Must be false.
+
+    Attributes:
+        last_step: The report of the latest step.
+    """
+
+    # The name in the Rust registry, which also says which keys of a group are options.
+    _algorithm: ClassVar[str]
+
+    def __init__(
+        self,
+        params: ParamsT,
+        options: dict[str, Any],
+        *,
+        guard: Guard | None = None,
+        rounding: Rounding = "stochastic",
+        state_dtype: torch.dtype | None = None,
+        seed: int = 0,
+        process_group: torch.distributed.ProcessGroup | None = None,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        if process_group is not None:
+            raise NotImplementedError("process_group is not supported: it must be None")
+        if not isinstance(guard, Guard | None):
+            raise TypeError(f"guard must be a surefoot.Guard or None, got {guard!r}")
+        self._start()
+        defaults = options | {
+            "maximize": maximize,
+            "foreach": foreach,
+            "fused": fused,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "guard": guard,
+            "rounding": rounding,
+            "state_dtype": state_dtype,
+            "seed": seed,
+        }
+        self._admit(defaults)
+        super().__init__(params, defaults)
+
+    def _start(self) -> None:
+        """Makes what is neither pickled nor saved."""
+        self._method = _native.Method(self._algorithm)
+        self._engine = _native.Engine()
+        self._lock = threading.RLock()
+        # Whether `scale` has been called since the last step.
+        self._scaled = False
+        # Whether `step_together` is doing this optimizer's work.
+        self._joined = False
+        self.last_step = Report()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_engine" not in vars(self):
+            self._start()
+
+    def _options(self, group: dict[str, Any]) -> dict[str, Any]:
+        """The group as the algorithm is to see it. Override this to derive options from others."""
+        return group
+
+    def _admit(self, group: dict[str, Any]) -> None:
+        """Validates a group, and turns Surefoot's own keywords into plain values."""
+        for unsupported in ("capturable", "differentiable"):
+            if group[unsupported]:
+                raise ValueError(f"{unsupported}=True is not supported")
+        self._method.check(self._options(group))
+        group["seed"] = int(group["seed"])
+        if group["state_dtype"] is not None:
+            group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
+        if isinstance(group["guard"], Guard):
+            group["guard"] = vars(group["guard"]).copy()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group, which may have its own value of any option but `guard`."""
+        with self._lock:
+            super().add_param_group(param_group)
+            group = self.param_groups.pop()
+            self._admit(group)
+            first = self.param_groups[0] if self.param_groups else self.defaults
+            if group["guard"] != first["guard"]:
+                raise ValueError("a guard covers all groups, so give it to the optimizer")
+            if group["guard"] is not None:
+                saved = first.get("guard_counters")
+                group["guard_counters"] = _native.guard_counters(group["guard"], saved)
+            self.param_groups.append(group)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
+        """Updates every parameter that has a gradient, or none. Gradients are left as they are.
+
+        Args:
+            closure: Computes the gradients, and returns the loss for this to return.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with self._lock:
+            if not self._joined:
+                self.last_step = self._run("step")
+                self._scaled = False
+        return loss
+
+    @property
+    def loss_scale(self) -> float:
+        """What `scale` multiplies the next loss by: 1, unless the guard has a loss scale."""
+        guarded = self._guarded_groups()
+        return float(guarded[0]["guard_counters"]["loss_scale"]) if guarded else 1.0
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss times the guard's loss scale, which the step takes out again."""
+        self._scaled = True
+        scale = self.loss_scale
+        return loss if scale == 1 else loss * scale
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Takes over a copy of saved state, from Surefoot or from `torch.optim`, or raises.
+
+        Named parameters are matched by name. Options that were not saved stay as they are, and so
+        does the guard if none was saved.
+        """
+        state: dict[torch.Tensor, Any] = {}
+
+        # The base class would cast state to the parameters' dtypes, and share its memory with the
+        # source. So it is given the groups alone, after the user's hooks and before their others.
+        def withhold(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
+            groups, entries = adopt(self, saved)
+            state.update(entries)
+            return {"param_groups": groups, "state": {}}
+
+        def install(_: torch.optim.Optimizer) -> None:
+            self.state.update(state)
+            self.defaults["guard"] = self.param_groups[0]["guard"]
+            self._engine.interrupted = False
+
+        with (
+            self._lock,
+            self.register_load_state_dict_pre_hook(withhold),
+            self.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _guarded_groups(self) -> list[dict[str, Any]]:
+        groups = self.param_groups
+        return groups if groups and groups[0].get("guard") is not None else []
+
+    def _native_groups(
+        self, prefix: str = "", grads: Sequence[torch.Tensor | None] | None = None
+    ) -> list[_Group]:
+        groups: list[_Group] = []
+        first = 0
+        for group in self.param_groups:
+            end = first + len(group["params"])
+            own = None if grads is None else grads[first:end]
+            groups.append((self._method, self._options(group), self.state, first, prefix, own))
+            first = end
+        return groups
+
+    def _run(
+        self,
+        action: _Action,
+        grads: Sequence[torch.Tensor | None] | None = None,
+        factor: float = 1.0,
+    ) -> Report:
+        with self._lock:
+            groups, guarded = self._native_groups(grads=grads), self._guarded_groups()
+            reads_gradients = action in ("step", "hessian_from_gradient")
+            unscaled = reads_gradients and not self._scaled and has_loss_scale(guarded)
+            return self._report(self._engine.run(action, groups, guarded, unscaled, factor))
+
+    def _report(self, outcome: _Outcome, prefix: str = "") -> Report:
+        grad_norm, clip, skipped, offenders, fallbacks = outcome
+        own = [name.removeprefix(prefix) for name in offenders if name.startswith(prefix)]
+        label = str if own and "param_names" in self.param_groups[0] else int
+        return Report(grad_norm, clip, skipped, [label(name) for name in own], fallbacks)
+
+
+def has_loss_scale(guarded: list[dict[str, Any]]) -> bool:
+    return bool(guarded) and guarded[0]["guard"]["loss_scale"] is not None

@@ -1,0 +1,25 @@
+"""What a step tells its caller."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Report:
+    """What happened in one step.
+
+    Attributes:
+        grad_norm: The norm of all gradients, unscaled and before clipping: infinite if any is not
+            finite, and `None` without a guard.
+        clip: What the guard multiplied them by: 1 if it did not clip, 0 if it skipped, and `None`
+            without a guard.
+        skipped: Whether weights and state were left as they were.
+        nonfinite: The parameters whose gradients were not finite: their names if the optimizer
+            was given names, else their positions, counted through all groups.
+        fallbacks: How many decompositions failed, so that a matrix method kept its last good one.
+    """
+
+    grad_norm: float | None = None
+    clip: float | None = None
+    skipped: bool = False
+    nonfinite: list[str | int] = field(default_factory=list)
+    fallbacks: int = 0

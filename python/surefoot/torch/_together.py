@@ -1,0 +1,62 @@
+"""One step of several optimizers."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from surefoot.torch._optimizer import Optimizer, has_loss_scale
+
+
+@torch.compiler.disable
+def step_together(*optimizers: Optimizer) -> None:
+    """Steps all the optimizers or none, under one gradient norm and one verdict.
+
+    Those that have a guard must have equal ones, and it covers the others too. With a loss scale,
+    call `scale` on one that has it. Each optimizer gets its own `last_step`.
+    """
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"step_together needs Surefoot's optimizers, got {type(optimizer)}")
+    if len(set(optimizers)) < len(optimizers):
+        raise ValueError("an optimizer is listed twice")
+    if not optimizers:
+        return
+
+    with ExitStack() as held:
+        # In one order for all callers, so that two of them cannot wait for each other.
+        for optimizer in sorted(optimizers, key=id):
+            held.enter_context(optimizer._lock)
+            held.callback(setattr, optimizer, "_joined", False)
+            optimizer._joined = True
+        # The work is the innermost closure of all their steps, which hooks and schedulers watch.
+        step: partial[Any] = partial(_step_all, optimizers)
+        for optimizer in reversed(optimizers):
+            step = partial(optimizer.step, step)
+        step()
+
+
+def _step_all(optimizers: tuple[Optimizer, ...]) -> None:
+    leaders = [optimizer for optimizer in optimizers if optimizer._guarded_groups()]
+    guarded = [group for optimizer in leaders for group in optimizer.param_groups]
+    if any(group["guard"] != guarded[0]["guard"] for group in guarded):
+        raise ValueError("optimizers that step together must have equal guards")
+    if len({optimizer.loss_scale for optimizer in leaders}) > 1:
+        raise ValueError("optimizers that step together must be at the same loss scale")
+    unscaled = has_loss_scale(guarded) and not any(optimizer._scaled for optimizer in leaders)
+
+    prefixes = {optimizer: f"optimizer {index}: " for index, optimizer in enumerate(optimizers)}
+    groups = [group for it, prefix in prefixes.items() for group in it._native_groups(prefix)]
+    # An engine that was interrupted refuses the step for all. One that fails now fails for all.
+    engines = [optimizer._engine for optimizer in optimizers]
+    engine = max(engines, key=lambda engine: engine.interrupted)
+    was_whole = not engine.interrupted
+    try:
+        outcome = engine.run("step", groups, guarded, unscaled)
+    finally:
+        for other in engines if was_whole else ():
+            other.interrupted = engine.interrupted
+    for optimizer, prefix in prefixes.items():
+        optimizer.last_step = optimizer._report(outcome, prefix)
+        optimizer._scaled = False
