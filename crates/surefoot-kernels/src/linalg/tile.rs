@@ -51,7 +51,6 @@ impl<T: Real> Strip<T> {
     /// # Safety
     /// `a` and the panels that cover `c` are readable. This thread alone has `c`, up to its reach,
     /// and `sums`, which is needed unless the stretch is both first and last.
-    #[inline(never)]
     pub unsafe fn run(&self, isa: Isa) {
         // SAFETY: the caller's promise.
         dispatch!(isa, simd => unsafe { self.run_on(simd) })
@@ -80,13 +79,28 @@ impl<T: Real> Strip<T> {
         // SAFETY: each tile begins within `c`, and has its own panel.
         unsafe {
             while col + HALF * width < self.c.cols {
-                self.tile::<S, WHOLE>(simd, col, panel);
+                self.call_tile::<S, WHOLE>(simd, col, panel);
                 (col, panel) = (col + WHOLE * width, panel.wrapping_add(self.b_panel_stride));
             }
             if col < self.c.cols {
-                self.tile::<S, HALF>(simd, col, panel);
+                self.call_tile::<S, HALF>(simd, col, panel);
             }
         }
+    }
+
+    /// A tile is a function of its own because its loop needs nearly every address register.
+    ///
+    /// # Safety
+    /// As for [`tile`](Self::tile).
+    #[inline(never)]
+    unsafe fn call_tile<S: Simd, const VECTORS: usize>(
+        &self,
+        simd: S,
+        col: usize,
+        panel: *const T,
+    ) {
+        // SAFETY: the caller's promise.
+        dispatch!(@with simd, unsafe { self.tile::<S, VECTORS>(simd, col, panel) })
     }
 
     /// # Safety
@@ -106,24 +120,27 @@ impl<T: Real> Strip<T> {
                 }
             }
             // A short tile repeats its last row, and the repeats are dropped.
-            let mut rows = [self.a.start; TILE_ROWS];
-            for (index, row) in rows.iter_mut().enumerate() {
-                *row = self.a.at(index.min(self.a.rows - 1), 0);
+            let mut offsets = [0; TILE_ROWS];
+            for (row, offset) in offsets.iter_mut().enumerate() {
+                *offset = row.min(self.a.rows - 1) * self.a.row_stride;
                 if self.last {
-                    prefetch(self.c.at(index, col + VECTORS * width - 1));
+                    prefetch(self.c.at(row, col + VECTORS * width - 1));
                 }
             }
-            for step in 0..self.a.cols {
+            let (mut a, mut b, mut steps) = (self.a.start, panel, self.a.cols);
+            while steps > 0 {
                 let mut right = [zero; VECTORS];
                 for (index, right) in right.iter_mut().enumerate() {
-                    *right = load(simd, panel.add(step * self.b_row_stride + index * width));
+                    *right = load(simd, b.add(index * width));
                 }
                 for row in 0..TILE_ROWS {
-                    let left = Vector::splat(simd, *rows[row].add(step * self.a.col_stride));
+                    let left = Vector::splat(simd, *a.add(offsets[row]));
                     for index in 0..VECTORS {
                         sums[row][index] = left.mul_add(right[index], sums[row][index]);
                     }
                 }
+                (a, b) = (a.wrapping_add(self.a.col_stride), b.wrapping_add(self.b_row_stride));
+                steps -= 1;
             }
 
             let whole = self.c.rows == TILE_ROWS && col + VECTORS * width <= self.end_of_row(0);
