@@ -9,6 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use super::cholesky::{self, factor_len, inspect, invert_factored, pivot_tolerance};
 use super::interleaved::{self, EXTRA_ROWS};
 use super::line::{line, padded};
+use super::triangular::{Triangle, solve};
 use super::view::{MatMut, MatRef};
 use super::workspace::Workspace;
 use crate::isa::Isa;
@@ -16,7 +17,8 @@ use crate::settings::{isa, num_threads};
 use crate::vector::{MAX_WIDTH, Real};
 use crate::{Result, ensure, error, pool};
 
-/// The largest side of a block that runs in a lane.
+/// The largest side of a block that runs in a lane. Past it, a lone block would pay dearly for
+/// its empty lanes.
 const MAX_INTERLEAVED: usize = 64;
 /// The fewest elements of input that pay for handing a task to another thread.
 const MIN_TASK: usize = 1 << 15;
@@ -246,7 +248,8 @@ impl<'a, T: Real> Batch<'a, T> {
         let l = cholesky::factor(block, self.damping, factor)?;
         let (sound, result) = if let Some(vector) = self.vector {
             result[..n].copy_from_slice(&vector[index * n..][..n]);
-            cholesky::solve_factored(MatMut::of(result, n, 1, 1), l);
+            solve(Triangle::Lower, MatMut::of(result, n, 1, 1), l.as_ref());
+            solve(Triangle::Upper, MatMut::of(result, n, 1, 1), l.as_ref().t());
             let finite = result[..n].iter().all(|value| value.to_f64().is_finite());
             (finite, MatRef::of(result, 1, n, n))
         } else {

@@ -8,7 +8,7 @@ use super::blocks::BlockStatus;
 use super::line::padded;
 use super::product::{Outputs, multiply};
 use super::triangular::{LEAF, Triangle, middle, solve};
-use super::view::{MatMut, MatRef};
+use super::view::{MatMut, MatRef, pieces};
 use super::workspace::Workspace;
 use super::{SYMMETRY_TOLERANCE, for_each_if};
 use crate::vector::Real;
@@ -36,9 +36,13 @@ pub fn cholesky<T: Real>(
     let n = a.raw.side()?;
     l.raw.expect_shape("the Cholesky factor", n, n)?;
     let [scratch] = workspace.arrays([factor_len::<T>(n)])?;
-    type Factor<T> = for<'a> fn(MatRef<T>, T, &'a mut [T]) -> Result<MatRef<'a, T>, BlockStatus>;
+    type Factor<T> = for<'a> fn(MatRef<T>, T, &'a mut [T]) -> Result<MatMut<'a, T>, BlockStatus>;
     let factor = precompiled!(factor::<T> as Factor<T>)(a, T::default(), scratch);
-    l.assign(factor.map_err(|status| error!(Numerical, "the matrix is {status}"))?);
+    let mut factor = factor.map_err(|status| error!(Numerical, "the matrix is {status}"))?;
+    for row in 0..n {
+        (row + 1..n).for_each(|col| factor.set(row, col, T::default()));
+    }
+    l.assign(factor.as_ref());
     Ok(())
 }
 
@@ -54,24 +58,24 @@ pub(super) fn factor_len<T>(n: usize) -> usize {
     n.saturating_add(1).saturating_mul(padded::<T>(n))
 }
 
-/// The factor of `a + damping * I`, in `scratch`.
+/// The factor of `a + damping * I`, as the lower triangle of a matrix in `scratch`.
 pub(super) fn factor<'a, T: Real>(
     a: MatRef<'_, T>,
     damping: T,
     scratch: &'a mut [T],
-) -> Result<MatRef<'a, T>, BlockStatus> {
+) -> Result<MatMut<'a, T>, BlockStatus> {
     let (n, stride) = (a.rows(), padded::<T>(a.rows()));
     let (roots, rows) = scratch.split_at_mut(stride);
-    inspect(a, damping, roots)?;
     MatMut::of(rows, n, n, stride).assign(a);
+    inspect(MatRef::of(rows, n, n, stride), damping, roots)?;
     for (index, row) in rows.chunks_exact_mut(stride).take(n).enumerate() {
         row[index] += damping;
-        row[index + 1..].fill(T::default());
     }
-    factor_by_halves(MatMut::of(rows, n, n, stride));
+    let mut l = MatMut::of(rows, n, n, stride);
+    factor_by_halves(l.reborrow());
 
     // A negative pivot has left a NaN, which fails this test too.
-    let (l, tolerance) = (MatRef::of(rows, n, n, stride), pivot_tolerance::<T>(n).sqrt());
+    let tolerance = pivot_tolerance::<T>(n).sqrt();
     let sound =
         (0..n).all(|index| l.get(index, index).to_f64() > tolerance * roots[index].to_f64());
     if sound { Ok(l) } else { Err(BlockStatus::NotPositiveDefinite) }
@@ -83,27 +87,43 @@ pub(super) fn inspect<T: Real>(
     damping: T,
     roots: &mut [T],
 ) -> Result<(), BlockStatus> {
-    let (n, tolerance) = (a.rows(), T::from_f64(SYMMETRY_TOLERANCE));
-    let is_finite = |value: T| value.to_f64().is_finite();
-    let mut symmetric = true;
-    for row in 0..n {
-        roots[row] = T::from_f64((a.get(row, row) + damping).to_f64().abs().sqrt());
-        if !is_finite(roots[row]) {
-            return Err(BlockStatus::NotFinite);
-        }
-        let allowance = tolerance * roots[row];
-        for (col, &root) in roots[..row].iter().enumerate() {
-            let (gap, limit) = (a.get(row, col) - a.get(col, row), allowance * root);
-            symmetric &= (-limit <= gap) & (gap <= limit);
-        }
+    let (n, is_finite) = (a.rows(), |value: T| value.to_f64().is_finite());
+    let roots = &mut roots[..n];
+    for (row, root) in roots.iter_mut().enumerate() {
+        *root = T::from_f64((a.get(row, row) + damping).to_f64().abs().sqrt());
     }
-    if symmetric {
+    let finite_diagonal = roots.iter().all(|&root| is_finite(root));
+    if finite_diagonal && is_symmetric(a, roots) {
         Ok(())
-    } else if (0..n).all(|row| (0..n).all(|col| is_finite(a.get(row, col)))) {
+    } else if finite_diagonal && (0..n).all(|row| (0..n).all(|col| is_finite(a.get(row, col)))) {
         Err(BlockStatus::NotSymmetric)
     } else {
         Err(BlockStatus::NotFinite)
     }
+}
+
+/// Compares the triangles a tile at a time. Anything that is not finite fails too.
+fn is_symmetric<T: Real>(a: MatRef<'_, T>, roots: &[T]) -> bool {
+    const SIDE: usize = 32;
+    let mut tiles = [[T::default(); SIDE * SIDE]; 2];
+    let mut symmetric = true;
+    for rows in pieces(0..a.rows(), SIDE) {
+        for cols in pieces(0..rows.end, SIDE) {
+            for (tile, source) in tiles.iter_mut().zip([a, a.t()]) {
+                let source = source.part(rows.clone(), cols.clone());
+                MatMut::of(tile, rows.len(), cols.len(), SIDE).assign(source);
+            }
+            for (row, &root) in roots[rows.clone()].iter().enumerate() {
+                let allowance = T::from_f64(SYMMETRY_TOLERANCE) * root;
+                let [lower, upper] = tiles.each_ref().map(|tile| &tile[row * SIDE..][..cols.len()]);
+                for (col, &root) in roots[cols.clone()].iter().enumerate() {
+                    let (gap, limit) = (lower[col] - upper[col], allowance * root);
+                    symmetric &= (-limit <= gap) & (gap <= limit);
+                }
+            }
+        }
+    }
+    symmetric
 }
 
 fn factor_by_halves<T: Real>(a: MatMut<'_, T>) {
@@ -141,22 +161,20 @@ fn factor_leaf<T: Real>(mut a: MatMut<'_, T>) {
     }
 }
 
-/// Overwrites `b` with the solution of `l * l.t() * x = b`.
-pub(super) fn solve_factored<T: Real>(mut b: MatMut<'_, T>, l: MatRef<'_, T>) {
-    solve(Triangle::Lower, b.reborrow(), l);
-    solve(Triangle::Upper, b, l.t());
-}
-
 /// Turns the identity in `inverse` into the inverse of `l * l.t()`.
 ///
 /// From its diagonal down, a strip of the inverse depends only on that corner of `l`. So the lower
 /// triangle takes a third of the work of solving for every column in full.
-pub(super) fn invert_factored<T: Real>(mut inverse: MatMut<'_, T>, l: MatRef<'_, T>) {
-    let n = l.rows();
-    let (large, width) = if n < 256 { (false, 32) } else { (true, 64) };
+pub(super) fn invert_factored<T: Real>(mut inverse: MatMut<'_, T>, mut l: MatMut<'_, T>) {
+    // With its transpose written out, both solves read the factor by rows, which needs no packing.
+    l.reborrow().mirror();
+    let (n, both) = (l.rows(), l.as_ref());
+    let (large, width) = if n < 256 { (false, 32) } else { (true, 96) };
     for_each_if(large, inverse.reborrow().strips(width).enumerate(), |(index, strip)| {
         let (corner, cols) = (index * width..n, 0..strip.cols());
-        solve_factored(strip.part(corner.clone(), cols), l.part(corner.clone(), corner));
+        let (mut x, both) = (strip.part(corner.clone(), cols), both.part(corner.clone(), corner));
+        solve(Triangle::Lower, x.reborrow(), both);
+        solve(Triangle::Upper, x, both);
     });
     inverse.mirror();
 }

@@ -7,8 +7,11 @@
 //! A = L L^T;   U = L^-T;   A^-1 = U U^T
 //! ```
 
+use std::ops::Range;
+
 use super::SYMMETRY_TOLERANCE;
 use super::cholesky::pivot_tolerance;
+use super::copy::load;
 use crate::dispatch;
 use crate::isa::{Isa, Simd};
 use crate::lane::Lane;
@@ -25,6 +28,10 @@ pub(super) fn lanes<T: Real>(isa: Isa) -> usize {
 /// The rows after the matrix in a group's storage: its damped diagonal, the square roots of that,
 /// and a right-hand side.
 pub(super) const EXTRA_ROWS: usize = 3;
+
+/// Rows whose sums run together, to hide the latency of each. The last such bundle may run into
+/// the extra rows, and its surplus sums are dropped.
+const BUNDLE: usize = EXTRA_ROWS + 1;
 
 /// Inverts a group of blocks in place, or solves for the right-hand sides in its last row. Returns
 /// whether each lane succeeded.
@@ -79,17 +86,30 @@ impl<T: Real, S: Simd> Group<'_, T, S> {
         value.store(&mut self.storage[(row * self.n + col) * Self::WIDTH..]);
     }
 
-    /// The sum of products of two rows, over the columns from `start` to `end`.
+    /// The sums of products of row `shared` with each of `N` rows from `first`, over some columns.
     #[inline(always)]
-    fn dot(&self, rows: [usize; 2], start: usize, end: usize) -> Vector<T, S> {
-        let len = (end - start) * Self::WIDTH;
-        let x = &self.storage[(rows[0] * self.n + start) * Self::WIDTH..][..len];
-        let y = &self.storage[(rows[1] * self.n + start) * Self::WIDTH..][..len];
-        let mut sum = self.lit(0.0);
-        for (x, y) in x.chunks_exact(Self::WIDTH).zip(y.chunks_exact(Self::WIDTH)) {
-            sum = Vector::load(self.simd, x).mul_add(Vector::load(self.simd, y), sum);
+    fn dots<const N: usize>(
+        &self,
+        shared: usize,
+        first: usize,
+        cols: Range<usize>,
+    ) -> [Vector<T, S>; N] {
+        let stride = self.n * Self::WIDTH;
+        let shared = self.storage[shared * stride..][..stride].as_ptr();
+        let rows = self.storage[first * stride..][..N * stride].as_ptr();
+        assert!(cols.end <= self.n);
+        let mut sums = [self.lit(0.0); N];
+        for col in cols {
+            // SAFETY: each row is within the slices above, and the column is within a row.
+            unsafe {
+                let factor = load(self.simd, shared.add(col * Self::WIDTH));
+                for (row, sum) in sums.iter_mut().enumerate() {
+                    let other = load(self.simd, rows.add(row * stride + col * Self::WIDTH));
+                    *sum = factor.mul_add(other, *sum);
+                }
+            }
         }
-        sum
+        sums
     }
 
     /// Damps the diagonal. Returns the lanes that are symmetric, and so finite off the diagonal.
@@ -119,16 +139,18 @@ impl<T: Real, S: Simd> Group<'_, T, S> {
         let mut sound = self.all_lanes();
         for col in 0..self.n {
             let diagonal = self.get(col, col);
-            let pivot = diagonal - self.dot([col, col], 0, col);
+            let pivot = diagonal - self.dots::<1>(col, col, 0..col)[0];
             sound &= pivot.gt(tolerance * diagonal);
             let reciprocal = self.lit(1.0) / pivot.sqrt();
             self.set(col, col, reciprocal);
-            for row in col + 1..self.n {
-                self.set(
-                    row,
-                    col,
-                    (self.get(row, col) - self.dot([row, col], 0, col)) * reciprocal,
-                );
+            for first in (col + 1..self.n).step_by(BUNDLE) {
+                let sums = self.dots::<BUNDLE>(col, first, 0..col);
+                for (offset, &sum) in sums.iter().enumerate() {
+                    let row = first + offset;
+                    if row < self.n {
+                        self.set(row, col, (self.get(row, col) - sum) * reciprocal);
+                    }
+                }
             }
         }
         sound
@@ -140,17 +162,32 @@ impl<T: Real, S: Simd> Group<'_, T, S> {
         let n = self.n;
         for col in 0..n {
             let factor = -self.get(col, col);
-            for row in 0..col {
-                self.set(row, col, self.dot([col, row], row, col) * factor);
+            for first in (0..col).step_by(BUNDLE) {
+                let sums = self.dots::<BUNDLE>(col, first, first..col);
+                for (offset, &sum) in sums.iter().enumerate() {
+                    let row = first + offset;
+                    if row < col {
+                        self.set(row, col, sum * factor);
+                    }
+                }
+            }
+            // This row of L is spent. Later bundles start left of U's diagonal, and must find zeros.
+            for spent in col - col % BUNDLE..col {
+                self.set(col, spent, self.lit(0.0));
             }
         }
         let tolerance = self.lit(pivot_tolerance::<T>(n));
         let mut sound = self.all_lanes();
         for row in 0..n {
-            for col in 0..=row {
-                let value = self.dot([row, col], row, n);
-                self.set(row, col, value);
-                self.set(col, row, value);
+            for first in (0..row + 1).step_by(BUNDLE) {
+                let sums = self.dots::<BUNDLE>(row, first, row..n);
+                for (offset, &sum) in sums.iter().enumerate() {
+                    let col = first + offset;
+                    if col <= row {
+                        self.set(row, col, sum);
+                        self.set(col, row, sum);
+                    }
+                }
             }
             sound &= (self.get(row, row) * self.get(n, row) * tolerance).lt(self.lit(1.0));
         }
@@ -162,7 +199,8 @@ impl<T: Real, S: Simd> Group<'_, T, S> {
     fn solve(&mut self) -> Mask<T, S> {
         let x = self.n + EXTRA_ROWS - 1;
         for row in 0..self.n {
-            self.set(x, row, (self.get(x, row) - self.dot([row, x], 0, row)) * self.get(row, row));
+            let [sum] = self.dots(row, x, 0..row);
+            self.set(x, row, (self.get(x, row) - sum) * self.get(row, row));
         }
         let mut sound = self.all_lanes();
         for row in (0..self.n).rev() {

@@ -24,6 +24,8 @@ use crate::{Result, ensure, pool};
 
 /// The longest stretch of the inner dimension: a strip of A stays in the first-level cache.
 const MAX_DEPTH: usize = 384;
+/// Rows that can be read side by side without losing the hardware's prefetcher.
+const STREAMS: usize = 16;
 /// The size of a packed block of B, which stays in the second-level cache.
 const B_BYTES: usize = 192 << 10;
 /// The most rows in a task, which bounds its running sums.
@@ -149,7 +151,9 @@ impl Plan {
     fn new<T: Real>(product: &Product<T>) -> Self {
         let (Raw { rows, cols, .. }, inner) = (product.c, product.a.cols.max(1));
         let panel = tile_cols::<T>(product.isa);
-        let depth = inner.div_ceil(inner.div_ceil(MAX_DEPTH));
+        // One strip uses each element of B once, so all that matters is to read B in order.
+        let streamed = rows <= TILE_ROWS && product.b.col_stride == 1 && cols > 4 * panel;
+        let depth = inner.div_ceil(inner.div_ceil(if streamed { STREAMS } else { MAX_DEPTH }));
         let max_cols = B_BYTES / size_of::<T>() / depth.max(64) / panel * panel;
         let (mut row_blocks, mut col_blocks) = (rows.div_ceil(MAX_ROWS), cols.div_ceil(max_cols));
 
@@ -258,7 +262,7 @@ impl<T: Real> Product<T> {
                 scratch.add(b.cols / plan.panel * len).write_bytes(0, len);
             }
             // Where B is stored by rows, a few at a time, so that it is read nearly in order.
-            let batch = if b.col_stride == 1 { 16 } else { MAX_DEPTH };
+            let batch = if b.col_stride == 1 { STREAMS } else { MAX_DEPTH };
             for rows in pieces(0..b.rows, batch) {
                 for (index, cols) in pieces(0..b.cols, plan.panel).enumerate() {
                     let start = scratch.add(index * len + rows.start * plan.panel);

@@ -6,3 +6,4 @@ mod dense;
 mod eigen;
 mod product;
 mod qr;
+mod workspace;

@@ -85,7 +85,8 @@ fn small_products_equal_the_naive_loop_in_every_layout() {
 fn products_of_many_blocks_equal_the_naive_loop() {
     check(f32::mul_add, [101, 401, 277], 1, false);
     check(f32::mul_add, [790, 390, 21], 2, false);
-    check(f32::mul_add, [5, 30, 2000], 0, false);
+    check(f32::mul_add, [5, 40, 2000], 0, false);
+    check(f32::mul_add, [2, 50, 1024], 0, false);
     check(f64::mul_add, [70, 400, 160], 3, false);
 }
 
