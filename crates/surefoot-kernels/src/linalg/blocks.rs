@@ -6,9 +6,9 @@
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
 
-use super::cholesky::{self, factor_len, inspect, invert_factored, pivot_tolerance};
+use super::cholesky::{self, factor_len, inspect, inverse_len};
 use super::interleaved::{self, EXTRA_ROWS};
-use super::line::{line, padded};
+use super::line::line;
 use super::triangular::{Triangle, solve};
 use super::view::{MatMut, MatRef};
 use super::workspace::Workspace;
@@ -34,7 +34,7 @@ pub enum BlockStatus {
     NotFinite = 1,
     /// It is past [`SYMMETRY_TOLERANCE`](super::SYMMETRY_TOLERANCE).
     NotSymmetric = 2,
-    /// A pivot is not above [`pivot_tolerance`], or the result overflows.
+    /// A pivot is not above [`pivot_tolerance`](super::pivot_tolerance), or the result overflows.
     NotPositiveDefinite = 3,
 }
 
@@ -142,7 +142,7 @@ fn task_blocks(n: usize) -> usize {
 fn slot_len<T>(n: usize) -> usize {
     match n {
         ..=MAX_INTERLEAVED => (n + EXTRA_ROWS) * n * line::<T>(),
-        _ => factor_len::<T>(n).saturating_mul(2),
+        _ => factor_len::<T>(n).saturating_add(inverse_len::<T>(n)),
     }
 }
 
@@ -243,28 +243,21 @@ impl<'a, T: Real> Batch<'a, T> {
     }
 
     fn run_large(&self, index: usize, out: &mut [T], slot: &mut [T]) -> Result<(), BlockStatus> {
-        let (n, stride, block) = (self.n, padded::<T>(self.n), self.block(index));
-        let (factor, result) = slot.split_at_mut(factor_len::<T>(n));
+        let (n, block) = (self.n, self.block(index));
+        let (factor, scratch) = slot.split_at_mut(factor_len::<T>(n));
         let l = cholesky::factor(block, self.damping, factor)?;
-        let (sound, result) = if let Some(vector) = self.vector {
-            result[..n].copy_from_slice(&vector[index * n..][..n]);
-            solve(Triangle::Lower, MatMut::of(result, n, 1, 1), l.as_ref());
-            solve(Triangle::Upper, MatMut::of(result, n, 1, 1), l.as_ref().t());
-            let finite = result[..n].iter().all(|value| value.to_f64().is_finite());
-            (finite, MatRef::of(result, 1, n, n))
-        } else {
-            result.fill(T::default());
-            (0..n).for_each(|row| result[row * stride + row] = T::from(true));
-            invert_factored(MatMut::of(result, n, n, stride), l);
-            let tolerance = T::from_f64(pivot_tolerance::<T>(n));
-            let growth = |row| result[row * stride + row] * (block.get(row, row) + self.damping);
-            let bounded = (0..n).all(|row| growth(row) * tolerance < T::from(true));
-            (bounded, MatRef::of(result, n, n, stride))
+        let Some(vector) = self.vector else {
+            let diagonal = |row| block.get(row, row) + self.damping;
+            return cholesky::invert(MatMut::of(out, n, n, n), l, diagonal, scratch);
         };
-        if !sound {
+        let x = &mut scratch[..n];
+        x.copy_from_slice(&vector[index * n..][..n]);
+        solve(Triangle::Lower, MatMut::of(x, n, 1, 1), l.as_ref());
+        solve(Triangle::Upper, MatMut::of(x, n, 1, 1), l.as_ref().t());
+        if !x.iter().all(|value| value.to_f64().is_finite()) {
             return Err(BlockStatus::NotPositiveDefinite);
         }
-        MatMut::of(out, result.rows(), n, n).assign(result);
+        out.copy_from_slice(x);
         Ok(())
     }
 }

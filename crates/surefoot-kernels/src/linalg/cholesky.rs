@@ -5,7 +5,7 @@
 //! ```
 
 use super::blocks::BlockStatus;
-use super::line::padded;
+use super::line::{line, padded};
 use super::product::{Outputs, multiply};
 use super::triangular::{LEAF, Triangle, middle, solve};
 use super::view::{MatMut, MatRef, pieces};
@@ -13,6 +13,9 @@ use super::workspace::Workspace;
 use super::{SYMMETRY_TOLERANCE, for_each_if};
 use crate::vector::Real;
 use crate::{Result, error};
+
+/// The smallest matrix whose inverse is worth sharing among threads.
+const PARALLEL_SIDE: usize = 256;
 
 /// The fraction of its diagonal element that each pivot of an `n` x `n` matrix must exceed. Rounding
 /// can leave about this much where a singular matrix should have zero.
@@ -161,20 +164,49 @@ fn factor_leaf<T: Real>(mut a: MatMut<'_, T>) {
     }
 }
 
-/// Turns the identity in `inverse` into the inverse of `l * l.t()`.
+/// The columns of an inverse that are solved for together. The product reads a narrow strip in
+/// place, but a factor that outgrows the cache must not be read too many times.
+fn strip_width<T>(n: usize) -> usize {
+    (if n <= 1024 { 2 } else { 6 }) * line::<T>()
+}
+
+/// The scratch that [`invert`] needs.
+pub(super) fn inverse_len<T>(n: usize) -> usize {
+    n.div_ceil(strip_width::<T>(n)).saturating_mul(strip_width::<T>(n)).saturating_mul(n)
+}
+
+/// Writes the inverse of `l * l.t()`, whose diagonal is `diagonal`, unless it is singular after all.
 ///
 /// From its diagonal down, a strip of the inverse depends only on that corner of `l`. So the lower
 /// triangle takes a third of the work of solving for every column in full.
-pub(super) fn invert_factored<T: Real>(mut inverse: MatMut<'_, T>, mut l: MatMut<'_, T>) {
+pub(super) fn invert<T: Real>(
+    mut out: MatMut<'_, T>,
+    mut l: MatMut<'_, T>,
+    diagonal: impl Fn(usize) -> T,
+    scratch: &mut [T],
+) -> Result<(), BlockStatus> {
     // With its transpose written out, both solves read the factor by rows, which needs no packing.
     l.reborrow().mirror();
-    let (n, both) = (l.rows(), l.as_ref());
-    let (large, width) = if n < 256 { (false, 32) } else { (true, 96) };
-    for_each_if(large, inverse.reborrow().strips(width).enumerate(), |(index, strip)| {
-        let (corner, cols) = (index * width..n, 0..strip.cols());
-        let (mut x, both) = (strip.part(corner.clone(), cols), both.part(corner.clone(), corner));
-        solve(Triangle::Lower, x.reborrow(), both);
-        solve(Triangle::Upper, x, both);
+    let (n, both, width) = (l.rows(), l.as_ref(), strip_width::<T>(l.rows()));
+    let strips = scratch.chunks_exact_mut(n * width).zip(pieces(0..n, width));
+    for_each_if(n >= PARALLEL_SIDE, strips, |(strip, cols)| {
+        let (rows, corner) = (n - cols.start, both.part(cols.start..n, cols.start..n));
+        strip[..rows * width].fill(T::default());
+        let mut x = MatMut::of(strip, rows, cols.len(), width);
+        (0..cols.len()).for_each(|index| x.set(index, index, T::from(true)));
+        solve(Triangle::Lower, x.reborrow(), corner);
+        solve(Triangle::Upper, x, corner);
     });
-    inverse.mirror();
+
+    let tolerance = T::from_f64(pivot_tolerance::<T>(n));
+    let inverse_diagonal = |row| scratch[row / width * n * width + row % width * (width + 1)];
+    if !(0..n).all(|row| inverse_diagonal(row) * diagonal(row) * tolerance < T::from(true)) {
+        return Err(BlockStatus::NotPositiveDefinite);
+    }
+    for (strip, cols) in scratch.chunks_exact(n * width).zip(pieces(0..n, width)) {
+        let x = MatRef::of(strip, n - cols.start, cols.len(), width);
+        out.reborrow().part(cols.start..n, cols).assign(x);
+    }
+    out.mirror();
+    Ok(())
 }

@@ -15,6 +15,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::copy::{copy_raw, mirror};
+use super::line::line;
 use super::tile::{Strip, TILE_ROWS, tile_cols};
 use super::view::{MatMut, MatRef, Raw, pieces};
 use crate::isa::Isa;
@@ -250,14 +251,17 @@ impl<T: Real> Product<T> {
         scratch: *mut T,
     ) -> (Raw<T>, usize) {
         let barely_reused = rows <= TILE_ROWS;
-        let compact = b.rows.saturating_mul(b.row_stride) <= (16 << 10) / size_of::<T>();
-        if b.col_stride == 1 && b.cols.is_multiple_of(plan.panel) && (barely_reused || compact) {
+        let small = b.rows.saturating_mul(b.row_stride) <= (16 << 10) / size_of::<T>();
+        let narrow = b.row_stride <= 2 * line::<T>();
+        // A tile reads a whole panel or half of one.
+        let ragged = !b.cols.is_multiple_of(plan.panel / 2);
+        if b.col_stride == 1 && !ragged && (barely_reused || small || narrow) {
             return (b, plan.panel);
         }
         let len = b.rows * plan.panel;
         // SAFETY: each panel's `len` elements are within the scratch.
         unsafe {
-            if !b.cols.is_multiple_of(plan.panel) {
+            if ragged {
                 // Sums over the padding are dropped, but stale subnormals there would slow them.
                 scratch.add(b.cols / plan.panel * len).write_bytes(0, len);
             }

@@ -45,6 +45,7 @@ fn a_block_times_its_inverse_is_the_identity() {
         check(n, count, [1e12, 2.0, 1e6], &mut double);
     }
     check(768, 1, [1e4; 3], &mut single);
+    check(1030, 1, [100.0; 3], &mut single);
 }
 
 #[test]

@@ -72,7 +72,8 @@ fn check<T: Real>(fma: fn(T, T, T) -> T, [m, k, n]: [usize; 3], layout: u8, symm
 #[test]
 fn small_products_equal_the_naive_loop_in_every_layout() {
     let empty = [[0, 3, 4], [3, 0, 4], [3, 4, 0]];
-    let ragged = [[1, 1, 1], [1, 40, 64], [64, 9, 1], [6, 8, 16], [13, 17, 41], [55, 33, 70]];
+    let ragged =
+        [[1, 1, 1], [1, 40, 64], [64, 9, 1], [6, 8, 16], [9, 7, 24], [13, 17, 41], [55, 33, 70]];
     for shape in empty.into_iter().chain(ragged).chain([[7, 800, 19]]) {
         for layout in 0..8 {
             check(f32::mul_add, shape, layout, false);
