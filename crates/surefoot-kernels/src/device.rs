@@ -77,6 +77,8 @@ pub enum Batch<'a> {
     Margins(Vec<&'a MarginsJob>),
     /// Matrix products.
     Product(Vec<&'a ProductJob>),
+    /// Inverses of positive-definite blocks.
+    Inverse(Vec<&'a InverseJob>),
 }
 
 /// One formula over the elements of equally long tensors.
@@ -193,4 +195,17 @@ impl ProductForm {
     pub const PLAIN: Self = Self { alpha: 1.0, beta: 0.0, symmetric: false };
     /// `out = left * right`, known to be symmetric.
     pub const SYMMETRIC: Self = Self { symmetric: true, ..Self::PLAIN };
+}
+
+/// The inverse of each symmetric positive-definite block, after damping. The regions are row-major.
+#[derive(Debug)]
+pub struct InverseJob {
+    /// `[count, n, n]`. The place of a block that has no inverse is left as it was.
+    pub out: Region,
+    /// `[count, n, n]`, none of them 0, in the same dtype: `F32` or `F64`.
+    pub blocks: Region,
+    /// `[count]`: the code of each block's [`BlockStatus`](crate::linalg::BlockStatus), as `f64`.
+    pub statuses: Region,
+    /// Added to each diagonal. Finite, and 0 or more.
+    pub damping: f64,
 }

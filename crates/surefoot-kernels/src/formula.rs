@@ -1,6 +1,7 @@
 //! Per-element maths, written once for every instruction set, dtype and device.
 
 use std::any::{TypeId, type_name};
+use std::hash::{Hash, Hasher};
 
 use crate::cpu::tile::{self, Tile};
 use crate::dtype::Dtype;
@@ -130,5 +131,13 @@ impl Kernel {
 impl PartialEq for Kernel {
     fn eq(&self, other: &Self) -> bool {
         (self.formula, self.precision) == (other.formula, other.precision)
+    }
+}
+
+impl Eq for Kernel {}
+
+impl Hash for Kernel {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.formula, self.precision).hash(state);
     }
 }

@@ -1,5 +1,6 @@
 //! The host as a [`Device`].
 
+mod inverse;
 mod margins;
 mod product;
 mod stage;
@@ -78,6 +79,7 @@ impl Device for Cpu {
                 Batch::Sweep(kernel, jobs) => sweep::run(kernel, &jobs),
                 Batch::Margins(jobs) => margins::run(&jobs),
                 Batch::Product(jobs) => product::run(&jobs),
+                Batch::Inverse(jobs) => inverse::run(&jobs),
             }
         }))
     }

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub use runner::{Outcome, Prepared, Runner};
 pub use view::{Operand, View};
 
-use crate::device::{Device, MarginsJob, Numbering, ProductForm, ProductJob, SweepJob};
+use crate::device::{Device, InverseJob, MarginsJob, Numbering, ProductForm, ProductJob, SweepJob};
 use crate::dtype::Dtype;
 use crate::formula::{GradientScale, Kernel};
 use crate::layout::Layout;
@@ -43,6 +43,7 @@ enum Op {
     Sweep(Kernel, SweepJob),
     Margins(MarginsJob),
     Product(ProductJob),
+    Inverse(InverseJob),
     Host(HostJob),
 }
 
@@ -152,6 +153,28 @@ impl<'a> Program<'a> {
         );
         assert!(!form.symmetric || o[1] == o[2]);
         self.ops.push(Op::Product(ProductJob { out, left, right, form }));
+    }
+
+    /// Inverts the symmetric positive-definite blocks of a row-major `[count, n, n]`, after adding
+    /// `damping` to their diagonals. See [`InverseJob`] for `statuses` and for bad blocks.
+    pub fn invert_blocks(&mut self, out: &View, statuses: &View, blocks: &View, damping: f64) {
+        self.check_access(&[(out, true), (statuses, true), (blocks, false)]);
+        let (count, n, dtype) = (blocks.shape()[0], blocks.shape()[1], blocks.dtype());
+        for (view, shape, dtype) in [
+            (out, &[count, n, n][..], dtype),
+            (blocks, &[count, n, n], dtype),
+            (statuses, &[count], Dtype::F64),
+        ] {
+            assert!(
+                view.is_dense()
+                    && !view.is_empty()
+                    && view.shape() == shape
+                    && view.dtype() == dtype
+            );
+        }
+        assert!(!dtype.is_half() && (0.0..=dtype.limits().max).contains(&damping));
+        let [out, statuses, blocks] = [out, statuses, blocks].map(|view| view.region.clone());
+        self.ops.push(Op::Inverse(InverseJob { out, blocks, statuses, damping }));
     }
 
     /// Panics unless the views, each marked as written or not, can be used by one operation.

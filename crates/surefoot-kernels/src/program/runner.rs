@@ -187,6 +187,7 @@ fn batch<'a>(
             }
             Op::Margins(_) => Batch::Margins(take!(Op::Margins(job) => job)),
             Op::Product(_) => Batch::Product(take!(Op::Product(job) => job)),
+            Op::Inverse(_) => Batch::Inverse(take!(Op::Inverse(job) => job)),
             Op::Host(_) => {
                 phases.push(Phase::Host(device, take!(Op::Host(job) => job)));
                 continue;
@@ -220,6 +221,9 @@ impl Op {
             }
             Op::Product(job) => {
                 [&mut job.out, &mut job.left, &mut job.right].into_iter().for_each(visit)
+            }
+            Op::Inverse(job) => {
+                [&mut job.out, &mut job.blocks, &mut job.statuses].into_iter().for_each(visit)
             }
             Op::Host(job) => job.regions.iter_mut().for_each(visit),
         }

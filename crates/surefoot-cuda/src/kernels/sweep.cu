@@ -1,0 +1,216 @@
+// A formula over many tensors. A block takes one chunk, and a thread WIDTH consecutive elements of
+// every LANES, which are also its lanes in a reduction.
+//
+// Generated before this: `formula`, the halves' formats, `draw`, and OPERANDS, which calls its
+// argument with each operand's index, whether it is read, whether it is stored, and its class.
+
+typedef Real Values[WIDTH];
+
+// The elements that a thread is working on.
+struct Group {
+    u64 position;
+    // WIDTH, except at the end of a tensor.
+    unsigned count;
+    // Each element's index for random numbers.
+    u32 numbers[WIDTH];
+};
+
+// A layout of any rank, as lengths and strides from the innermost axis out.
+struct Walk {
+    const u64* axes;
+    unsigned rank;
+
+    INLINE void read(Job& job) {
+        rank = (unsigned)job.word();
+        axes = job.cursor;
+        job.cursor += 2 * rank;
+    }
+
+    INLINE u64 offset(u64 position) const {
+        u64 offset = 0;
+#pragma unroll 1
+        for (unsigned axis = 0; axis < rank; ++axis) {
+            const u64 len = axes[2 * axis], outer = axis + 1 < rank ? position / len : 0;
+            offset += (position - outer * len) * axes[2 * axis + 1];
+            position = outer;
+        }
+        return offset;
+    }
+
+    // Divides once for the group, unless it runs over the end of a row.
+    INLINE void offsets(const Group& group, u64 (&offsets)[WIDTH]) const {
+        const u64 first = offset(group.position);
+        const u64 len = rank ? axes[0] : 1, stride = rank ? axes[1] : 0, left = len - group.position % len;
+#pragma unroll
+        for (unsigned e = 0; e < WIDTH; ++e) offsets[e] = e < left ? first + e * stride : offset(group.position + e);
+    }
+};
+
+enum Access { Packed, Contiguous, Uniform, Strided };
+
+template <class T> struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Pack {
+    T at[WIDTH];
+};
+
+template <class T, Access ACCESS> struct Array {
+    T* first;
+    Walk walk;
+
+    INLINE Array(Job& job) : first(job.pointer<T>()) {
+        if (ACCESS == Strided) walk.read(job);
+    }
+
+    INLINE void locate(const Group& group, u64 (&offsets)[WIDTH]) const {
+        if (ACCESS == Strided) return walk.offsets(group, offsets);
+#pragma unroll
+        for (unsigned e = 0; e < WIDTH; ++e) offsets[e] = ACCESS == Uniform ? 0 : group.position + e;
+    }
+
+    INLINE Pack<T> read(const Group& group) const {
+        if (ACCESS == Packed && group.count == WIDTH) return *(const Pack<T>*)(first + group.position);
+        u64 offsets[WIDTH];
+        locate(group, offsets);
+        Pack<T> pack;
+#pragma unroll
+        for (unsigned e = 0; e < WIDTH; ++e) pack.at[e] = e < group.count ? first[offsets[e]] : (T)0;
+        return pack;
+    }
+
+    INLINE void write(const Group& group, const Pack<T>& pack) const {
+        if (ACCESS == Packed && group.count == WIDTH) {
+            *(Pack<T>*)(first + group.position) = pack;
+            return;
+        }
+        u64 offsets[WIDTH];
+        locate(group, offsets);
+#pragma unroll
+        for (unsigned e = 0; e < WIDTH; ++e) {
+            if (e < group.count) first[offsets[e]] = pack.at[e];
+        }
+    }
+};
+
+#define EACH_ELEMENT _Pragma("unroll") for (unsigned e = 0; e < WIDTH; ++e)
+
+// The classes of operands. Each reads its own part of the record, and replaces what it needs of these.
+struct Absent {
+    INLINE Absent(Job&) {}
+    INLINE void load(const Group&, Values& x) const { EACH_ELEMENT x[e] = 0; }
+    INLINE void store(const Group&, const Values&) {}
+    INLINE void finish(u64) {}
+};
+
+struct Key {
+    u64 bits;
+    INLINE u32 at(u32 number) const { return draw(number, (u32)bits, (u32)(bits >> 32)); }
+};
+
+struct Noise : Absent {
+    Key key;
+    INLINE Noise(Job& job) : Absent(job), key{job.word()} {}
+    INLINE void load(const Group& group, Values& x) const { EACH_ELEMENT x[e] = signed_uniform(key.at(group.numbers[e])); }
+};
+
+template <class Format, Access ACCESS> struct Nearest : Absent {
+    typedef typename Format::Stored Stored;
+    Array<Stored, ACCESS> array;
+    INLINE Nearest(Job& job) : Absent(job), array(job) {}
+
+    INLINE void load(const Group& group, Values& x) const {
+        const Pack<Stored> pack = array.read(group);
+        EACH_ELEMENT x[e] = Format::widen(pack.at[e]);
+    }
+
+    INLINE void store(const Group& group, const Values& x) {
+        Pack<Stored> pack;
+        EACH_ELEMENT pack.at[e] = Format::narrow(x[e]);
+        array.write(group, pack);
+    }
+};
+
+template <class Format, Access ACCESS> struct Stochastic : Nearest<Format, ACCESS> {
+    Key key;
+    INLINE Stochastic(Job& job) : Nearest<Format, ACCESS>(job), key{job.word()} {}
+
+    INLINE void store(const Group& group, const Values& x) {
+        Pack<typename Format::Stored> pack;
+        EACH_ELEMENT pack.at[e] = Format::narrow(x[e], key.at(group.numbers[e]));
+        this->array.write(group, pack);
+    }
+};
+
+template <class Format, Access ACCESS, Access OF_MASTER> struct Master : Nearest<Format, ACCESS> {
+    Nearest<Plain<float>, OF_MASTER> master;
+    INLINE Master(Job& job) : Nearest<Format, ACCESS>(job), master(job) {}
+
+    INLINE void load(const Group& group, Values& x) const {
+        const Pack<typename Format::Stored> pack = this->array.read(group);
+        master.load(group, x);
+        EACH_ELEMENT x[e] = Format::reconcile(pack.at[e], x[e]);
+    }
+
+    INLINE void store(const Group& group, const Values& x) {
+        Nearest<Format, ACCESS>::store(group, x);
+        master.store(group, x);
+    }
+};
+
+enum Reducer { Sum, SumOfSquares, Max };
+
+template <Reducer REDUCER> struct Reduction : Absent {
+    double* partials;
+    double lanes[WIDTH] = {};
+    // A maximum has no order, so it needs neither lanes nor doubles.
+    Real largest = 0;
+    INLINE Reduction(Job& job) : Absent(job), partials(job.pointer<double>()) {}
+
+    INLINE void store(const Group& group, const Values& x) {
+        EACH_ELEMENT {
+            if (e >= group.count) continue;
+            if (REDUCER == Max) largest = most(largest, x[e]);
+            if (REDUCER == Sum) lanes[e] += (double)x[e];
+            if (REDUCER == SumOfSquares) lanes[e] = fused((double)x[e], (double)x[e], lanes[e]);
+        }
+    }
+
+    INLINE void finish(u64 chunk) {
+        merge_block<REDUCER == Max>(REDUCER == Max ? (double)largest : merge_lanes<false>(lanes), partials + chunk);
+    }
+};
+
+#define DECLARE(index, read, stored, ...) __VA_ARGS__ operand##index(job);
+#define LOAD(index, read, stored, ...) if (read) operand##index.load(group, x[index]);
+#define STORE(index, read, stored, ...) if (stored) operand##index.store(group, x[index]);
+#define FINISH(index, read, stored, ...) operand##index.finish(job.block);
+
+// A macro, so that it is certain to be compiled twice: once knowing that the count is WIDTH.
+#define SWEEP_GROUP(elements) { \
+    Group group = {position, elements}; \
+    u64 offsets[WIDTH]; \
+    if (NUMBERED) numbering.offsets(group, offsets); \
+    EACH_ELEMENT group.numbers[e] = (u32)(NUMBERED ? first_number + offsets[e] : position + e); \
+    Real x[OPERAND_COUNT][WIDTH]; \
+    OPERANDS(LOAD) \
+    EACH_ELEMENT formula(k, x, e); \
+    OPERANDS(STORE) \
+}
+
+KERNEL sweep(u64 table) {
+    Job job(table);
+    const u64 start = job.block * CHUNK;
+    const unsigned len = (unsigned)least<u64>(job.word() - start, CHUNK);
+    Real k[COEFFICIENTS];
+#pragma unroll
+    for (unsigned index = 0; index < COEFFICIENTS; ++index) k[index] = job.real();
+    const u64 first_number = NUMBERED ? job.word() : 0;
+    Walk numbering;
+    if (NUMBERED) numbering.read(job);
+    OPERANDS(DECLARE)
+
+    const unsigned own = threadIdx.x * WIDTH, whole_groups = (len + LANES - WIDTH - own) / LANES;
+    u64 position = start + own;
+#pragma unroll UNROLL
+    for (unsigned done = 0; done < whole_groups; ++done, position += LANES) SWEEP_GROUP(WIDTH)
+    if (position < start + len) SWEEP_GROUP((unsigned)(start + len - position))
+    OPERANDS(FINISH)
+}

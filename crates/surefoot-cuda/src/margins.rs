@@ -1,0 +1,34 @@
+//! Plans a batch of margins: rows, then bands of columns, then the columns' totals.
+
+use surefoot_kernels::device::MarginsJob;
+use surefoot_kernels::order::{BAND, ROW_LANES};
+
+use crate::launch::Grid;
+use crate::source::{Source, THREADS};
+
+pub(crate) fn plan(jobs: &[&MarginsJob]) -> Vec<Grid> {
+    let mut grids = Vec::new();
+    for entry in ["row_squares", "band_squares", "column_totals"] {
+        for job in jobs {
+            let &[stack, rows, columns] = job.matrices.layout.shape() else {
+                unreachable!("a stack of matrices")
+            };
+            let (threads, from, to) = match entry {
+                "row_squares" => (stack * rows * ROW_LANES, &job.matrices, &job.rows),
+                "band_squares" => {
+                    (stack * rows.div_ceil(BAND) * columns, &job.matrices, &job.bands)
+                }
+                _ => (stack * columns, &job.bands, &job.columns),
+            };
+            let grid = Grid::of(&mut grids, Source::Margins(entry, from.dtype));
+            grid.job(threads.div_ceil(THREADS)).words([
+                from.address,
+                to.address,
+                stack,
+                rows,
+                columns,
+            ]);
+        }
+    }
+    grids
+}

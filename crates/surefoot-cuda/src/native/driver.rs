@@ -1,0 +1,222 @@
+//! The CUDA driver: contexts, memory, modules and launches.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+
+use surefoot_kernels::{Error, ErrorKind, Result, ensure, error};
+
+use super::library::{bindings, c_text, open};
+
+/// A context, stream, module or function.
+type Handle = usize;
+
+bindings! {
+    struct Driver from open("the CUDA driver", &[if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }], "install NVIDIA's GPU driver");
+    fn cuInit(u32) -> c_int;
+    fn cuGetErrorString(c_int, *mut *const c_char) -> c_int;
+    fn cuDeviceGetCount(*mut c_int) -> c_int;
+    fn cuDeviceGet(*mut c_int, c_int) -> c_int;
+    fn cuDeviceGetAttribute(*mut c_int, c_int, c_int) -> c_int;
+    fn cuDevicePrimaryCtxRetain(*mut Handle, c_int) -> c_int;
+    fn cuCtxPushCurrent_v2(Handle) -> c_int;
+    fn cuCtxPopCurrent_v2(*mut Handle) -> c_int;
+    fn cuCtxSynchronize() -> c_int;
+    fn cuMemAlloc_v2(*mut usize, usize) -> c_int;
+    fn cuMemFree_v2(usize) -> c_int;
+    fn cuMemsetD8Async(usize, u8, usize, Handle) -> c_int;
+    fn cuMemcpyHtoDAsync_v2(usize, *const u8, usize, Handle) -> c_int;
+    fn cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Handle) -> c_int;
+    fn cuStreamSynchronize(Handle) -> c_int;
+    fn cuModuleLoadData(*mut Handle, *const u8) -> c_int;
+    fn cuModuleGetFunction(*mut Handle, Handle, *const c_char) -> c_int;
+    fn cuLaunchKernel(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *mut *mut c_void, *mut *mut c_void) -> c_int;
+}
+
+const OUT_OF_MEMORY: c_int = 2;
+const COMPUTE_CAPABILITY: [c_int; 2] = [75, 76];
+
+impl Driver {
+    fn check(&self, doing: &str, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        let mut text = std::ptr::null();
+        // SAFETY: the driver sets the pointer to a static string, or to null.
+        let text = unsafe {
+            (self.cuGetErrorString)(status, &mut text);
+            c_text(text)
+        };
+        let (kind, advice) = match status {
+            OUT_OF_MEMORY => {
+                (ErrorKind::OutOfMemory, "free some GPU memory, such as a framework's cache")
+            }
+            700..=719 => (
+                ErrorKind::Device,
+                "a kernel of this process has failed, so restart it and load a checkpoint",
+            ),
+            _ => (
+                ErrorKind::Device,
+                "check that `nvidia-smi` works, and that the driver is as new as the CUDA libraries",
+            ),
+        };
+        Err(Error::new(kind, format!("CUDA failed to {doing}: {text} (error {status}); {advice}")))
+    }
+
+    pub fn device_count(&self) -> Result<usize> {
+        let mut count = 0;
+        // SAFETY: the second call writes one integer.
+        unsafe {
+            self.check("start", (self.cuInit)(0))?;
+            self.check("count GPUs", (self.cuDeviceGetCount)(&mut count))?;
+        }
+        Ok(count as usize)
+    }
+}
+
+/// A stream in a GPU's primary context, which is kept for the life of the process.
+#[derive(Clone, Copy)]
+pub(super) struct Stream {
+    driver: &'static Driver,
+    pub context: Handle,
+    pub handle: Handle,
+    /// The compute capability, as in `sm_90`.
+    pub architecture: u32,
+}
+
+impl Stream {
+    pub fn new(ordinal: usize, handle: Handle) -> Result<Self> {
+        let driver = Driver::get()?;
+        let count = driver.device_count()?;
+        ensure!(ordinal < count, Device, "there is no GPU {ordinal}; the driver sees {count}");
+        let (mut device, mut context, mut capability) = (0, 0, [0; 2]);
+        // SAFETY: each call writes one value of the type that it is given.
+        unsafe {
+            driver.check("find the GPU", (driver.cuDeviceGet)(&mut device, ordinal as c_int))?;
+            for (value, attribute) in capability.iter_mut().zip(COMPUTE_CAPABILITY) {
+                driver.check(
+                    "describe the GPU",
+                    (driver.cuDeviceGetAttribute)(value, attribute, device),
+                )?;
+            }
+            driver
+                .check("open the GPU", (driver.cuDevicePrimaryCtxRetain)(&mut context, device))?;
+        }
+        Ok(Self {
+            driver,
+            context,
+            handle,
+            architecture: (10 * capability[0] + capability[1]) as u32,
+        })
+    }
+
+    /// Runs `work` with this GPU current, and leaves the thread's own choice as it was.
+    pub fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: the context is retained.
+        let status = unsafe { (self.driver.cuCtxPushCurrent_v2)(self.context) };
+        self.driver.check("select the GPU", status)?;
+        let result = work();
+        // SAFETY: this pops what was just pushed.
+        unsafe { (self.driver.cuCtxPopCurrent_v2)(&mut 0) };
+        result
+    }
+
+    fn call(&self, doing: &str, call: impl FnOnce(&Driver) -> c_int) -> Result<()> {
+        self.enter(|| self.driver.check(doing, call(self.driver)))
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<usize> {
+        let mut address = 0;
+        // SAFETY: the first call writes one address, and the second fills what was allocated.
+        unsafe {
+            self.call(&format!("allocate {bytes} bytes"), |driver| {
+                (driver.cuMemAlloc_v2)(&mut address, bytes)
+            })?;
+            let zeroed = self.call("clear memory", |driver| {
+                (driver.cuMemsetD8Async)(address, 0, bytes, self.handle)
+            });
+            zeroed.inspect_err(|_| self.free(address))?;
+        }
+        Ok(address)
+    }
+
+    pub unsafe fn free(&self, address: usize) {
+        // It fails only if the context has, or the process is ending. The memory goes with either.
+        // SAFETY: the caller gives up the allocation, and no queued work outlives the wait.
+        let _ = self.call("free memory", |driver| unsafe {
+            (driver.cuCtxSynchronize)();
+            (driver.cuMemFree_v2)(address)
+        });
+    }
+
+    pub unsafe fn upload(&self, address: usize, source: &[u8]) -> Result<()> {
+        // The driver queues a copy from pageable memory without waiting only up to this size.
+        const QUEUED: usize = 1 << 16;
+        let step = if source.len() <= 16 * QUEUED { QUEUED } else { source.len() };
+        source.chunks(step).zip((address..).step_by(step)).try_for_each(|(piece, address)| {
+            // SAFETY: the caller vouches for the target. Pageable memory is read before the call returns.
+            self.call("copy to the GPU", |driver| unsafe {
+                (driver.cuMemcpyHtoDAsync_v2)(address, piece.as_ptr(), piece.len(), self.handle)
+            })
+        })
+    }
+
+    pub unsafe fn download(&self, address: usize, target: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the source, and the copy ends before the borrow does.
+        unsafe {
+            self.call("copy from the GPU", |driver| {
+                (driver.cuMemcpyDtoHAsync_v2)(
+                    target.as_mut_ptr(),
+                    address,
+                    target.len(),
+                    self.handle,
+                )
+            })?;
+            self.call("finish its work", |driver| (driver.cuStreamSynchronize)(self.handle))
+        }
+    }
+
+    /// Loads NVRTC's output for the life of the process.
+    pub fn load(&self, cubin: &[u8]) -> Result<Handle> {
+        let mut module = 0;
+        // SAFETY: the image is a whole cubin.
+        self.call("load a kernel", |driver| unsafe {
+            (driver.cuModuleLoadData)(&mut module, cubin.as_ptr())
+        })?;
+        Ok(module)
+    }
+
+    pub fn function(&self, module: Handle, entry: &str) -> Result<Handle> {
+        let (mut function, entry) =
+            (0, CString::new(entry).map_err(|cause| error!(Device, "{cause}"))?);
+        // SAFETY: modules are never unloaded.
+        self.call("find a kernel", |driver| unsafe {
+            (driver.cuModuleGetFunction)(&mut function, module, entry.as_ptr())
+        })?;
+        Ok(function)
+    }
+
+    pub unsafe fn launch(
+        &self,
+        function: Handle,
+        blocks: u32,
+        threads: u32,
+        mut table: usize,
+    ) -> Result<()> {
+        let mut arguments = [(&raw mut table).cast()];
+        // SAFETY: every kernel takes one address, for which the caller vouches.
+        self.call("launch a kernel", |driver| unsafe {
+            (driver.cuLaunchKernel)(
+                function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                self.handle,
+                arguments.as_mut_ptr(),
+                std::ptr::null_mut(),
+            )
+        })
+    }
+}

@@ -1,0 +1,114 @@
+//! Prints recorded maths as CUDA C, so that no formula, rounding or hash is written twice.
+
+use surefoot_kernels::dtype::Dtype;
+use surefoot_kernels::noise::{draw, signed_uniform};
+use surefoot_kernels::round::Half;
+use surefoot_kernels::trace::{Kind, Node, Symbol, Tape, Trace};
+
+/// One statement for each value. `input` spells an input, and coefficients are `k[0]` and so on.
+fn statements(trace: &Trace, precision: Dtype, input: impl Fn(usize) -> String) -> String {
+    let statement = |(position, &(kind, node)): (usize, &(Kind, Node))| {
+        let expression = match (node, kind) {
+            (Node::Coefficient(index), _) => format!("k[{index}]"),
+            (Node::Input(index), _) => input(index),
+            (Node::Literal(value), Kind::Word) => format!("{:#x}u", value as u32),
+            // As bits, since those are exact and cover infinity.
+            (Node::Literal(value), _) if precision == Dtype::F64 => {
+                format!("__longlong_as_double({:#x}ull)", value.to_bits())
+            }
+            (Node::Literal(value), _) => {
+                format!("__uint_as_float({:#x}u)", (value as f32).to_bits())
+            }
+            (Node::Prefix(operator, a), _) => format!("{operator}v{a}"),
+            (Node::Infix(a, operator, b), _) => format!("v{a} {operator} v{b}"),
+            (Node::Sqrt(a), _) => format!("root(v{a})"),
+            (Node::Abs(a), _) => format!("magnitude(v{a})"),
+            (Node::MulAdd(a, b, c), _) => format!("fused(v{a}, v{b}, v{c})"),
+            (Node::Select(mask, a, b), _) => format!("v{mask} ? v{a} : v{b}"),
+            (Node::Reinterpret(a), Kind::Word) => format!("__float_as_uint(v{a})"),
+            (Node::Reinterpret(a), _) => format!("__uint_as_float(v{a})"),
+        };
+        format!("    const {} v{position} = {expression};\n", type_name(kind, precision))
+    };
+    trace.values.iter().enumerate().map(statement).collect()
+}
+
+fn type_name(kind: Kind, precision: Dtype) -> &'static str {
+    match kind {
+        Kind::Real if precision == Dtype::F64 => "double",
+        Kind::Real => "float",
+        Kind::Word => "u32",
+        Kind::Flag => "bool",
+    }
+}
+
+/// `formula(k, x, e)`, which turns element `e` of each operand in `x` into its result.
+pub(crate) fn formula(trace: &Trace, precision: Dtype) -> String {
+    let body = statements(trace, precision, |operand| format!("x[{operand}][e]"));
+    let results: String = trace
+        .results
+        .iter()
+        .map(|(operand, value)| format!("    x[{operand}][e] = v{value};\n"))
+        .collect();
+    format!("INLINE void formula(const Real* k, Real (*x)[WIDTH], int e) {{\n{body}{results}}}\n")
+}
+
+/// A function of `f32` and `u32` arguments.
+fn function(name: &str, record: impl FnOnce(&Tape) -> Trace) -> String {
+    let trace = record(&Tape::default());
+    let parameter = |&(kind, node)| match node {
+        Node::Input(index) => Some(format!("{} x{index}", type_name(kind, Dtype::F32))),
+        _ => None,
+    };
+    let parameters = trace.values.iter().filter_map(parameter).collect::<Vec<_>>().join(", ");
+    let (body, result) =
+        (statements(&trace, Dtype::F32, |index| format!("x{index}")), trace.results[0].1);
+    let returned = type_name(trace.values[result].0, Dtype::F32);
+    format!("static INLINE {returned} {name}({parameters}) {{\n{body}    return v{result};\n}}\n")
+}
+
+fn word(tape: &Tape, index: usize) -> Symbol<'_, u32> {
+    tape.push(Node::Input(index))
+}
+
+fn float(tape: &Tape, index: usize) -> Symbol<'_, f32> {
+    tape.push(Node::Input(index))
+}
+
+/// The name in CUDA C of a dtype's format: a struct with `Stored` and `widen`.
+pub(crate) fn format(dtype: Dtype) -> &'static str {
+    match Half::of(dtype) {
+        Some(Half::Bf16) => "Bf16",
+        Some(Half::F16) => "F16",
+        None if dtype == Dtype::F64 => "Plain<double>",
+        None => "Plain<float>",
+    }
+}
+
+/// The formats of the two halves.
+pub(crate) fn halves() -> String {
+    let declare = |(dtype, half): (Dtype, Half)| {
+        let functions = [
+            function("widen", |tape| tape.returning::<f32>(half.widen(word(tape, 0)))),
+            function("narrow", |tape| tape.returning(half.narrow(float(tape, 0), None))),
+            function("narrow", |tape| {
+                tape.returning(half.narrow(float(tape, 0), Some(word(tape, 1))))
+            }),
+            function("reconcile", |tape| {
+                tape.returning(half.reconcile(word(tape, 0), float(tape, 1)))
+            }),
+        ];
+        format!(
+            "struct {} {{\ntypedef unsigned short Stored;\n{}}};\n",
+            format(dtype),
+            functions.concat()
+        )
+    };
+    [(Dtype::Bf16, Half::Bf16), (Dtype::F16, Half::F16)].map(declare).concat()
+}
+
+/// `draw(index, shift, scramble)` and `signed_uniform(draw)`.
+pub(crate) fn noise() -> String {
+    function("draw", |tape| tape.returning(draw(word(tape, 0), [word(tape, 1), word(tape, 2)])))
+        + &function("signed_uniform", |tape| tape.returning::<f32>(signed_uniform(word(tape, 0))))
+}

@@ -1,0 +1,96 @@
+//! Every kernel's text: a few definitions, then `common.cu`, then the kernel's own file.
+
+use surefoot_kernels::dtype::Dtype;
+use surefoot_kernels::linalg::SYMMETRY_TOLERANCE;
+use surefoot_kernels::order::{BAND, CHUNK, LANES, ROW_LANES};
+use surefoot_kernels::vectors::{SPAN, SPAN_LANES};
+
+use crate::sweep::Signature;
+use crate::{inverse, print, vectors};
+
+/// Threads per block, unless a kernel has a reason for another number.
+pub(crate) const THREADS: usize = 256;
+
+/// All that a kernel is specialised on. Sizes and coefficients come in its table.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Source {
+    Sweep(Signature),
+    MergeChunks,
+    /// One of the entries of `margins.cu`.
+    Margins(&'static str, Dtype),
+    Mirror(Dtype),
+    /// For blocks up to this side, a power of two.
+    Inverse(Dtype, usize),
+    /// One of the entries of `vectors.cu`.
+    Vectors(&'static str, Dtype),
+}
+
+impl Source {
+    pub fn entry(&self) -> &'static str {
+        match self {
+            Source::Sweep(_) => "sweep",
+            Source::MergeChunks => "merge_chunks",
+            Source::Mirror(_) => "mirror",
+            Source::Inverse(..) => "invert",
+            Source::Margins(entry, _) | Source::Vectors(entry, _) => entry,
+        }
+    }
+
+    pub fn threads(&self) -> u32 {
+        (match self {
+            Source::Sweep(signature) => LANES / signature.width,
+            Source::Inverse(_, side) => inverse::threads(*side),
+            _ => THREADS,
+        }) as u32
+    }
+
+    pub fn text(&self) -> String {
+        let (dtype, generated, file) = match self {
+            Source::Sweep(signature) => (
+                signature.kernel.precision,
+                signature.definitions(),
+                include_str!("kernels/sweep.cu"),
+            ),
+            Source::MergeChunks => (Dtype::F64, String::new(), include_str!("kernels/merge.cu")),
+            Source::Margins(_, dtype) => {
+                let format =
+                    format!("{}typedef {} Format;\n", print::halves(), print::format(*dtype));
+                (dtype.computed_in(), format, include_str!("kernels/margins.cu"))
+            }
+            Source::Mirror(dtype) => (*dtype, String::new(), include_str!("kernels/mirror.cu")),
+            Source::Inverse(dtype, side) => {
+                let sizes = constants([("SIDE", *side), ("TEAM", inverse::team(*side))]);
+                let tolerance =
+                    format!("constexpr Real SYMMETRY_TOLERANCE = {SYMMETRY_TOLERANCE:e};\n");
+                (*dtype, sizes + &tolerance, include_str!("kernels/inverse.cu"))
+            }
+            Source::Vectors(_, dtype) => {
+                let (rows, columns) = vectors::TILE;
+                let sizes = constants([
+                    ("SPAN", SPAN),
+                    ("SPAN_LANES", SPAN_LANES),
+                    ("ROWS", rows),
+                    ("COLUMNS", columns),
+                ]);
+                (*dtype, sizes, include_str!("kernels/vectors.cu"))
+            }
+        };
+        let real = if dtype == Dtype::F64 { "double" } else { "float" };
+        let threads = self.threads() as usize;
+        let sizes = constants([
+            ("THREADS", threads),
+            ("CHUNK", CHUNK),
+            ("LANES", LANES),
+            ("ROW_LANES", ROW_LANES),
+            ("BAND", BAND),
+        ]);
+        format!(
+            "typedef {real} Real;\n{sizes}{}{generated}{file}",
+            include_str!("kernels/common.cu")
+        )
+    }
+}
+
+pub(crate) fn constants<const N: usize>(values: [(&str, usize); N]) -> String {
+    values.map(|(name, value)| format!("constexpr unsigned {name} = {value};\n")).concat()
+}

@@ -1,0 +1,80 @@
+//! The vector operations of L-BFGS, in the CPU's order of summation.
+
+use surefoot_kernels::Result;
+use surefoot_kernels::dtype::Dtype;
+use surefoot_kernels::order::CHUNK;
+use surefoot_kernels::vectors::{Extent, Norms, SPAN, Vectors};
+
+use crate::launch::Grid;
+use crate::queue::{Queue, lock};
+use crate::source::{Source, THREADS};
+
+/// The rows and columns whose dot products one block keeps in registers.
+pub(crate) const TILE: (usize, usize) = (7, 3);
+
+impl Queue {
+    /// Has `plan` leave each chunk's results at an address, and adds them up in order. The results
+    /// from `sums` on are maxima.
+    unsafe fn reduce(
+        &self,
+        extent: Extent,
+        results: &mut [f64],
+        sums: usize,
+        plan: impl FnOnce(usize, usize) -> Grid,
+    ) -> Result<()> {
+        let (chunks, count) = (extent.len.div_ceil(CHUNK), results.len());
+        let mut scratch = lock(&self.sums);
+        let totals = scratch.reserve((chunks + 1) * size_of_val(results))?;
+        let partials = totals + size_of_val(results);
+        let mut finish = Grid::new(Source::Vectors("add_chunks", extent.dtype));
+        finish.job(count.div_ceil(THREADS)).words([partials, totals, chunks, count, sums]);
+        // SAFETY: the scratch has room for the partial results and the totals, and the caller
+        // vouches for the vectors.
+        unsafe {
+            self.launch(&self.ready([plan(chunks, partials), finish])?)?;
+            self.gpu.download(totals, bytemuck::cast_slice_mut(results))
+        }
+    }
+}
+
+impl Vectors for Queue {
+    unsafe fn dots(
+        &self,
+        extent: Extent,
+        rows: &[usize],
+        columns: &[usize],
+        products: &mut [f64],
+    ) -> Result<()> {
+        let plan = |chunks, partials| {
+            let mut grid = Grid::new(Source::Vectors("dots", extent.dtype));
+            grid.job(chunks * rows.len().div_ceil(TILE.0) * columns.len().div_ceil(TILE.1));
+            grid.words([extent.len, partials, rows.len(), columns.len()])
+                .words(rows.iter().chain(columns).copied());
+            grid
+        };
+        // SAFETY: as for this function.
+        unsafe { self.reduce(extent, products, usize::MAX, plan) }
+    }
+
+    unsafe fn norms(&self, extent: Extent, vector: usize) -> Result<Norms> {
+        let plan = |chunks, partials| {
+            let mut grid = Grid::new(Source::Vectors("norms", extent.dtype));
+            grid.job(chunks).words([extent.len, partials, vector]);
+            grid
+        };
+        let mut results = [0.0; 2];
+        // SAFETY: as for this function.
+        unsafe { self.reduce(extent, &mut results, 1, plan) }?;
+        Ok(Norms { sum: results[0], max: results[1] })
+    }
+
+    unsafe fn combine(&self, extent: Extent, out: usize, terms: &[(f64, usize)]) -> Result<()> {
+        let mut grid = Grid::new(Source::Vectors("combine", extent.dtype));
+        grid.job(extent.len.div_ceil(SPAN)).words([extent.len, out, terms.len()]);
+        for &(coefficient, vector) in terms {
+            grid.real(Dtype::F64, coefficient).words([vector]);
+        }
+        // SAFETY: as for this function.
+        unsafe { self.launch(&self.ready([grid])?) }
+    }
+}
