@@ -5,7 +5,6 @@ Build the example first, with `cargo build --release`. The two take turns, on eq
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import time
@@ -15,6 +14,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+import surefoot
+from _stopwatch import heading, row
 
 LAYERS, WIDTH, HEADS, CONTEXT, BATCH, VOCABULARY = 4, 128, 4, 64, 32, 256
 NORM_EPS, LOGIT_CAP = 1e-5, 30.0
@@ -83,14 +85,10 @@ def torch_ms(step: Callable[[], None], steps: int) -> float:
     return (time.perf_counter() - start) * 1e3 / steps
 
 
-def example_report(binary: Path, steps: int, threads: int) -> tuple[float, str]:
-    """Milliseconds per step, the cold first one included, and the instruction set."""
-    output = subprocess.check_output(
-        [binary, "--text", TEXT, "--steps", str(steps), "--json"],
-        env=os.environ | {"SUREFOOT_NUM_THREADS": str(threads)},
-    )
-    report = json.loads(output)
-    return report["ms_per_step"], report["isa"]
+def example_ms(binary: Path, steps: int) -> float:
+    """Milliseconds per step, the cold first one included."""
+    output = subprocess.check_output([binary, "--text", TEXT, "--steps", str(steps), "--json"])
+    return json.loads(output)["ms_per_step"]
 
 
 def main() -> None:
@@ -104,23 +102,18 @@ def main() -> None:
     if min(args.rounds, args.steps) < 1:
         parser.error("--rounds and --steps must be at least 1")
 
-    threads = int(os.environ.get("SUREFOOT_NUM_THREADS") or torch.get_num_threads())
+    threads = surefoot.info()["threads"]
     torch.set_num_threads(threads)
     step = torch_trainer()
     torch_ms(step, 2)
     our_times, their_times = [], []
     for _ in range(args.rounds):
-        milliseconds, isa = example_report(args.binary, args.steps, threads)
-        our_times.append(milliseconds)
+        our_times.append(example_ms(args.binary, args.steps))
         their_times.append(torch_ms(step, args.steps))
     ours, theirs = statistics.median(our_times), statistics.median(their_times)
 
-    print(f"\n## The GPT example ({isa}, {threads} threads)\n")
-    print("| Work | Surefoot | Peer | Peer's time | Ratio | Target |")
-    print("|---|---|---|---|---|---|")
-    peer = f"torch {torch.__version__}, eager"
-    times = f"{ours:.0f} ms | {peer} | {theirs:.0f} ms"
-    print(f"| A whole step | {times} | {theirs / ours:.2f}x | |")
+    heading("The GPT example")
+    row("A whole step", ours / 1e3, f"torch {torch.__version__}, eager", theirs / 1e3)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+# The tensors are tiny, and on a busy machine OpenMP's spinning makes them a hundred times slower.
+torch.set_num_threads(1)
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from surefoot import _native
+from surefoot.torch._untraced import untraced
 
 # PyTorch's.
 _EPS = 1e-6
@@ -20,7 +21,7 @@ class _PerThread(threading.local):
 _local = _PerThread()
 
 
-@torch.compiler.disable
+@untraced
 def clip_grad_norm_(
     parameters: torch.Tensor | Iterable[torch.Tensor],
     max_norm: float,

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from surefoot.torch._optimizer import Keywords, Optimizer
 from surefoot.torch._report import Report
+from surefoot.torch._untraced import untraced
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -128,7 +128,7 @@ class Sophia(Optimizer):
         options = dict(lr=lr, betas=betas, rho=rho, eps=eps, weight_decay=weight_decay)
         super().__init__(params, options, **keywords)
 
-    @torch.compiler.disable
+    @untraced
     def update_hessian(
         self, estimates: Iterable[Tensor | None] | None = None, *, factor: float = 1.0
     ) -> Report:
@@ -252,12 +252,12 @@ class AdamWScheduleFree(Optimizer):
         )
         super().__init__(params, options, **keywords)
 
-    @torch.compiler.disable
+    @untraced
     def eval(self) -> None:
         """Swaps in the averaged weights, unless they are in already."""
         self._run("eval")
 
-    @torch.compiler.disable
+    @untraced
     def train(self) -> None:
         """Undoes `eval`, bit for bit. A new optimizer is ready to train."""
         self._run("train")

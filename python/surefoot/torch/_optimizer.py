@@ -17,6 +17,7 @@ from surefoot import _native
 from surefoot._guard import Guard
 from surefoot.torch._load import adopt
 from surefoot.torch._report import Report
+from surefoot.torch._untraced import untraced
 
 if TYPE_CHECKING:
     from surefoot._native import _Action, _Group, _Outcome
@@ -152,7 +153,7 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None: ...
     @overload
     def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
-    @torch.compiler.disable
+    @untraced
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
         """Updates every parameter that has a gradient, or none. Gradients are left as they are.
 

@@ -4,12 +4,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
-
 from surefoot.torch._optimizer import Optimizer, has_loss_scale
+from surefoot.torch._untraced import untraced
 
 
-@torch.compiler.disable
+@untraced
 def step_together(*optimizers: Optimizer) -> None:
     """Steps all the optimizers or none, under one gradient norm and one verdict.
 

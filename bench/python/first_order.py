@@ -1,0 +1,188 @@
+"""Times the first-order optimizers through PyTorch, against PyTorch's own and pytorch_optimizer."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+import surefoot
+import surefoot.torch as optim
+from _stopwatch import heading, medians, row, selection
+
+Make = Callable[[list[nn.Parameter]], Callable[[], object]]
+Shapes = list[tuple[int, ...]]
+
+
+def gpt2_shapes(width: int = 768, layers: int = 12) -> Shapes:
+    norm = [(width,), (width,)]
+    linears = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    block = 2 * norm + linears + [shape[1:] for shape in linears]
+    return [(50257, width), (1024, width), *layers * block, *norm]
+
+
+GPT2 = gpt2_shapes()
+MANY = [(1024,)] * 1000
+FEW = [(64, 64), (64,)] * 3 + [(64, 64), (64 + 360,)]
+
+
+def parameters(shapes: Shapes, dtype: torch.dtype) -> list[nn.Parameter]:
+    """Repeats one random block, since drawing every element would take longer than the timing."""
+    block = torch.randn(1 << 16).to(dtype)
+
+    def filled(shape: tuple[int, ...], scale: float) -> torch.Tensor:
+        count = math.prod(shape)
+        source = (block * scale).roll(count)[:count]
+        return source.repeat(-(-count // len(source)))[:count].view(shape)
+
+    params = [nn.Parameter(filled(shape, 0.02)) for shape in shapes]
+    for param in params:
+        param.grad = filled(param.shape, 0.01).flip(-1)
+    return params
+
+
+def plain(cls: Callable[..., torch.optim.Optimizer], **options: object) -> Make:
+    return lambda params: cls(params, **options).step
+
+
+def guarded(**options: object) -> Make:
+    return plain(optim.AdamW, guard=surefoot.Guard(max_norm=1.0), **options)
+
+
+def clipped_fused(params: list[nn.Parameter]) -> Callable[[], object]:
+    optimizer = torch.optim.AdamW(params, fused=True)
+    return lambda: (nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
+
+
+def from_pytorch_optimizer(name: str) -> Make:
+    def make(params: list[nn.Parameter]) -> Callable[[], object]:
+        import pytorch_optimizer
+
+        return getattr(pytorch_optimizer, name)(params).step
+
+    return make
+
+
+def compiled_rmsprop(params: list[nn.Parameter]) -> Callable[[], object]:
+    optimizer = torch.optim.RMSprop(params)
+    optimizer.step()
+    return torch.compile(lambda: optimizer.step())
+
+
+def clipping(clip: Callable[..., torch.Tensor]) -> Make:
+    def make(params: list[nn.Parameter]) -> Callable[[], object]:
+        # A limit that keeps falling, so that every call has to scale the gradients.
+        limits = (0.9**turn for turn in range(1 << 30))
+        return lambda: clip(params, next(limits))
+
+    return make
+
+
+class Comparison(NamedTuple):
+    work: str
+    ours: Make
+    peer: str
+    theirs: Make
+    target: float | None
+    shapes: Shapes = GPT2
+    dtype: torch.dtype = torch.float32
+    calls: int = 1
+
+
+CLIP_FUSED = "clip_grad_norm_ + fused", clipped_fused
+COMPARISONS = [
+    Comparison(
+        "AdamW, f32", plain(optim.AdamW), "torch, fused", plain(torch.optim.AdamW, fused=True), 0.97
+    ),
+    Comparison("Guarded AdamW, f32", guarded(), *CLIP_FUSED, 1.25),
+    Comparison(
+        "Guarded AdamW, stochastic bf16 weights and state",
+        guarded(state_dtype=torch.bfloat16),
+        *CLIP_FUSED,
+        1.1,
+        dtype=torch.bfloat16,
+    ),
+    *(
+        Comparison(
+            name,
+            plain(getattr(optim, name)),
+            "torch, foreach",
+            plain(getattr(torch.optim, name), foreach=True),
+            4,
+        )
+        for name in ("NAdam", "RAdam", "RMSprop")
+    ),
+    *(
+        Comparison(
+            name, plain(getattr(optim, name)), "pytorch_optimizer", from_pytorch_optimizer(name), 4
+        )
+        for name in ("Lion", "Lamb")
+    ),
+    Comparison("Adafactor", plain(optim.Adafactor), "torch", plain(torch.optim.Adafactor), 2),
+    Comparison(
+        "RMSprop against the compiler",
+        plain(optim.RMSprop),
+        "torch.compile",
+        compiled_rmsprop,
+        None,
+    ),
+    Comparison(
+        "clip_grad_norm_ alone",
+        clipping(optim.clip_grad_norm_),
+        "torch",
+        clipping(nn.utils.clip_grad_norm_),
+        None,
+    ),
+    Comparison("Guarded AdamW, 1,000 tensors of 1,024", guarded(), *CLIP_FUSED, 4, MANY, calls=10),
+    Comparison(
+        "Guarded AdamW, 8 tensors, 17,000 in all", guarded(), *CLIP_FUSED, 4, FEW, calls=200
+    ),
+]
+
+
+def compare(comparison: Comparison, rounds: int) -> None:
+    work, ours, peer, theirs, target, shapes, dtype, calls = comparison
+    # Both step the same tensors, so that neither is luckier in where its pages lie.
+    params = parameters(shapes, dtype)
+    own_time, peer_time = medians(rounds, ours(params), theirs(params), calls=calls)
+    row(work, own_time, peer, peer_time, target)
+
+
+def compare_in_training(work: str, width: int, rounds: int) -> None:
+    """Times only the step, which comes straight after a backward pass on PyTorch's threads."""
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0, batch_first=True)
+    model = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+    params, inputs = list(model.parameters()), torch.randn(2, 32, width)
+
+    def timed(step: Callable[[], object]) -> float:
+        model.zero_grad()
+        (model(inputs) - inputs).square().mean().backward()
+        start = time.perf_counter()
+        step()
+        return time.perf_counter() - start
+
+    turns = [partial(timed, make(params)) for make in (guarded(), clipped_fused)]
+    samples = [[turn() for turn in turns] for _ in range(3 * rounds + 1)][1:]
+    own_time, peer_time = map(statistics.median, zip(*samples, strict=True))
+    row(work, own_time, CLIP_FUSED[0], peer_time, 1)
+
+
+def main() -> None:
+    chosen = selection(__doc__)
+    torch.manual_seed(0)
+    torch.set_num_threads(surefoot.info()["threads"])
+    heading(f"Steps in PyTorch {torch.__version__}, on GPT-2 small's shapes unless stated")
+    for comparison in COMPARISONS:
+        if chosen.wants(comparison.work):
+            compare(comparison, chosen.rounds)
+    for width, size in [(128, "0.8M"), (512, "13M")]:
+        if chosen.wants(work := f"Guarded AdamW inside a training loop, {size} parameters"):
+            compare_in_training(work, width, chosen.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""`surefoot.linalg` against NumPy. Hard matrices are tested in Rust."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from surefoot import linalg
+
+
+@pytest.fixture(params=[np.float32, np.float64])
+def dtype(request):
+    return request.param
+
+
+def normal(dtype, *shape):
+    return np.random.default_rng(shape).standard_normal(shape, dtype)
+
+
+def assert_close(actual, expected, dtype):
+    assert actual.dtype == dtype
+    assert_allclose(actual, expected, rtol=0, atol=100 * np.finfo(dtype).eps * abs(expected).max())
+
+
+def test_matmul_in_any_layout(dtype):
+    a, b = normal(dtype, 13, 29), normal(dtype, 29, 17)
+    product = linalg.matmul(a, b)
+    assert_close(product, a.astype(float) @ b, dtype)
+    for form in (np.asfortranarray, lambda it: np.repeat(it, 2, axis=1)[:, ::2]):
+        assert_array_equal(linalg.matmul(form(a), b), product)
+        assert_array_equal(linalg.matmul(a, form(b)), product)
+
+
+def test_matmul_of_nothing_and_of_mixed_dtypes():
+    assert_array_equal(linalg.matmul(np.ones((2, 0)), np.ones((0, 3))), np.zeros((2, 3)))
+    assert_array_equal(linalg.matmul([[2]], np.ones((1, 1), np.float32)), [[2.0]], strict=True)
+
+
+@pytest.mark.parametrize("shape", [(20, 7), (7, 20)])
+def test_qr(shape, dtype):
+    q, r = linalg.qr(a := normal(dtype, *shape))
+    expected_q, expected_r = np.linalg.qr(a.astype(float))
+    signs = np.sign(np.diag(expected_r))
+    assert_close(q, expected_q * signs, dtype)
+    assert_close(r, expected_r * signs[:, None], dtype)
+
+
+def test_eigh(dtype):
+    a = normal(dtype, 12, 12)
+    values, vectors = linalg.eigh(a := a + a.T)
+    assert_close(values, np.linalg.eigvalsh(a.astype(float)), dtype)
+    assert_close(vectors * values @ vectors.T, a, dtype)
+
+
+def test_block_inverse(dtype):
+    factors = normal(dtype, 5, 4, 9)
+    blocks = factors @ factors.transpose(0, 2, 1)
+    assert_close(linalg.block_inverse(blocks, 0.5), np.linalg.inv(blocks + np.eye(4) / 2), dtype)
+    blocks[3] *= -1
+    with pytest.raises(np.linalg.LinAlgError, match="block 3"):
+        linalg.block_inverse(blocks)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: linalg.matmul(np.ones((2, 3)), np.ones((2, 3))), ValueError, "shapes"),
+        (lambda: linalg.qr([1.0]), ValueError, "2-dimensional"),
+        (lambda: linalg.qr([[1j]]), TypeError, "real numbers"),
+        (lambda: linalg.qr([[np.nan]]), np.linalg.LinAlgError, "finite"),
+        (lambda: linalg.eigh(np.ones((2, 3))), ValueError, "square"),
+        (lambda: linalg.eigh([[1, 5], [0, 1]]), np.linalg.LinAlgError, "symmetric"),
+        (lambda: linalg.block_inverse(np.ones((1, 8, 2))), ValueError, "square"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
