@@ -22,7 +22,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 #[pyfunction]
 fn info() -> PyResult<(&'static str, usize, usize)> {
     let info = surefoot::info().map_err(raise)?;
-    Ok((info.isa(), info.threads(), 0))
+    Ok((info.isa(), info.threads(), surefoot_cuda::device_count()))
 }
 
 #[pyfunction]
