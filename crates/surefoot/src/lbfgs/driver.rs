@@ -1,0 +1,452 @@
+//! The state machine: a direction, a search along it, the tests for stopping, and again.
+//!
+//! It holds six vectors besides the pairs, and none of them is copied to make a pair or to accept a
+//! point: buffers change roles.
+
+use std::mem::{swap, take};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use surefoot_kernels::device::DeviceId;
+use surefoot_kernels::ensure;
+use surefoot_kernels::tensor::Buffer;
+use surefoot_kernels::vectors::Space;
+
+use super::bounded::Bounded;
+use super::geometry::{Geometry, Point, Ray, Unconstrained};
+use super::limits::Limits;
+use super::options::{Lbfgs, Reason};
+use super::orthant::Orthant;
+use super::ring::Ring;
+use super::search::{Search, Verdict};
+use crate::{Dtype, Result, Tensor};
+
+/// The rounding error that a value may carry, in units of its last place.
+const ROUNDING: f64 = 64.0;
+/// The most iterations in a row that set no record for either the value or the gradient.
+const PATIENCE: u32 = 50;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) enum Phase {
+    #[default]
+    Start,
+    Search,
+    Done(Reason),
+}
+
+/// All of a run but its vectors. Every number is finite, so that it can be saved as JSON.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Progress {
+    pub phase: Phase,
+    pub iterations: u64,
+    pub evaluations: u64,
+    /// At the accepted point, with the penalty.
+    value: f64,
+    stationarity: f64,
+    start_value: f64,
+    /// The lowest value and stationarity so far, and the iterations since either fell.
+    records: ([f64; 2], u32),
+    search: Search,
+    penalty_slope: f64,
+    /// The step and value of the search's lowest trial, if that is below the accepted point.
+    lowest: Option<(f64, f64)>,
+    /// What [`Driver::restart`] keeps.
+    carried: Carried,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Carried {
+    /// A step has been taken since the history was last cleared.
+    under_way: bool,
+    /// The run ended on a fixed step that it did not evaluate.
+    unchecked: bool,
+    /// Some trial was not finite, so fixed steps are evaluated whenever the budget allows.
+    wary: bool,
+    /// The next trial of a search that ran out of evaluations before it found anything.
+    next_step: Option<f64>,
+}
+
+/// The solver, on vectors of any device.
+#[derive(Debug)]
+pub struct Driver {
+    pub(super) options: Lbfgs,
+    pub(super) progress: Progress,
+    pub(super) space: Space,
+    pub(super) limits: Arc<Limits>,
+    pub(super) geometry: Box<dyn Geometry>,
+    pub(super) ring: Ring,
+    pub(super) accepted: Point,
+    pub(super) trial: Point,
+    pub(super) direction: Buffer,
+    /// The gradient at the search's lowest trial.
+    pub(super) lowest_gradient: Buffer,
+}
+
+impl Driver {
+    /// A run from `start`, on that tensor's device.
+    pub fn new(options: Lbfgs, start: Tensor<'_>) -> Result<Self> {
+        let mut driver = Self::empty(options.clone(), Space::of(&start)?)?;
+        driver.restart(options, start)?;
+        Ok(driver)
+    }
+
+    pub(super) fn empty(options: Lbfgs, space: Space) -> Result<Self> {
+        options.check()?;
+        let point = || Ok(Point { x: space.zeros()?, gradient: space.zeros()? });
+        Ok(Self {
+            progress: Progress::default(),
+            limits: Arc::default(),
+            geometry: Box::new(Unconstrained),
+            ring: Ring::new(options.history_size)?,
+            accepted: point()?,
+            trial: point()?,
+            direction: space.zeros()?,
+            lowest_gradient: space.zeros()?,
+            options,
+            space,
+        })
+    }
+
+    /// Sets the bounds and the L1 weights, each one number or one per variable, and moves the start
+    /// inside the bounds.
+    pub fn set_limits(&mut self, lower: &[f64], upper: &[f64], l1: &[f64]) -> Result<()> {
+        ensure!(
+            self.progress.phase == Phase::Start,
+            InvalidInput,
+            "bounds and penalties cannot change after the first evaluation"
+        );
+        self.adopt(Limits::new(self.space.extent(), lower, upper, l1)?)?;
+        self.geometry.confine(&mut self.trial.x);
+        Ok(())
+    }
+
+    pub(super) fn adopt(&mut self, limits: Limits) -> Result<()> {
+        let (space, limits) = (&self.space, Arc::new(limits));
+        let (penalised, bounded) = (limits.has_penalty(), limits.bounds().any(|b| b.is_finite()));
+        let place = space.device().id();
+        ensure!(
+            !(penalised || bounded) || place == DeviceId::Cpu,
+            Unsupported,
+            "bounds and penalties need the variables on the CPU, not on {place}"
+        );
+        let shared = Arc::clone(&limits);
+        self.geometry = match (penalised, bounded, space.extent().dtype) {
+            (true, _, Dtype::F32) => Box::new(Orthant::<f32>::new(space, shared)?),
+            (true, _, _) => Box::new(Orthant::<f64>::new(space, shared)?),
+            (_, true, Dtype::F32) => Box::new(Bounded::<f32>::new(space, shared)?),
+            (_, true, _) => Box::new(Bounded::<f64>::new(space, shared)?),
+            _ => Box::new(Unconstrained),
+        };
+        self.limits = limits;
+        Ok(())
+    }
+
+    /// Begins another run with the same pairs and fresh budgets. The objective may have changed.
+    pub fn restart(&mut self, options: Lbfgs, start: Tensor<'_>) -> Result<()> {
+        options.check()?;
+        self.space.follow("the start", &start)?;
+        let finite = self.space.norms(start.share())?.sum.is_finite();
+        ensure!(finite, NonFinite, "the starting point is not finite");
+        self.ring.resize(options.history_size);
+        self.options = options;
+        (self.progress.iterations, self.progress.evaluations) = (0, 0);
+
+        if self.progress.carried.unchecked && !self.options.searches() {
+            // The first evaluation completes the last step, unless the caller has moved since.
+            let gap = &mut self.lowest_gradient;
+            subtract(&mut self.space, gap, start.share(), self.trial.x.tensor())?;
+            if self.space.norms(gap.tensor())?.sum == 0.0 {
+                self.progress.phase = Phase::Search;
+                return Ok(());
+            }
+        }
+        (self.progress.phase, self.progress.carried.unchecked) = (Phase::Start, false);
+        self.space.copy(self.trial.x.tensor_mut(), start)?;
+        self.geometry.confine(&mut self.trial.x);
+        Ok(())
+    }
+
+    /// Why the run ended, if it has.
+    pub fn reason(&self) -> Option<Reason> {
+        if let Phase::Done(reason) = self.progress.phase { Some(reason) } else { None }
+    }
+
+    /// The point to evaluate next, or the result once there is a reason.
+    pub fn ask(&self) -> &Buffer {
+        if self.reason().is_some() { self.x() } else { &self.trial.x }
+    }
+
+    /// The point to keep if the run ends now.
+    pub fn x(&self) -> &Buffer {
+        let unevaluated = self.progress.phase == Phase::Start || self.progress.carried.unchecked;
+        if unevaluated { &self.trial.x } else { &self.accepted.x }
+    }
+
+    /// The value at the last accepted point, penalty included, and the caller's gradient there.
+    pub fn evaluation(&self) -> Option<(f64, &Buffer)> {
+        (self.progress.phase != Phase::Start)
+            .then_some((self.progress.value, &self.accepted.gradient))
+    }
+
+    /// The steps and the evaluations since the last start.
+    pub fn counts(&self) -> (u64, u64) {
+        (self.progress.iterations, self.progress.evaluations)
+    }
+
+    /// The pairs.
+    pub fn ring(&self) -> &Ring {
+        &self.ring
+    }
+
+    /// Takes the value and the gradient at the point that was asked for.
+    pub fn tell(&mut self, value: f64, gradient: Tensor<'_>) -> Result<()> {
+        self.space.follow("the gradient", &gradient)?;
+        ensure!(self.reason().is_none(), InvalidInput, "the run has ended, and asks for no more");
+        self.space.copy(self.trial.gradient.tensor_mut(), gradient)?;
+        self.absorb(value)
+    }
+
+    /// As [`tell`](Self::tell), with the gradient already in the trial.
+    pub(super) fn absorb(&mut self, value: f64) -> Result<()> {
+        let value = value + self.geometry.penalty(&self.trial.x);
+        if self.progress.phase == Phase::Start { self.begin(value) } else { self.judge(value) }
+    }
+
+    fn begin(&mut self, value: f64) -> Result<()> {
+        ensure!(value.is_finite(), NonFinite, "the value at the starting point is {value}");
+        let finite = self.space.norms(self.trial.gradient.tensor())?.sum.is_finite();
+        ensure!(finite, NonFinite, "the gradient at the starting point is not finite");
+        self.progress.evaluations += 1;
+        (self.progress.start_value, self.progress.records) = (value, ([f64::MAX; 2], 0));
+        self.move_to_trial(value)?;
+        self.iterate(None)
+    }
+
+    /// Starts the next iteration, unless the run is over. The last step may have `met` a tolerance.
+    fn iterate(&mut self, met: Option<Reason>) -> Result<()> {
+        let Self { options, progress, .. } = self;
+        let spent = progress.evaluations >= options.max_evaluations;
+        // PyTorch does not evaluate the last of its fixed steps, so even one evaluation buys a step.
+        let last = progress.iterations + 1 == options.max_iterations;
+        let unchecked = !options.searches()
+            && if spent { progress.iterations == 0 } else { last && !progress.carried.wary };
+
+        let reason = (progress.stationarity <= options.gradient_tolerance)
+            .then_some(Reason::GradientTolerance)
+            .or(met)
+            .or((progress.iterations >= options.max_iterations).then_some(Reason::IterationLimit))
+            .or((spent && !unchecked).then_some(Reason::EvaluationLimit))
+            .or((options.searches() && progress.records.1 > PATIENCE).then_some(Reason::Stalled));
+        if let Some(reason) = reason {
+            return self.stop(reason);
+        }
+
+        let Some(ray) = self.descent()? else { return self.stop(Reason::Stalled) };
+        if self.options.torch.is_some() && self.options.is_negligible(ray.slope, 0.0) {
+            return self.stop(Reason::ValueTolerance);
+        }
+        let step = self.first_step(ray)?;
+        if step == 0.0 {
+            return self.stop(Reason::StepTolerance);
+        }
+        let progress = &mut self.progress;
+        (progress.phase, progress.search) =
+            (Phase::Search, Search::new(ray.slope, step, ray.max_step));
+        (progress.penalty_slope, progress.lowest) = (ray.penalty_slope, None);
+        if !self.propose()? {
+            return self.stop(Reason::NonFinite);
+        }
+        if unchecked {
+            self.progress.carried.unchecked = true;
+            self.progress.iterations += 1;
+            return self.stop(if last { Reason::IterationLimit } else { Reason::EvaluationLimit });
+        }
+        Ok(())
+    }
+
+    /// A direction that descends, from the pairs or else without them.
+    fn descent(&mut self) -> Result<Option<Ray>> {
+        let Self { geometry, space, ring, accepted, direction, .. } = self;
+        let ray = geometry.direction(space, ring, accepted, direction)?;
+        let ray = ray.filter(|ray| ray.slope < 0.0 && (ray.slope + ray.penalty_slope).is_finite());
+        if ray.is_some() || ring.is_empty() {
+            return Ok(ray);
+        }
+        self.forget();
+        self.descent()
+    }
+
+    fn forget(&mut self) {
+        self.ring.clear();
+        self.progress.carried.under_way = false;
+    }
+
+    fn first_step(&mut self, ray: Ray) -> Result<f64> {
+        let Some(torch) = self.options.torch else { return Ok(ray.first_step) };
+        let carried = &mut self.progress.carried;
+        Ok(match carried.next_step.take() {
+            Some(step) if torch.lr > 0.0 => step,
+            _ if carried.under_way => torch.lr,
+            _ => torch.lr / self.space.norms(self.direction.tensor())?.sum.max(1.0),
+        })
+    }
+
+    /// Writes the search's trial point, backing away from one that overflows. Tells if it could.
+    fn propose(&mut self) -> Result<bool> {
+        loop {
+            self.place_trial(self.progress.search.step)?;
+            if self.space.norms(self.trial.x.tensor())?.sum.is_finite() {
+                return Ok(true);
+            }
+            if self.progress.search.retreat() == Verdict::GiveUp {
+                return Ok(false);
+            }
+        }
+    }
+
+    fn place_trial(&mut self, step: f64) -> Result<()> {
+        let ray = [&self.accepted.x, &self.direction];
+        self.geometry.advance(&mut self.space, ray, step, &mut self.trial.x)
+    }
+
+    /// Accepts the trial, proposes another, or ends the search.
+    fn judge(&mut self, value: f64) -> Result<()> {
+        // Any element of the gradient that is not finite shows in its product with the direction.
+        let slope = self.space.dot(self.trial.gradient.tensor(), self.direction.tensor())?;
+        let (epsilon, progress) = (self.space.extent().dtype.limits().epsilon, &mut self.progress);
+        let (slope, change) = (slope + progress.penalty_slope, value - progress.value);
+        let (search, overdue) = (&mut progress.search, take(&mut progress.carried.unchecked));
+        progress.evaluations += 1;
+        search.trials += 1;
+
+        let step = search.step;
+        let verdict = if !(slope.is_finite() && change.is_finite()) {
+            progress.carried.wary = true;
+            search.retreat()
+        } else if overdue {
+            self.accept(value)?;
+            return self.iterate(None);
+        } else if !self.options.searches() {
+            let whole = !search.met_non_finite();
+            return self.take_step(value, whole);
+        } else {
+            // Where the change drowns in rounding, the slopes at both ends still tell it.
+            let noise = ROUNDING * epsilon * progress.value.abs();
+            let estimate = step * search.slope.midpoint(slope);
+            let drowned = change.abs() <= noise && estimate.abs() <= noise;
+            let verdict = search.advance(if drowned { estimate } else { change }, slope);
+
+            let may_rise = self.options.value_tolerance == 0.0 && value <= progress.start_value;
+            if verdict == Verdict::Wolfe && (change < 0.0 || may_rise) {
+                return self.take_step(value, true);
+            }
+            if verdict == Verdict::Wolfe && self.options.is_negligible(estimate, progress.value) {
+                return self.stop(Reason::ValueTolerance);
+            }
+            if value < progress.lowest.map_or(progress.value, |(_, lowest)| lowest) {
+                progress.lowest = Some((step, value));
+                swap(&mut self.lowest_gradient, &mut self.trial.gradient);
+            }
+            verdict
+        };
+
+        let Self { options, progress, .. } = self;
+        let goes_on = verdict == Verdict::Continue && progress.search.trials < options.max_trials;
+        if goes_on && progress.evaluations >= options.max_evaluations {
+            return self.run_out();
+        }
+        if goes_on && self.propose()? { Ok(()) } else { self.give_up() }
+    }
+
+    /// Ends a search that the budget cut short.
+    fn run_out(&mut self) -> Result<()> {
+        if let Some(value) = self.return_to_lowest()? {
+            return self.take_step(value, false);
+        }
+        self.progress.carried.next_step = Some(self.progress.search.step);
+        self.stop(Reason::EvaluationLimit)
+    }
+
+    /// Ends a search that found no Wolfe step. That it made little progress then proves nothing,
+    /// unless the pairs too promised little.
+    fn give_up(&mut self) -> Result<()> {
+        let Progress { search, value, .. } = &self.progress;
+        let blocked = search.met_non_finite();
+        let modelled = !blocked && !self.ring.is_empty();
+        let little_left = modelled && self.options.is_negligible(search.slope, *value);
+        match self.return_to_lowest()? {
+            Some(value) => self.take_step(value, little_left),
+            None if little_left => self.stop(Reason::ValueTolerance),
+            None if self.ring.is_empty() => {
+                self.stop(if blocked { Reason::NonFinite } else { Reason::Stalled })
+            }
+            None => {
+                self.forget();
+                self.iterate(None)
+            }
+        }
+    }
+
+    /// Makes the search's lowest trial the current one again, and returns its value.
+    fn return_to_lowest(&mut self) -> Result<Option<f64>> {
+        let Some((step, value)) = self.progress.lowest.take() else { return Ok(None) };
+        self.place_trial(step)?;
+        self.progress.search.step = step;
+        swap(&mut self.lowest_gradient, &mut self.trial.gradient);
+        Ok(Some(value))
+    }
+
+    /// Ends an iteration at the trial. Only a `whole` step can show that little is left to gain.
+    fn take_step(&mut self, value: f64, whole: bool) -> Result<()> {
+        let Self { options, progress, .. } = self;
+        let flat = options.is_negligible(value - progress.value, progress.value);
+        let short = options.torch.is_some() && {
+            let longest = self.space.norms(self.direction.tensor())?.max;
+            options.is_negligible(progress.search.step * longest, 0.0)
+        };
+        let met = short.then_some(Reason::StepTolerance).or(flat.then_some(Reason::ValueTolerance));
+        self.accept(value)?;
+        self.progress.iterations += 1;
+        self.iterate(met.filter(|_| whole))
+    }
+
+    /// Moves to the trial, and keeps the pair that leads there.
+    fn accept(&mut self, value: f64) -> Result<()> {
+        self.move_to_trial(value)?;
+        // Should the pair not fit in memory, the run has a consistent end.
+        self.progress.phase = Phase::Done(Reason::Stalled);
+        self.progress.carried.under_way = true;
+
+        let Self { space, accepted, trial: previous, direction: s, lowest_gradient: y, .. } = self;
+        subtract(space, s, accepted.x.tensor(), previous.x.tensor())?;
+        subtract(space, y, accepted.gradient.tensor(), previous.gradient.tensor())?;
+        self.geometry.edit_pair(&accepted.x, s, y);
+        self.ring.trade(space, s, y)
+    }
+
+    fn move_to_trial(&mut self, value: f64) -> Result<()> {
+        let stationarity = self.geometry.stationarity(&self.space, &self.trial)?;
+        swap(&mut self.accepted, &mut self.trial);
+        let progress = &mut self.progress;
+        (progress.value, progress.stationarity) = (value, stationarity);
+
+        let (before, idle) = progress.records;
+        let records = [before[0].min(value), before[1].min(stationarity)];
+        progress.records = (records, if records == before { idle.saturating_add(1) } else { 0 });
+        Ok(())
+    }
+
+    fn stop(&mut self, reason: Reason) -> Result<()> {
+        self.progress.phase = Phase::Done(reason);
+        Ok(())
+    }
+}
+
+fn subtract(
+    space: &mut Space,
+    out: &mut Buffer,
+    left: Tensor<'_>,
+    right: Tensor<'_>,
+) -> Result<()> {
+    space.combine(out.tensor_mut(), [(1.0, left.share()), (-1.0, right.share())])
+}

@@ -1,0 +1,128 @@
+//! What bounds and penalties change about an iteration, and the plain case that has neither.
+//!
+//! Every geometry yields a straight ray on which the objective is smooth, so one line search
+//! serves them all.
+
+use std::fmt::Debug;
+
+use surefoot_kernels::tensor::Buffer;
+use surefoot_kernels::vector::Real;
+use surefoot_kernels::vectors::{self, Space};
+
+use super::bounded::ActiveSet;
+use super::ring::Ring;
+use crate::Result;
+
+/// A point and the gradient there, without that of the penalty.
+#[derive(Debug)]
+pub(super) struct Point {
+    pub x: Buffer,
+    pub gradient: Buffer,
+}
+
+/// What the line search needs to know of a direction.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ray {
+    /// The slope of the objective at the start.
+    pub slope: f64,
+    /// The penalty's part of that slope, which is the same all along.
+    pub penalty_slope: f64,
+    /// The step to try first.
+    pub first_step: f64,
+    /// The step that reaches a bound or a kink.
+    pub max_step: f64,
+}
+
+pub(super) trait Geometry: Debug + Send + Sync {
+    /// The max-norm of the part of the gradient that can be followed.
+    fn stationarity(&self, space: &Space, at: &Point) -> Result<f64>;
+
+    /// Writes a direction. `None` if the pairs are too ill-conditioned to give one.
+    fn direction(
+        &mut self,
+        space: &mut Space,
+        ring: &mut Ring,
+        at: &Point,
+        out: &mut Buffer,
+    ) -> Result<Option<Ray>>;
+
+    /// Writes `x + step * direction`.
+    fn advance(
+        &self,
+        space: &mut Space,
+        ray: [&Buffer; 2],
+        step: f64,
+        out: &mut Buffer,
+    ) -> Result<()>;
+
+    /// Moves a start inside the bounds.
+    fn confine(&self, _x: &mut Buffer) {}
+
+    /// What is added to the caller's value.
+    fn penalty(&self, _x: &Buffer) -> f64 {
+        0.0
+    }
+
+    /// Edits the change of gradient `y` over a step `s` to `x`, before the pair is kept.
+    fn edit_pair(&self, _x: &Buffer, _s: &Buffer, _y: &mut Buffer) {}
+
+    /// What must be saved besides the pairs.
+    fn active_set(&self) -> Option<&ActiveSet> {
+        None
+    }
+
+    fn active_set_mut(&mut self) -> Option<&mut ActiveSet> {
+        None
+    }
+}
+
+/// No bounds and no penalty. Everything stays on the device.
+#[derive(Debug)]
+pub(super) struct Unconstrained;
+
+impl Geometry for Unconstrained {
+    fn stationarity(&self, space: &Space, at: &Point) -> Result<f64> {
+        Ok(space.norms(at.gradient.tensor())?.max)
+    }
+
+    fn direction(
+        &mut self,
+        space: &mut Space,
+        ring: &mut Ring,
+        at: &Point,
+        out: &mut Buffer,
+    ) -> Result<Option<Ray>> {
+        ring.direction(space, at.gradient.tensor(), out.tensor_mut())?;
+        let slope = space.dot(at.gradient.tensor(), out.tensor())?;
+        // With no pairs nothing tells the scale, so the first trial is at distance 1.
+        let first_step = if ring.is_empty() { 1.0 / (-slope).sqrt() } else { 1.0 };
+        Ok(Some(Ray { slope, penalty_slope: 0.0, first_step, max_step: f64::INFINITY }))
+    }
+
+    fn advance(
+        &self,
+        space: &mut Space,
+        [x, direction]: [&Buffer; 2],
+        step: f64,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        space.combine(out.tensor_mut(), [(1.0, x.tensor()), (step, direction.tensor())])
+    }
+}
+
+pub(super) fn elements<T: Real>(buffer: &Buffer) -> &[T] {
+    buffer.as_slice().expect("the place and the dtype were checked at the start")
+}
+
+pub(super) fn elements_mut<T: Real>(buffer: &mut Buffer) -> &mut [T] {
+    vectors::elements_mut(buffer).expect("the place and the dtype were checked at the start")
+}
+
+/// The elements of two buffers side by side, each with its position.
+pub(super) fn zip<'a, T: Real>(
+    left: &'a Buffer,
+    right: &'a Buffer,
+) -> impl Iterator<Item = (usize, f64, f64)> + 'a {
+    let both = elements::<T>(left).iter().zip(elements::<T>(right));
+    both.enumerate().map(|(index, (left, right))| (index, left.to_f64(), right.to_f64()))
+}

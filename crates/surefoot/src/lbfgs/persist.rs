@@ -1,0 +1,129 @@
+//! A run as numbers and named tensors, and back.
+//!
+//! Dot products of pairs are not saved: they come out the same when computed again.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use surefoot_kernels::device::Device;
+use surefoot_kernels::ensure;
+use surefoot_kernels::vectors::Space;
+
+use super::driver::{Driver, Progress};
+use super::geometry::elements;
+use super::history::vector;
+use super::limits::Limits;
+use super::options::Lbfgs;
+use super::triangle::{Triangle, entries_in};
+use crate::{Dtype, Result, Tensor};
+use surefoot_kernels::cpu::cpu;
+use surefoot_kernels::tensor::Buffer;
+
+const LIMITS: [&str; 3] = ["lower", "upper", "l1"];
+const VECTORS: [&str; 6] =
+    ["x", "gradient", "trial_x", "trial_gradient", "direction", "lowest_gradient"];
+
+/// All of a run that is not a tensor.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Snapshot {
+    options: Lbfgs,
+    progress: Progress,
+    variables: usize,
+    pairs: usize,
+    dropped: u64,
+    /// The lengths of the [`LIMITS`].
+    limits: [usize; 3],
+    /// Which pairs the active set's products cover.
+    products: Option<(u64, usize)>,
+}
+
+fn pair_names(index: usize) -> [String; 2] {
+    ["s", "y"].map(|half| format!("{half}{index}"))
+}
+
+impl Driver {
+    /// The whole state.
+    pub fn export(&self) -> Result<(Snapshot, Vec<(String, Tensor<'_>)>)> {
+        let Self { accepted, trial, direction, lowest_gradient, ring, .. } = self;
+        let vectors = [
+            &accepted.x,
+            &accepted.gradient,
+            &trial.x,
+            &trial.gradient,
+            direction,
+            lowest_gradient,
+        ];
+        let mut tensors: Vec<_> =
+            VECTORS.map(String::from).into_iter().zip(vectors.map(Buffer::tensor)).collect();
+        tensors.extend((0..ring.len()).flat_map(pair_names).zip(ring.vectors()));
+
+        let limits = [&self.limits.lower.0, &self.limits.upper.0, &self.limits.l1.0];
+        for (name, numbers) in LIMITS.into_iter().zip(limits) {
+            tensors.push((name.into(), vector(numbers)?));
+        }
+        let set = self.geometry.active_set();
+        if let Some(set) = set {
+            tensors.push(("free".into(), set.free.tensor()));
+            tensors.push(("products".into(), vector(set.products.parts().1.as_flattened())?));
+        }
+        let snapshot = Snapshot {
+            options: self.options.clone(),
+            progress: self.progress.clone(),
+            variables: self.space.extent().len,
+            pairs: ring.len(),
+            dropped: ring.dropped,
+            limits: limits.map(Vec::len),
+            products: set.map(|set| set.products.parts().0),
+        };
+        Ok((snapshot, tensors))
+    }
+
+    /// Takes back what was exported. `read` fills the named tensor, or refuses its dtype or length.
+    pub fn import(
+        snapshot: Snapshot,
+        (device, dtype): (&Arc<dyn Device>, Dtype),
+        read: &dyn Fn(&str, Tensor<'_>) -> Result<()>,
+    ) -> Result<Self> {
+        let Snapshot { options, progress, variables, pairs, dropped, limits, products } = snapshot;
+        let numbers = |name: &str, len: usize| {
+            let mut buffer = Buffer::zeros(cpu(), Dtype::F64, &[len])?;
+            read(name, buffer.tensor_mut()).map(|()| buffer)
+        };
+        let mut driver = Self::empty(options, Space::new(device, dtype, variables)?)?;
+        driver.progress = progress;
+        let [lower, upper, l1] = [0, 1, 2].map(|index| numbers(LIMITS[index], limits[index]));
+        let extent = driver.space.extent();
+        driver.adopt(Limits::new(extent, elements(&lower?), elements(&upper?), elements(&l1?))?)?;
+
+        let Self { space, ring, accepted, trial, direction, lowest_gradient, .. } = &mut driver;
+        for [s, y] in (0..pairs).map(pair_names) {
+            read(&s, direction.tensor_mut())?;
+            read(&y, lowest_gradient.tensor_mut())?;
+            ring.trade(space, direction, lowest_gradient)?;
+        }
+        ensure!(ring.len() == pairs, BadCheckpoint, "the saved L-BFGS pairs are damaged");
+        ring.dropped = dropped;
+        let vectors = [
+            &mut accepted.x,
+            &mut accepted.gradient,
+            &mut trial.x,
+            &mut trial.gradient,
+            direction,
+            lowest_gradient,
+        ];
+        for (name, buffer) in VECTORS.into_iter().zip(vectors) {
+            read(name, buffer.tensor_mut())?;
+        }
+
+        if let Some((set, covered)) = driver.geometry.active_set_mut().zip(products) {
+            let (gone, rows) = (dropped.checked_sub(covered.0), covered.1);
+            let fits = gone.is_some_and(|gone| (rows as u64).saturating_sub(gone) <= pairs as u64)
+                && u32::try_from(rows).is_ok_and(|rows| rows < 1 << 30);
+            ensure!(fits, BadCheckpoint, "the saved L-BFGS products do not match the pairs");
+            read("free", set.free.tensor_mut())?;
+            let entries = numbers("products", 4 * entries_in(rows))?;
+            set.products = Triangle::from_parts(covered, elements(&entries).as_chunks().0.to_vec());
+        }
+        Ok(driver)
+    }
+}

@@ -1,0 +1,124 @@
+//! The last few pairs, on any device.
+
+use std::collections::VecDeque;
+use std::mem::swap;
+
+use surefoot_kernels::tensor::Buffer;
+use surefoot_kernels::vectors::Space;
+
+use super::compact::{Compact, Curvature, Pair};
+use crate::options::AT_LEAST_ONE;
+use crate::{Result, Tensor};
+
+/// A ring of pairs with positive curvature. It grows as they come, and reuses its memory once full.
+#[derive(Debug)]
+pub struct Ring {
+    size: usize,
+    /// How many pairs have left, which tells whoever keeps products of pairs what to forget.
+    pub(super) dropped: u64,
+    pairs: VecDeque<([Buffer; 2], Curvature)>,
+    spare: Vec<[Buffer; 2]>,
+    compact: Compact,
+}
+
+impl Ring {
+    /// Room for `size` pairs.
+    pub fn new(size: usize) -> Result<Self> {
+        AT_LEAST_ONE.check("history_size", &size)?;
+        let (pairs, spare, compact) = Default::default();
+        Ok(Self { size, dropped: 0, pairs, spare, compact })
+    }
+
+    /// The number of pairs.
+    pub fn len(&self) -> usize {
+        self.pairs.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.pairs.is_empty()
+    }
+
+    /// `[s, y]`, counting from the oldest.
+    pub fn pair(&self, index: usize) -> [Tensor<'_>; 2] {
+        self.buffers(index).each_ref().map(Buffer::tensor)
+    }
+
+    pub(super) fn buffers(&self, index: usize) -> &[Buffer; 2] {
+        &self.pairs[index].0
+    }
+
+    pub(super) fn curvature(&self, index: usize) -> Curvature {
+        self.pairs[index].1
+    }
+
+    /// `s` and `y` of the oldest pair, then of the next, and so on.
+    pub(super) fn vectors(&self) -> impl Iterator<Item = Tensor<'_>> {
+        self.pairs.iter().flat_map(|(buffers, _)| buffers).map(Buffer::tensor)
+    }
+
+    /// Forgets every pair.
+    pub fn clear(&mut self) {
+        self.keep_newest(0);
+    }
+
+    pub(super) fn resize(&mut self, size: usize) {
+        self.keep_newest(size);
+        self.spare.truncate(size - self.len());
+        self.size = size;
+    }
+
+    fn keep_newest(&mut self, count: usize) {
+        let gone = self.len().saturating_sub(count);
+        self.spare.extend(self.pairs.drain(..gone).map(|(buffers, _)| buffers));
+        self.dropped += gone as u64;
+    }
+
+    /// Copies a pair in, unless its curvature is not positive. Tells whether it was kept.
+    pub fn push(&mut self, space: &mut Space, pair: [Tensor<'_>; 2]) -> Result<bool> {
+        space.check("s", &pair[0]).and(space.check("y", &pair[1]))?;
+        let Some(slots) = self.admit(space, &pair)? else { return Ok(false) };
+        for (slot, vector) in slots.iter_mut().zip(pair) {
+            space.copy(slot.tensor_mut(), vector)?;
+        }
+        Ok(true)
+    }
+
+    /// As [`push`](Self::push) without the copy: the caller is left with two other buffers.
+    pub(super) fn trade(
+        &mut self,
+        space: &mut Space,
+        s: &mut Buffer,
+        y: &mut Buffer,
+    ) -> Result<()> {
+        if let Some([s_slot, y_slot]) = self.admit(space, &[s.tensor(), y.tensor()])? {
+            swap(s_slot, s);
+            swap(y_slot, y);
+        }
+        Ok(())
+    }
+
+    /// The place for a pair that is worth keeping.
+    fn admit(&mut self, space: &mut Space, pair: &Pair<'_>) -> Result<Option<&mut [Buffer; 2]>> {
+        let Some(curvature) = Curvature::of(space, pair)? else { return Ok(None) };
+        self.keep_newest(self.size - 1);
+        let slots = match self.spare.pop() {
+            Some(slots) => slots,
+            None => [space.zeros()?, space.zeros()?],
+        };
+        self.pairs.push_back((slots, curvature));
+        Ok(self.pairs.back_mut().map(|(slots, _)| slots))
+    }
+
+    /// Writes `−H g`, which is `−g` when there are no pairs.
+    pub fn direction(
+        &mut self,
+        space: &mut Space,
+        gradient: Tensor<'_>,
+        out: Tensor<'_>,
+    ) -> Result<()> {
+        space.check("the gradient", &gradient).and(space.check("the direction", &out))?;
+        let pair = |index: usize| self.pairs[index].0.each_ref().map(Buffer::tensor);
+        self.compact.direction(space, (self.dropped, self.pairs.len()), pair, &gradient, out)
+    }
+}
