@@ -1,3 +1,329 @@
-"""L-BFGS for PyTorch."""
+"""L-BFGS for PyTorch: the parameters as one flat tensor, and the loop that calls the closure."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from math import inf, isfinite
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT, StateDict
+
+from surefoot._minimize import count
+from surefoot._native.lbfgs import Options, Stepper
+
+__all__ = ["LBFGS"]
+
+_Loss = TypeVar("_Loss", bound=Tensor | float)
+_Pair: TypeAlias = Sequence[Tensor | float | None]
+
+_MAX_TRIALS = 25
+# Starts the keys of the solver's own state in a state dict.
+_SAVED = "solver_"
+
+
+@dataclass(frozen=True)
+class LBFGSReport:
+    """What one call of `step` did.
+
+    Attributes:
+        reason: Why it ended: `"gradient_tolerance"`, `"value_tolerance"`, `"step_tolerance"`,
+            `"iteration_limit"`, `"evaluation_limit"`, `"stalled"` or `"non_finite"`. `None` before
+            the first step, and after one that raised.
+        converged: Whether that is one of the tolerances.
+        iterations: How often the weights moved.
+        evaluations: How often the closure ran.
+    """
+
+    reason: str | None = None
+    converged: bool = False
+    iterations: int = 0
+    evaluations: int = 0
+
+
+class LBFGS(torch.optim.Optimizer):
+    """`torch.optim.LBFGS`, which also backs off from losses and gradients that are not finite.
+
+    Args:
+        params: One group of parameters.
+        lr: Multiplies the first step that is tried along each direction.
+        max_iter: The most iterations in one `step`.
+        max_eval: The most calls of the closure in one `step`, never exceeded. By default 1.25 times
+            `max_iter`, and at least 2 with a line search.
+        tolerance_grad: Stops once no element of the gradient is larger.
+        tolerance_change: Stops once the loss, or every weight, changes by no more.
+        history_size: The most pairs kept. Each takes twice the parameters' memory.
+        line_search_fn: `"strong_wolfe"`, or `None` for fixed steps.
+        maximize: Climbs the gradient instead of descending it.
+        bounds: `(lower, upper)` for all parameters, or a list with such a pair or `None` for each.
+            A bound is `None`, a number, or a tensor that broadcasts to the parameter. With bounds
+            the solver works on the CPU, wherever the parameters are.
+
+    Attributes:
+        last_step: The report of the latest step.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1,
+        max_iter: int = 20,
+        max_eval: int | None = None,
+        tolerance_grad: float = 1e-7,
+        tolerance_change: float = 1e-9,
+        history_size: int = 100,
+        line_search_fn: str | None = None,
+        *,
+        maximize: bool = False,
+        bounds: _Pair | Sequence[_Pair | None] | None = None,
+    ) -> None:
+        if max_eval is None:
+            max_eval = max(count("max_iter", max_iter, 0) * 5 // 4, 2 if line_search_fn else 1)
+        defaults = {
+            "lr": lr,
+            "max_iter": max_iter,
+            "max_eval": max_eval,
+            "tolerance_grad": tolerance_grad,
+            "tolerance_change": tolerance_change,
+            "history_size": history_size,
+            "line_search_fn": line_search_fn,
+            "maximize": maximize,
+            "bounds": bounds,
+        }
+        self._start()
+        super().__init__(params, defaults)
+        _options(self.param_groups[0])
+        _flat_bounds(self.param_groups[0])
+
+    def _start(self) -> None:
+        self._lock = threading.RLock()
+        self._run: _Run | None = None
+        self.last_step = LBFGSReport()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Refuses a second group."""
+        if self.param_groups:
+            raise ValueError("LBFGS takes one parameter group, since it treats them as one vector")
+        super().add_param_group(param_group)
+
+    def reset(self) -> None:
+        """Forgets the curvature that has been learnt. Call this when the loss changes its form."""
+        with self._lock:
+            self._run = None
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def step(self, closure: Callable[[], _Loss]) -> _Loss:  # type: ignore[override, unused-ignore]
+        """Runs up to `max_iter` iterations, and returns the first finite loss.
+
+        If the closure raises, the weights are the last that were accepted. A loss or gradient that
+        is not finite at the weights that you supplied raises `FloatingPointError`.
+
+        Args:
+            closure: Clears the gradients, computes them anew, and returns the loss.
+        """
+        closure = torch.enable_grad()(closure)
+        with self._lock:
+            group = self.param_groups[0]
+            if not group["params"]:
+                return closure()
+            self.last_step = LBFGSReport()
+            run = self._begin(group)
+            try:
+                loss, (reason, _, converged) = run.finish(closure, group)
+            except BaseException:
+                run.solver.accepted(run.flat)
+                run.scatter(group["params"])
+                raise
+            iterations, evaluations = run.solver.counts()
+            self.last_step = LBFGSReport(reason, converged, iterations, evaluations)
+            state = self.state[group["params"][0]]
+            state["n_iter"] = state.get("n_iter", 0) + iterations
+            state["func_evals"] = state.get("func_evals", 0) + evaluations
+            return loss
+
+    def _begin(self, group: dict[str, Any]) -> _Run:
+        options, run = _options(group), self._run
+        if run is None or run.bounds is not group["bounds"]:
+            run = _Run(group)
+        elif run.form != _form(group):
+            raise ValueError(
+                "the parameters have changed their shapes or dtypes: call reset() to start afresh"
+            )
+        elif run.flat.device != _device(group):
+            run = _Run(group, run.save())
+        run.gather(group["params"])
+        run.solver.restart(options, run.flat)
+        self._run = run
+        return run
+
+    def state_dict(self) -> StateDict:
+        """The options, the counters, and a copy on the CPU of all that the solver has learnt."""
+
+        def add(_: torch.optim.Optimizer, saved: StateDict) -> None:
+            if self._run is not None and self._run.bounds is self.param_groups[0]["bounds"]:
+                saved["state"][0] = saved["state"].get(0, {}) | self._run.save()
+
+        with self._lock, self.register_state_dict_post_hook(add, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Takes over a copy of saved state. From `torch.optim.LBFGS` it takes no history."""
+        runs: list[_Run | None] = []
+
+        # The base class would cast the solver's tensors to the first parameter's dtype.
+        def withhold(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
+            if len(saved["param_groups"]) != 1:
+                raise ValueError("LBFGS takes one parameter group, but several were saved")
+            own, entry = self.param_groups[0], dict(next(iter(saved["state"].values()), {}))
+            group = own | saved["param_groups"][0]
+            _options(group)
+            runs.append(_Run.revive(group | {"params": own["params"]}, entry))
+            counters = {key: entry[key] for key in ("n_iter", "func_evals") if key in entry}
+            state = {group["params"][0]: counters} if counters else {}
+            return {"param_groups": [group], "state": state}
+
+        def install(_: torch.optim.Optimizer) -> None:
+            (self._run,) = runs
+            if self._run is not None:
+                self._run.bounds = self.param_groups[0]["bounds"]
+
+        with (
+            self._lock,
+            self.register_load_state_dict_pre_hook(withhold),
+            self.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"saved": self.state_dict()["state"].get(0, {})}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Loading a state dict comes through here too, without this key.
+        if (saved := vars(self).pop("saved", None)) is not None:
+            self._start()
+            self._run = _Run.revive(self.param_groups[0], saved)
+
+
+class _Run:
+    """The solver, and the flat tensor through which points and gradients pass to and from it."""
+
+    def __init__(self, group: dict[str, Any], saved: dict[str, Tensor] | None = None) -> None:
+        self.bounds, self.form = group["bounds"], _form(group)
+        params = [_real(param) for param in group["params"]]
+        dtype = reduce(torch.promote_types, (param.dtype for param in params), torch.float32)
+        sizes = [param.numel() for param in params]
+        self.flat = torch.zeros(sum(sizes), dtype=dtype, device=_device(group))
+        parts = zip(self.flat.split_with_sizes(sizes), params, strict=True)
+        self._parts = [part.view(param.shape) for part, param in parts]
+        if saved is None:
+            self.solver = Stepper(_options(group), self.flat, _flat_bounds(group))
+        else:
+            arrays = {
+                key.removeprefix(_SAVED): tensor.cpu().contiguous().numpy().view("uint8")
+                for key, tensor in saved.items()
+            }
+            self.solver = Stepper.load(arrays.pop("json").tobytes().decode(), arrays, self.flat)
+
+    @classmethod
+    def revive(cls, group: dict[str, Any], entry: dict[str, Any]) -> _Run | None:
+        saved = {key: value for key, value in entry.items() if key.startswith(_SAVED)}
+        return cls(group, saved) if f"{_SAVED}json" in saved else None
+
+    def save(self) -> dict[str, Tensor]:
+        json, arrays = self.solver.save()
+        tensors = {name: torch.from_numpy(array) for name, array in sorted(arrays.items())}
+        tensors["json"] = torch.frombuffer(bytearray(json, "utf-8"), dtype=torch.uint8)
+        return {_SAVED + name: tensor for name, tensor in tensors.items()}
+
+    def gather(self, tensors: Sequence[Tensor]) -> None:
+        torch._foreach_copy_(self._parts, [_real(tensor) for tensor in tensors])
+
+    def scatter(self, params: Sequence[Tensor]) -> None:
+        torch._foreach_copy_([_real(param) for param in params], self._parts)
+
+    def finish(
+        self, closure: Callable[[], _Loss], group: dict[str, Any]
+    ) -> tuple[_Loss, tuple[str, str, bool]]:
+        """Evaluates what the solver asks for until it ends."""
+        params, first = group["params"], None
+        if self.bounds is not None:
+            self.scatter(params)
+        while True:
+            loss = closure()
+            value = float(loss)
+            if first is None and isfinite(value):
+                first = loss
+            self.gather([_gradient(param) for param in params])
+            if group["maximize"]:
+                value = -value
+                self.flat.neg_()
+            ending = self.solver.tell(value, self.flat)
+            self.scatter(params)
+            if ending is not None:
+                return loss if first is None else first, ending
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _gradient(param: Tensor) -> Tensor:
+    return torch.zeros_like(param) if param.grad is None else param.grad.to_dense().resolve_conj()
+
+
+def _form(group: dict[str, Any]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(param.shape, param.dtype) for param in group["params"]]
+
+
+def _device(group: dict[str, Any]) -> torch.device:
+    device: torch.device = group["params"][0].device
+    return device if group["bounds"] is None else torch.device("cpu")
+
+
+def _options(group: dict[str, Any]) -> Options:
+    search = group["line_search_fn"]
+    if search not in (None, "strong_wolfe"):
+        raise ValueError(f"line_search_fn must be None or 'strong_wolfe', got {search!r}")
+    if isinstance(group["lr"], Tensor) and group["lr"].numel() != 1:
+        raise ValueError("a tensor as lr must have one element")
+    return Options(
+        history_size=count("history_size", group["history_size"], 1),
+        # People switch these tests off with negative numbers.
+        gradient_tolerance=max(group["tolerance_grad"], 0.0),
+        value_tolerance=max(group["tolerance_change"], 0.0),
+        max_iterations=count("max_iter", group["max_iter"], 0),
+        max_evaluations=count("max_eval", group["max_eval"], 1),
+        max_trials=_MAX_TRIALS,
+        torch=(float(group["lr"]), search is not None),
+    )
+
+
+def _flat_bounds(group: dict[str, Any]) -> list[Any] | None:
+    """The lower and the upper bound of every variable, as each parameter's dtype has them."""
+    bounds, params = group["bounds"], group["params"]
+    if bounds is None or not params:
+        return None
+    if len(bounds) == 2 and not any(isinstance(entry, Sequence) for entry in bounds):
+        bounds = [bounds] * len(params)
+    if len(bounds) != len(params) or any(pair is not None and len(pair) != 2 for pair in bounds):
+        raise ValueError(
+            f"bounds must be (lower, upper), or a list of {len(params)}: such a pair or None for "
+            "each parameter"
+        )
+    sides: tuple[list[Tensor], list[Tensor]] = ([], [])
+    for index, (param, pair) in enumerate(zip(map(_real, params), bounds, strict=True)):
+        for side, bound, missing in zip(sides, pair or (None, None), (-inf, inf), strict=True):
+            bound = torch.as_tensor(missing if bound is None else bound, dtype=param.dtype)
+            try:
+                side.append(bound.detach().cpu().expand(param.shape).double().reshape(-1))
+            except RuntimeError as error:
+                raise ValueError(f"a bound does not fit parameter {index}: {error}") from None
+        if not (sides[0][-1] <= sides[1][-1]).all():
+            raise ValueError(f"the bounds of parameter {index} are crossed or NaN")
+    return [torch.cat(side).numpy() for side in sides]

@@ -1,0 +1,167 @@
+//! L-BFGS on flat PyTorch tensors, on their own device.
+
+use std::collections::HashMap;
+
+use numpy::{Element, PyArray1, PyArrayMethods, PyReadonlyArray1};
+use pyo3::prelude::*;
+use surefoot::lbfgs::raw::{Driver, Ring};
+use surefoot::{Result, Tensor};
+use surefoot_kernels::vectors::Space;
+use surefoot_kernels::{ensure, error};
+
+use super::{Ending, Options, ending};
+use crate::error::raise;
+use crate::torch::tensor::Reader;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// Runs `work` without the GIL, on tensors of which the first is writable if `writes`.
+fn on_tensors<const N: usize, R: Send>(
+    objects: [Object<'_>; N],
+    writes: bool,
+    work: impl FnOnce([Tensor<'_>; N]) -> Result<R> + Send,
+) -> PyResult<R> {
+    let py = objects[0].py();
+    let mut reader = Reader::new(py)?;
+    let writable = |index: usize| writes && index == 0;
+    let held = objects.into_iter().enumerate().map(|(index, object)| match writable(index) {
+        true => reader.output("L-BFGS", "output", object),
+        false => reader.input("L-BFGS", "input", object),
+    });
+    let held = held.collect::<PyResult<Vec<_>>>()?;
+    // SAFETY: `Space` refuses an output that overlaps an input. As with any operation of PyTorch's,
+    // a program must not use the tensors from another thread meanwhile.
+    let lent = held.iter().enumerate().map(|(index, held)| unsafe { held.lend(writable(index)) });
+    let tensors = lent.collect::<Result<Vec<_>>>().map_err(raise)?;
+    let tensors = tensors.try_into().expect("one tensor for each object");
+    let result = py.detach(|| work(tensors)).map_err(raise)?;
+    reader.mark_written(held.iter().take(writes.into()))?;
+    Ok(result)
+}
+
+/// The solver behind `surefoot.torch.LBFGS`. Points and gradients pass through one flat tensor.
+#[pyclass(module = "surefoot._native.lbfgs")]
+pub struct Stepper(Driver);
+
+#[pymethods]
+impl Stepper {
+    #[new]
+    fn new(
+        options: &Options,
+        flat: Object<'_>,
+        bounds: Option<[PyReadonlyArray1<'_, f64>; 2]>,
+    ) -> PyResult<Self> {
+        let mut driver = on_tensors([flat], false, |[x]| Driver::new(options.0.clone(), x))?;
+        if let Some([lower, upper]) = bounds {
+            driver.set_limits(lower.as_slice()?, upper.as_slice()?, &[0.0]).map_err(raise)?;
+        }
+        Ok(Self(driver))
+    }
+
+    /// Begins a step from the point in `flat`, and leaves there the point to evaluate.
+    fn restart(&mut self, options: &Options, flat: Object<'_>) -> PyResult<()> {
+        on_tensors([flat], true, |[flat]| {
+            self.0.restart(options.0.clone(), flat.share())?;
+            copy(flat, self.0.ask().tensor())
+        })
+    }
+
+    /// Takes the gradient from `flat`, and leaves there the next point or the result.
+    fn tell(&mut self, loss: f64, flat: Object<'_>) -> PyResult<Option<Ending>> {
+        on_tensors([flat], true, |[flat]| {
+            self.0.tell(loss, flat.share())?;
+            copy(flat, self.0.ask().tensor()).map(|()| self.0.reason().map(ending))
+        })
+    }
+
+    /// Writes the last accepted point.
+    fn accepted(&self, flat: Object<'_>) -> PyResult<()> {
+        on_tensors([flat], true, |[flat]| copy(flat, self.0.x().tensor()))
+    }
+
+    /// The iterations and evaluations of this step.
+    fn counts(&self) -> (u64, u64) {
+        self.0.counts()
+    }
+
+    /// The whole state: JSON, and arrays by name.
+    fn save<'py>(&self, py: Python<'py>) -> PyResult<(String, HashMap<String, Object<'py>>)> {
+        let (snapshot, tensors) = self.0.export().map_err(raise)?;
+        let arrays = tensors.into_iter().map(|(name, tensor)| {
+            let narrow = tensor.dtype() == surefoot::Dtype::F32;
+            Ok((name, if narrow { download::<f32> } else { download::<f64> }(py, &tensor)?))
+        });
+        Ok((serde_json::json!(snapshot).to_string(), arrays.collect::<PyResult<_>>()?))
+    }
+
+    /// Takes back what `save` gave, each array as its bytes, onto the device of `flat`.
+    #[staticmethod]
+    fn load(
+        json: &str,
+        arrays: HashMap<String, PyReadonlyArray1<'_, u8>>,
+        flat: Object<'_>,
+    ) -> PyResult<Self> {
+        let bytes = arrays.iter().map(|(name, array)| Ok((name.as_str(), array.as_slice()?)));
+        let bytes = bytes.collect::<PyResult<HashMap<_, _>>>()?;
+        let read = |name: &str, mut target: Tensor<'_>| {
+            let source =
+                bytes.get(name).filter(|saved| saved.len() == target.region().bytes().len());
+            let misfit = || error!(Mismatch, "the saved {name:?} does not fit the parameters");
+            target.upload(0, source.ok_or_else(misfit)?)
+        };
+        on_tensors([flat], false, |[flat]| {
+            let snapshot = serde_json::from_str(json).map_err(|cause| {
+                error!(BadCheckpoint, "the saved L-BFGS state is damaged: {cause}")
+            })?;
+            let driver = Driver::import(snapshot, (flat.device(), flat.dtype()), &read)?;
+            let (saved, here) = (driver.x().tensor().shape()[0], flat.region().layout.len());
+            ensure!(saved == here, Mismatch, "the saved state has {saved} variables, not {here}");
+            Ok(Self(driver))
+        })
+    }
+}
+
+fn copy(target: Tensor<'_>, source: Tensor<'_>) -> Result<()> {
+    Space::of(&target)?.copy(target, source)
+}
+
+fn download<'py, T: Element>(py: Python<'py>, tensor: &Tensor<'_>) -> PyResult<Object<'py>> {
+    // Through Python, where running out of memory is an exception.
+    let empty = py.import("numpy")?.getattr("empty")?;
+    let array = empty.call1((tensor.region().layout.len(), T::get_dtype(py)))?;
+    let bytes = array.call_method1("view", ("uint8",))?.cast_into::<PyArray1<u8>>()?;
+    tensor.download(0, bytes.try_readwrite()?.as_slice_mut()?).map_err(raise)?;
+    Ok(array)
+}
+
+/// A ring of pairs and its direction, for benchmarks and checks of a device.
+#[pyclass(module = "surefoot._native.lbfgs")]
+pub struct History {
+    space: Space,
+    ring: Ring,
+}
+
+#[pymethods]
+impl History {
+    /// Keeps up to `size` pairs of vectors like this one.
+    #[new]
+    fn new(like: Object<'_>, size: usize) -> PyResult<Self> {
+        on_tensors([like], false, |[like]| {
+            Ok(Self { space: Space::of(&like)?, ring: Ring::new(size)? })
+        })
+    }
+
+    fn push(&mut self, s: Object<'_>, y: Object<'_>) -> PyResult<bool> {
+        on_tensors([s, y], false, |pair| {
+            self.space.follow("s", &pair[0])?;
+            self.ring.push(&mut self.space, pair)
+        })
+    }
+
+    fn direction(&mut self, gradient: Object<'_>, out: Object<'_>) -> PyResult<()> {
+        on_tensors([out, gradient], true, |[out, gradient]| {
+            self.space.follow("the gradient", &gradient)?;
+            self.ring.direction(&mut self.space, gradient, out)
+        })
+    }
+}

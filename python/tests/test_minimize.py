@@ -1,0 +1,236 @@
+"""`surefoot.minimize`, `surefoot.lbfgsb` and `surefoot.linalg.lbfgs_direction`."""
+
+import pickle
+import signal
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize, special
+from scipy.optimize import rosen, rosen_der
+from scipy.sparse.linalg import aslinearoperator
+from sklearn.linear_model import Lasso, LogisticRegression
+
+import surefoot
+from surefoot.linalg import lbfgs_direction
+
+START = [-1.2, 1]
+
+
+def through_scipy(fun, x0, **keywords):
+    return optimize.minimize(fun, x0, method=surefoot.lbfgsb, **keywords)
+
+
+both_fronts = pytest.mark.parametrize("minimize", [surefoot.minimize, through_scipy])
+
+
+def recorded(fun):
+    def wrapper(x):
+        wrapper.points.append(x.real.copy())
+        return fun(x)
+
+    wrapper.points = []
+    return wrapper
+
+
+@both_fronts
+def test_result_has_scipys_fields(minimize):
+    theirs = optimize.minimize(rosen, START, jac=rosen_der, method="L-BFGS-B")
+    ours = minimize(rosen, START, jac=rosen_der)
+    assert set(theirs) <= set(ours)
+    assert (ours.success, ours.status, ours["fun"]) == (True, 0, rosen(ours.x))
+    assert_array_equal(ours.jac, rosen_der(ours.x))
+    assert_allclose(ours.x, 1, atol=1e-5)
+
+
+def test_hess_inv_is_an_operator_that_meets_the_secant_equation():
+    result = surefoot.minimize(rosen, START, jac=rosen_der)
+    for operator in (pickle.loads(pickle.dumps(result)).hess_inv, result.hess_inv):
+        dense, y = operator.todense(), operator.yk[-1]
+        assert_allclose(dense, np.linalg.inv(optimize.rosen_hess([1, 1])), rtol=0.1)
+        for product in (operator @ y, y @ operator, dense @ y, aslinearoperator(operator) @ y):
+            assert_allclose(product, operator.sk[-1], rtol=1e-6)
+
+
+@both_fronts
+@pytest.mark.parametrize("bounds", [None, [(0, 10)], [(0, None)], optimize.Bounds(0, 10)])
+@pytest.mark.parametrize("jac", [None, lambda x: 1 - 1 / x])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_backs_off_from_non_finite_values(minimize, bounds, jac):
+    result = minimize(lambda x: x - np.log(x), [5], jac=jac, bounds=bounds)
+    assert result.success
+    assert_allclose(result.x, 1, atol=1e-4)
+
+
+@pytest.mark.parametrize("jac", [None, "2-point", "3-point", "cs"])
+def test_finite_differences_stay_inside_the_bounds(jac):
+    lower, upper = np.array([0.1, 2, 0, -5]), np.array([0.3, 2, 1e-9, 5])
+    fun = recorded(lambda x: -x[0] + x[1] ** 2 + 1e5 * x[2] + (x[3] - 1) ** 2)
+    result = surefoot.minimize(fun, [0.2, 0, 1, 9], jac=jac, bounds=np.c_[lower, upper], tol=1e-12)
+    assert ((lower <= fun.points) & (fun.points <= upper)).all()
+    assert (result.success, result.nfev) == (True, len(fun.points))
+    assert_array_equal(result.x[:3], [0.3, 2, 0])
+    assert_allclose(result.jac, [-1, 0, 1e5, 0], rtol=1e-5, atol=1e-5)
+
+
+def test_three_points_are_exact_on_a_parabola_even_at_a_bound():
+    options = {"maxiter": 0, "finite_diff_rel_step": 0.1}
+    bounds = [(1, 9), (0, 2), (0, 9)]
+    result = surefoot.minimize(
+        lambda x: x @ x, [1, 2, 3], jac="3-point", bounds=bounds, options=options
+    )
+    assert_allclose(result.jac, [2, 4, 6], rtol=1e-12)
+
+
+def test_workers_evaluate_the_differences():
+    batches = []
+    options = {"workers": lambda fun, points: batches.append(1) or map(fun, points)}
+    result = surefoot.minimize(rosen, START, options=options)
+    assert len(batches) == result.njev
+    assert_array_equal(result.x, surefoot.minimize(rosen, START).x)
+
+
+@pytest.mark.parametrize("jac", [rosen_der, None])
+def test_the_budget_holds(jac):
+    for budget in range(1, 31):
+        fun = recorded(rosen)
+        result = surefoot.minimize(fun, START, jac=jac, options={"maxfun": budget})
+        assert result.nfev == len(fun.points) <= budget
+        assert (result.success, result.status) == (False, 1)
+        assert result.fun == rosen(result.x) <= rosen(START)
+
+
+@both_fronts
+def test_both_forms_of_callback(minimize):
+    points, values = [], []
+    result = minimize(rosen, START, jac=rosen_der, callback=points.append)
+    assert len(points) == result.nit
+
+    def stop_at_third(intermediate_result):
+        values.append(intermediate_result.fun)
+        if len(values) == 3:
+            raise StopIteration
+
+    result = minimize(rosen, START, jac=rosen_der, callback=stop_at_third)
+    assert (result.success, result.status, result.nit) == (False, 2, 3)
+    assert values == [rosen(x) for x in points[:3]]
+    assert_array_equal(result.x, points[2])
+
+
+@both_fronts
+@pytest.mark.parametrize("x0", [[0, 0], np.zeros(2, int), np.zeros(4, np.float32)[::2]])
+def test_arguments_and_starts(minimize, x0):
+    def fun(x, centre):
+        x -= centre
+        return np.array([x @ x]), list(2 * x)
+
+    assert_allclose(minimize(fun, x0, args=np.array([1.5, 2]), jac=True).x, [1.5, 2])
+    assert not np.any(x0)
+
+
+@pytest.mark.parametrize("error", [KeyError, FloatingPointError, StopIteration, KeyboardInterrupt])
+def test_exceptions_come_through(error):
+    def fun(x):
+        if x[0] == START[0]:
+            return rosen(x)
+        if error is KeyboardInterrupt:
+            signal.raise_signal(signal.SIGINT)
+        raise error
+
+    for jac in (rosen_der, None):
+        with pytest.raises(error):
+            surefoot.minimize(fun, START, jac=jac)
+
+
+@pytest.mark.parametrize(
+    ("fun", "x0"),
+    [
+        (lambda x: (np.inf, x), [1]),
+        (lambda x: (1.0, x * np.nan), [1]),
+        (lambda x: (1.0, x), [np.nan]),
+        (lambda x: (x @ x, -x), [1, 2]),
+        (lambda x: (x[0] if x[0] >= 1 else np.nan, [1]), [3]),
+    ],
+    ids=["value", "gradient", "start", "wrong gradient", "cliff"],
+)
+def test_a_failure_is_a_result(fun, x0):
+    result = surefoot.minimize(fun, x0, jac=True)
+    assert (result.success, result.status) == (False, 2)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"bounds": [(1, 0), (0, 1)]}, "bounds .* of variable 0"),
+        ({"bounds": [(0, 1), (np.nan, 1)]}, "variable 1"),
+        ({"bounds": [(0, 1)] * 3}, "3 entries"),
+        ({"bounds": (0, 1)}, "for each variable"),
+        ({"jac": lambda x: [1, 2, 3]}, "gradient has 3 elements"),
+        ({"jac": "4-point"}, "jac must be"),
+        ({"options": {"maxcor": 0}}, "maxcor"),
+        ({"l1": -1}, "L1 weight"),
+    ],
+)
+def test_bad_input_is_named(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        surefoot.minimize(rosen, START, **keywords)
+
+
+def test_scipys_other_arguments():
+    with pytest.raises(ValueError, match="constraints"):
+        through_scipy(rosen, START, constraints={"type": "eq", "fun": sum})
+    with pytest.warns(UserWarning, match="maxitr"):
+        through_scipy(rosen, START, options={"maxitr": 1, "disp": True})
+    result = through_scipy(rosen, START, jac=rosen_der, tol=0.5, options={"maxiter": 1e6})
+    assert isinstance(result, optimize.OptimizeResult)
+    assert result.nit < 5
+
+
+def test_matches_logistic_regression():
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(400, 12))
+    labels = rng.random(400) < special.expit(features @ rng.normal(size=12) + 0.5)
+
+    def loss(w):
+        z = features @ w[1:] + w[0]
+        errors = special.expit(z) - labels
+        value = np.sum(np.logaddexp(0, z) - labels * z) + w[1:] @ w[1:] / 2
+        return value, np.r_[errors.sum(), errors @ features + w[1:]]
+
+    result = surefoot.minimize(loss, np.zeros(13), jac=True, options={"ftol": 0, "gtol": 1e-10})
+    theirs = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(features, labels)
+    assert result.reason == "gradient_tolerance"
+    assert_allclose(result.x, np.r_[theirs.intercept_, theirs.coef_[0]], atol=1e-9)
+
+
+@pytest.mark.parametrize("positive", [False, True])
+@pytest.mark.parametrize("alpha", [0.01, 0.3])
+@pytest.mark.parametrize(("rows", "shared"), [(200, 0), (200, 2), (40, 0.5)])
+def test_matches_lasso_with_the_same_zeros(rows, shared, alpha, positive):
+    rng = np.random.default_rng(1)
+    a = rng.normal(size=(rows, 80)) + shared * rng.normal(size=(rows, 1))
+    b = a[:, :10] @ rng.normal(size=10) + 0.3 * rng.normal(size=rows)
+    theirs = Lasso(alpha, fit_intercept=False, positive=positive, tol=1e-13, max_iter=10**6)
+    theirs = theirs.fit(a, b).coef_
+
+    def loss(w):
+        return np.mean((a @ w - b) ** 2) / 2, (a @ w - b) @ a / rows
+
+    problem = {"jac": True, "l1": alpha, "bounds": [(0, None)] if positive else None}
+    for options, error in (({}, 1e-2), ({"ftol": 0, "gtol": 1e-10}, 1e-7)):
+        result = surefoot.minimize(loss, np.zeros(80), **problem, options=options)
+        print(result.nfev, abs(result.x - theirs).max(), np.sum((result.x == 0) != (theirs == 0)))
+        assert result.success
+        assert_allclose(result.x, theirs, atol=error)
+    assert_array_equal(result.x == 0, theirs == 0)
+    assert_allclose(result.fun, loss(theirs)[0] + alpha * abs(theirs).sum())
+
+
+def test_direction():
+    assert_array_equal(lbfgs_direction([1, 0, 0], [[1, 0, 0]], [[2, 0, 0]]), [-0.5, 0, 0])
+    assert_array_equal(lbfgs_direction([1, 2], [], []), [-1, -2])
+    assert_array_equal(lbfgs_direction([1, 2], [[1, 0]], [[-1, 0]]), [-1, -2])
+    g, s = np.ones(4, np.float32), np.eye(4, dtype=np.float32).T[:2]
+    assert lbfgs_direction(g, s, 4 * s).dtype == np.float32
+    with pytest.raises(ValueError, match="shape"):
+        lbfgs_direction(g, s, s[:1])
