@@ -195,7 +195,8 @@ template <Reducer REDUCER> struct Reduction : Absent {
     OPERANDS(STORE) \
 }
 
-KERNEL sweep(u64 table) {
+// With the 1, the assembler never spills a register to fit one more block on a multiprocessor.
+extern "C" __global__ void __launch_bounds__(THREADS, 1) sweep(u64 table) {
     Job job(table);
     const u64 start = job.block * CHUNK;
     const unsigned len = (unsigned)least<u64>(job.word() - start, CHUNK);

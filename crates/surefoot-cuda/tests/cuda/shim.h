@@ -9,7 +9,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 #define sqrt __builtin_sqrt
 #define sqrtf __builtin_sqrtf
