@@ -1,7 +1,7 @@
 //! Prints recorded maths as CUDA C, so that no formula, rounding or hash is written twice.
 
 use surefoot_kernels::dtype::Dtype;
-use surefoot_kernels::noise::{draw, signed_uniform};
+use surefoot_kernels::noise::{column_factor, draw, row_factor, scramble, signed_uniform};
 use surefoot_kernels::round::Half;
 use surefoot_kernels::trace::{Kind, Node, Symbol, Tape, Trace};
 
@@ -107,8 +107,14 @@ pub(crate) fn halves() -> String {
     [(Dtype::Bf16, Half::Bf16), (Dtype::F16, Half::F16)].map(declare).concat()
 }
 
-/// `draw(index, shift, scramble)` and `signed_uniform(draw)`.
+/// The functions of `noise`, under their own names.
 pub(crate) fn noise() -> String {
-    function("draw", |tape| tape.returning(draw(word(tape, 0), [word(tape, 1), word(tape, 2)])))
-        + &function("signed_uniform", |tape| tape.returning::<f32>(signed_uniform(word(tape, 0))))
+    [
+        function("column_factor", |tape| tape.returning(column_factor(word(tape, 0)))),
+        function("row_factor", |tape| tape.returning(row_factor(word(tape, 0)))),
+        function("scramble", |tape| tape.returning(scramble(word(tape, 0)))),
+        function("draw", |tape| tape.returning(draw(word(tape, 0), word(tape, 1)))),
+        function("signed_uniform", |tape| tape.returning::<f32>(signed_uniform(word(tape, 0)))),
+    ]
+    .concat()
 }

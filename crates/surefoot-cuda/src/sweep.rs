@@ -95,12 +95,12 @@ fn write_record(grid: &mut Grid, kernel: Kernel, job: &SweepJob, width: usize, n
         match binding {
             _ if role.reduces() => drop(grid.words(partials.next())),
             Binding::Absent => {}
-            Binding::Noise(key) => drop(grid.bits(key.0)),
+            Binding::Noise(key) => drop(grid.bits(key.multiplier().into())),
             Binding::Memory(region, narrowing) => {
                 write_array(grid, region);
                 match narrowing {
                     Narrowing::Nearest => {}
-                    Narrowing::Stochastic(key) => drop(grid.bits(key.0)),
+                    Narrowing::Stochastic(key) => drop(grid.bits(key.multiplier().into())),
                     Narrowing::Master(master) => write_array(grid, master),
                 }
             }

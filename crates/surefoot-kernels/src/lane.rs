@@ -58,6 +58,12 @@ pub trait Lane:
         other.lt(self)
     }
 
+    /// `self` where the mask is set, else +0.
+    #[inline(always)]
+    fn zero_unless(self, mask: Self::Mask) -> Self {
+        Self::select(mask, self, self.lit(0.0))
+    }
+
     /// Whether a coefficient that stands for a flag is on.
     #[inline(always)]
     fn is_set(self) -> Self::Mask {
@@ -92,7 +98,7 @@ pub trait Lane:
     /// Zero in place of a subnormal, on which many CPUs compute a hundred times slower.
     #[inline(always)]
     fn flush_subnormal(self) -> Self {
-        Self::select(self.abs().lt(self.lit(Self::LIMITS.min_normal)), self.lit(0.0), self)
+        self.zero_unless(!self.abs().lt(self.lit(Self::LIMITS.min_normal)))
     }
 }
 

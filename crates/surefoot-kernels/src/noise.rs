@@ -19,21 +19,51 @@ impl Key {
         Self(mix(mix(self.0) ^ part))
     }
 
-    /// The two words that [`draw`] takes.
-    pub fn words(self) -> [u32; 2] {
-        [self.0 as u32, (self.0 >> 32) as u32]
+    /// What [`draw`] takes of the key.
+    pub fn multiplier(self) -> u32 {
+        self.0 as u32 | 1
     }
 }
 
-/// A random word, whose high bits are the good ones. Indices count modulo 2^32.
+/// Indices are scrambled as rows of this many, which is the stride of a GPU thread.
+pub const ROW: usize = crate::order::LANES;
+
+/// The part of an element's draws that all keys share: an odd hash of its index modulo 2^32.
 ///
-/// The shifts and multipliers are those of Chris Wellons's `lowbias32`, less its last shift, which
-/// only improves the low bits. The second word keeps two keys from giving shifted copies.
+/// It is a product so that dense sweeps need no hash per element: they keep the columns' factors,
+/// and fold the row's into the key.
 #[inline(always)]
-pub fn draw<W: Word>(index: W, [shift, scramble]: [W; 2]) -> W {
-    let x = index + shift;
+pub fn scramble<W: Word>(index: W) -> W {
+    column_factor(index) * row_factor(index)
+}
+
+/// The factor of [`scramble`] that depends on `index % ROW` alone.
+#[inline(always)]
+pub fn column_factor<W: Word>(index: W) -> W {
+    odd_hash(index | index.lit(!(ROW as u32 - 1)))
+}
+
+/// The factor of [`scramble`] that depends on `index / ROW` alone.
+#[inline(always)]
+pub fn row_factor<W: Word>(index: W) -> W {
+    odd_hash(index >> ROW.ilog2())
+}
+
+/// The shifts and multipliers are those of Chris Wellons's `lowbias32`.
+#[inline(always)]
+fn odd_hash<W: Word>(x: W) -> W {
     let x = (x ^ (x >> 16)) * x.lit(0x7feb_352d);
-    (x ^ (x >> 15) ^ scramble) * x.lit(0x846c_a68b)
+    let x = (x ^ (x >> 15)) * x.lit(0x846c_a68b);
+    (x ^ (x >> 16)) | x.lit(1)
+}
+
+/// A random word, whose high bits are the good ones.
+///
+/// Odd words form a group under multiplication, so for any one element a random key gives an
+/// exactly uniform draw. Each tensor of a sweep costs just this one operation.
+#[inline(always)]
+pub fn draw<W: Word>(scrambled: W, multiplier: W) -> W {
+    scrambled * multiplier
 }
 
 /// A draw as a number that is uniform in (-1, 1), symmetric about zero and never zero.

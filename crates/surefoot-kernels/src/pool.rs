@@ -1,5 +1,6 @@
 //! The thread pool: private, started on first use, and started again in a forked child.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -23,9 +24,24 @@ where
     run_on(threads, &|| std::iter::from_fn(next).for_each(&task));
 }
 
+/// Runs the work once on each of that many threads, the caller's among them, and waits for all.
+pub type Team = fn(usize, &(dyn Fn() + Sync));
+
+thread_local!(static TEAM: Cell<Option<Team>> = const { Cell::new(None) });
+
+/// Has this thread's calls run on another library's threads, which would otherwise spin on the
+/// cores that ours need. Nested calls use the pool.
+pub fn lend_team(team: Option<Team>) {
+    TEAM.set(team);
+}
+
 fn run_on(threads: usize, work: &(dyn Fn() + Sync)) {
     if threads <= 1 {
         return work();
+    }
+    if let Some(team) = TEAM.take() {
+        team(threads, work);
+        return TEAM.set(Some(team));
     }
     let running = AtomicUsize::new(threads - 1);
     if rayon::current_thread_index().is_some() {

@@ -44,9 +44,29 @@ impl Half {
     /// Rounds stochastically given a random word, else to nearest.
     #[inline(always)]
     pub fn narrow<L: Lane32>(self, value: L, draw: Option<L::Word>) -> L::Word {
+        let (bits, largest) = (value.to_bits(), value.lit(self.max()));
+        let rounded = self.narrow_in_range(value.min(largest).max(-largest), draw);
+        // One step past the largest half is infinity, and all ones is a NaN in both formats.
+        let special = Word::select(value.eq(value), rounded + bits.lit(1), bits.lit(0x7fff));
+        Word::select(value.abs().le(value.lit(L::LIMITS.max)), rounded, special)
+    }
+
+    /// The largest magnitude that [`narrow_in_range`](Self::narrow_in_range) takes.
+    #[inline(always)]
+    pub fn max(self) -> f64 {
         match self {
-            Half::Bf16 => narrow_bf16(value, draw),
-            Half::F16 => narrow_f16(value, draw),
+            Half::Bf16 => BF16_MAX,
+            Half::F16 => F16_MAX,
+        }
+    }
+
+    /// [`narrow`](Self::narrow) in fewer operations, for a value that is neither too large nor NaN.
+    #[inline(always)]
+    pub fn narrow_in_range<L: Lane32>(self, value: L, draw: Option<L::Word>) -> L::Word {
+        let bits = value.to_bits();
+        match self {
+            Half::Bf16 => (bits + increment(bits, 16, draw)) >> 16,
+            Half::F16 => narrow_f16(value.abs(), draw) | ((bits >> 16) & bits.lit(0x8000)),
         }
     }
 
@@ -68,29 +88,18 @@ fn increment<W: Word>(bits: W, dropped: u32, draw: Option<W>) -> W {
 }
 
 #[inline(always)]
-fn narrow_bf16<L: Lane32>(value: L, draw: Option<L::Word>) -> L::Word {
-    let bits = value.to_bits();
-    // Past the largest half, truncation gives that half, or infinity for infinity.
-    let in_range = value.abs().le(value.lit(BF16_MAX));
-    let rounded = (bits + Word::select(in_range, increment(bits, 16, draw), bits.lit(0))) >> 16;
-    Word::select(value.eq(value), rounded, bits.lit(0x7fc0))
-}
-
-#[inline(always)]
-fn narrow_f16<L: Lane32>(value: L, draw: Option<L::Word>) -> L::Word {
-    let bits = value.to_bits();
-    let magnitude = value.abs().min(value.lit(F16_MAX));
+fn narrow_f16<L: Lane32>(magnitude: L, draw: Option<L::Word>) -> L::Word {
+    let bits = magnitude.to_bits();
     let subnormal = match draw {
         // Subnormals are spaced like the smallest normal numbers, so round there and step back.
-        Some(_) => narrow_normal_f16(magnitude + value.lit(F16_MIN_NORMAL), draw) - bits.lit(0x400),
+        Some(_) => {
+            narrow_normal_f16(magnitude + magnitude.lit(F16_MIN_NORMAL), draw) - bits.lit(0x400)
+        }
         // That would round twice. Near 0.5 an f32 has the spacing itself, so adding rounds once.
-        None => (magnitude + value.lit(0.5)).to_bits() - bits.lit(0.5_f32.to_bits()),
+        None => (magnitude + magnitude.lit(0.5)).to_bits() - bits.lit(0.5_f32.to_bits()),
     };
-    let is_subnormal = magnitude.lt(value.lit(F16_MIN_NORMAL));
-    let finite = Word::select(is_subnormal, subnormal, narrow_normal_f16(magnitude, draw));
-    let special = Word::select(value.eq(value), bits.lit(0x7c00), bits.lit(0x7e00));
-    let unsigned = Word::select(value.abs().le(value.lit(L::LIMITS.max)), finite, special);
-    unsigned | ((bits >> 16) & bits.lit(0x8000))
+    let is_subnormal = magnitude.lt(magnitude.lit(F16_MIN_NORMAL));
+    Word::select(is_subnormal, subnormal, narrow_normal_f16(magnitude, draw))
 }
 
 #[inline(always)]

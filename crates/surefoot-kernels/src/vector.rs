@@ -25,6 +25,8 @@ pub trait Real: Element + SimdFloatElement {
     fn to_f64(self) -> f64;
     /// Hands `sink` the elements as `f64` vectors, each with the position of its first element.
     fn widen<S: Simd>(vector: Vector<Self, S>, sink: impl FnMut(usize, Vector<f64, S>));
+    /// [`Lane::zero_unless`] in one instruction, which needs the concrete type.
+    fn masked<S: Simd>(vector: Vector<Self, S>, mask: Mask<Self, S>) -> Vector<Self, S>;
 }
 
 impl Real for f32 {
@@ -50,6 +52,11 @@ impl Real for f32 {
         sink(0, Vector(low));
         sink(Vector::<f64, S>::WIDTH, Vector(high));
     }
+
+    #[inline(always)]
+    fn masked<S: Simd>(vector: Vector<Self, S>, mask: Mask<Self, S>) -> Vector<Self, S> {
+        Vector((vector.0.bitcast::<S::u32s>() & mask.to_vector().bitcast::<S::u32s>()).bitcast())
+    }
 }
 
 impl Real for f64 {
@@ -70,12 +77,20 @@ impl Real for f64 {
     fn widen<S: Simd>(vector: Vector<Self, S>, mut sink: impl FnMut(usize, Vector<f64, S>)) {
         sink(0, vector);
     }
+
+    #[inline(always)]
+    fn masked<S: Simd>(vector: Vector<Self, S>, mask: Mask<Self, S>) -> Vector<Self, S> {
+        Vector((vector.0.bitcast::<S::u64s>() & mask.to_vector().bitcast::<S::u64s>()).bitcast())
+    }
 }
 
 /// One register of `T`. The field is there for shuffles; do arithmetic through [`Lane`], since the
 /// inner type's `mul_add`, `min` and `max` vary by platform.
 #[derive(Clone, Copy)]
 pub struct Vector<T: Real, S: Simd>(pub T::Native<S>);
+
+/// The result of comparing two [`Vector`]s.
+pub type Mask<T, S> = <<T as SimdFloatElement>::Native<S> as SimdBase<S>>::Mask;
 
 /// One register of `u32`.
 #[derive(Clone, Copy)]
@@ -148,7 +163,7 @@ impl<T: Real, S: Simd> Neg for Vector<T, S> {
 }
 
 impl<T: Real, S: Simd> Lane for Vector<T, S> {
-    type Mask = <T::Native<S> as SimdBase<S>>::Mask;
+    type Mask = Mask<T, S>;
 
     const LIMITS: Limits = T::LIMITS;
 
@@ -190,6 +205,11 @@ impl<T: Real, S: Simd> Lane for Vector<T, S> {
     #[inline(always)]
     fn select(mask: Self::Mask, if_true: Self, if_false: Self) -> Self {
         Self(mask.select(if_true.0, if_false.0))
+    }
+
+    #[inline(always)]
+    fn zero_unless(self, mask: Self::Mask) -> Self {
+        T::masked(self, mask)
     }
 }
 

@@ -1,7 +1,7 @@
 // A formula over many tensors. A block takes one chunk, and a thread WIDTH consecutive elements of
 // every LANES, which are also its lanes in a reduction.
 //
-// Generated before this: `formula`, the halves' formats, `draw`, and OPERANDS, which calls its
+// Generated before this: `formula`, the halves' formats, the noise, and OPERANDS, which calls its
 // argument with each operand's index, whether it is read, whether it is stored, and its class.
 
 typedef Real Values[WIDTH];
@@ -11,7 +11,7 @@ struct Group {
     u64 position;
     // WIDTH, except at the end of a tensor.
     unsigned count;
-    // Each element's index for random numbers.
+    // Each element's scrambled index, for random numbers.
     u32 numbers[WIDTH];
 };
 
@@ -100,15 +100,10 @@ struct Absent {
     INLINE void finish(u64) {}
 };
 
-struct Key {
-    u64 bits;
-    INLINE u32 at(u32 number) const { return draw(number, (u32)bits, (u32)(bits >> 32)); }
-};
-
 struct Noise : Absent {
-    Key key;
-    INLINE Noise(Job& job) : Absent(job), key{job.word()} {}
-    INLINE void load(const Group& group, Values& x) const { EACH_ELEMENT x[e] = signed_uniform(key.at(group.numbers[e])); }
+    u32 key;
+    INLINE Noise(Job& job) : Absent(job), key((u32)job.word()) {}
+    INLINE void load(const Group& group, Values& x) const { EACH_ELEMENT x[e] = signed_uniform(draw(group.numbers[e], key)); }
 };
 
 template <class Format, Access ACCESS> struct Nearest : Absent {
@@ -129,12 +124,12 @@ template <class Format, Access ACCESS> struct Nearest : Absent {
 };
 
 template <class Format, Access ACCESS> struct Stochastic : Nearest<Format, ACCESS> {
-    Key key;
-    INLINE Stochastic(Job& job) : Nearest<Format, ACCESS>(job), key{job.word()} {}
+    u32 key;
+    INLINE Stochastic(Job& job) : Nearest<Format, ACCESS>(job), key((u32)job.word()) {}
 
     INLINE void store(const Group& group, const Values& x) {
         Pack<typename Format::Stored> pack;
-        EACH_ELEMENT pack.at[e] = Format::narrow(x[e], key.at(group.numbers[e]));
+        EACH_ELEMENT pack.at[e] = Format::narrow(x[e], draw(group.numbers[e], key));
         this->array.write(group, pack);
     }
 };
@@ -188,7 +183,8 @@ template <Reducer REDUCER> struct Reduction : Absent {
     Group group = {position, elements}; \
     u64 offsets[WIDTH]; \
     if (NUMBERED) numbering.offsets(group, offsets); \
-    EACH_ELEMENT group.numbers[e] = (u32)(NUMBERED ? first_number + offsets[e] : position + e); \
+    EACH_ELEMENT group.numbers[e] = NUMBERED ? scramble((u32)(first_number + offsets[e])) \
+                                             : column_factor(own + e) * row_factor((u32)position); \
     Real x[OPERAND_COUNT][WIDTH]; \
     OPERANDS(LOAD) \
     EACH_ELEMENT formula(k, x, e); \

@@ -42,7 +42,8 @@ pub fn compile(source: &str, architecture: u32) -> Result<Compiled> {
         (c_string(source)?, c_string(&format!("--gpu-architecture=sm_{architecture}"))?);
     let options = [
         &*target,
-        c"--std=c++17", c"--diag-suppress=177",
+        c"--std=c++17",
+        c"--diag-suppress=177",
         c"--fmad=false",
         c"--ftz=false",
         c"--prec-div=true",

@@ -5,7 +5,7 @@ use std::slice::from_raw_parts_mut;
 
 use super::stage::{Aligned, Stage, TILE};
 use super::tile::PREFETCH_BYTES;
-use super::{TASK_ELEMENTS, pointer};
+use super::{LINE, TASK_ELEMENTS, pointer};
 use crate::device::{MarginsJob, Narrowing};
 use crate::dtype::Dtype;
 use crate::isa::{Isa, prefetch};
@@ -112,7 +112,7 @@ fn add_squares<T: Real>(values: &[T], lanes: &mut [f64; ROW_LANES], columns: &mu
     let mut running = *lanes;
     for (values, columns) in whole.iter().zip(whole_columns) {
         prefetch(values.as_ptr().wrapping_byte_add(PREFETCH_BYTES));
-        prefetch(values.as_ptr().wrapping_byte_add(PREFETCH_BYTES + 64));
+        prefetch(values.as_ptr().wrapping_byte_add(PREFETCH_BYTES + LINE));
         add(values, &mut running, columns);
     }
     *lanes = running;

@@ -1,7 +1,9 @@
 //! The host as a [`Device`].
 
+mod draws;
 mod inverse;
 mod margins;
+mod pair;
 mod product;
 mod stage;
 mod sweep;
@@ -23,8 +25,8 @@ pub fn cpu() -> &'static Arc<dyn Device> {
 #[derive(Debug)]
 struct Cpu;
 
-/// A cache line, so that no vector straddles two.
-const ALIGNMENT: usize = 64;
+/// The bytes in a cache line. Memory is aligned to it, so that no vector straddles two.
+const LINE: usize = 64;
 
 /// Work on fewer elements than this is not worth waking a thread for.
 const TASK_ELEMENTS: usize = 1 << 15;
@@ -40,7 +42,7 @@ impl Device for Cpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {
-        let layout = alloc::Layout::from_size_align(bytes, ALIGNMENT).ok().filter(|_| bytes > 0);
+        let layout = alloc::Layout::from_size_align(bytes, LINE).ok().filter(|_| bytes > 0);
         // SAFETY: the size is not zero.
         let address =
             layout.map(|layout| unsafe { alloc::alloc_zeroed(layout) }.expose_provenance());
@@ -52,10 +54,7 @@ impl Device for Cpu {
     unsafe fn free(&self, address: usize, bytes: usize) {
         // SAFETY: `allocate` returned this address for this layout.
         unsafe {
-            alloc::dealloc(
-                pointer(address),
-                alloc::Layout::from_size_align_unchecked(bytes, ALIGNMENT),
-            )
+            alloc::dealloc(pointer(address), alloc::Layout::from_size_align_unchecked(bytes, LINE))
         }
     }
 

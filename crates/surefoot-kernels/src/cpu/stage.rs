@@ -7,14 +7,15 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
+use super::draws::{Draws, Keyed};
 use super::pointer;
 use super::tile::PREFETCH_BYTES;
 use crate::device::{Narrowing, Numbering};
 use crate::dispatch;
 use crate::dtype::Dtype;
 use crate::isa::{Isa, prefetch};
-use crate::lane::Word;
-use crate::noise::{Key, draw, signed_uniform};
+use crate::lane::{Lane, Lane32};
+use crate::noise::{Key, signed_uniform};
 use crate::region::Region;
 use crate::round::Half;
 use crate::vector::{MAX_WIDTH, Real, Vector, Words};
@@ -34,7 +35,7 @@ pub(super) struct Stage {
     isa: Isa,
     positions: Range<usize>,
     halves: Aligned<[u16; TILE]>,
-    numbers: Aligned<[u32; TILE]>,
+    draws: Draws,
     singles: Aligned<[f32; TILE]>,
 }
 
@@ -54,7 +55,7 @@ impl Stage {
             isa,
             positions: 0..0,
             halves: Aligned([0; TILE]),
-            numbers: Aligned([0; TILE]),
+            draws: Draws::new(),
             singles: Aligned([0.0; TILE]),
         }
     }
@@ -77,24 +78,17 @@ impl Stage {
 
     /// Numbers the elements, for the random draws that follow.
     pub fn number(&mut self, numbering: Option<&Numbering>) {
-        let (positions, numbers) = (self.positions.clone(), &mut self.numbers.0);
-        dispatch!(self.isa, _simd => match numbering {
-            None => count_up(&mut numbers[..positions.len()], positions.start, 1),
-            Some(Numbering { first, layout }) => {
-                for run in layout.runs(positions) {
-                    count_up(&mut numbers[run.elements], first + run.offset, run.stride);
-                }
-            }
-        });
+        self.draws.turn_to(self.isa, numbering, self.positions.clone());
     }
 
     /// Fills `tile` with random numbers in (-1, 1).
     pub fn noise<T: Real>(&mut self, key: Key, tile: &mut [T]) {
         let (len, padded) = (self.positions.len(), self.padded());
-        let (numbers, singles) = (&self.numbers.0[..padded], &mut self.singles.0);
+        let (draws, singles) = (&self.draws, &mut self.singles.0);
         dispatch!(self.isa, simd => {
+            let draws = draws.under(simd, key);
             for at in (0..padded).step_by(width(simd)) {
-                signed_uniform::<Vector<f32, _>>(draws(simd, key, &numbers[at..])).store(&mut singles[at..]);
+                signed_uniform::<Vector<f32, _>>(draws.at(at)).store(&mut singles[at..]);
             }
         });
         tile.iter_mut().zip(&singles[..len]).for_each(|(to, &from)| *to = T::from_f64(from.into()));
@@ -168,14 +162,12 @@ impl Stage {
                 Some(first) => std::slice::from_raw_parts_mut(first, padded),
                 None => &mut self.halves.0[..padded],
             };
-            let numbers = &self.numbers.0[..padded];
             match narrowing {
                 Narrowing::Stochastic(key) => {
-                    specialise!(isa, simd, half => narrow(simd, half, tile, Some(*key), numbers, halves));
+                    let draws = &self.draws;
+                    specialise!(isa, simd, half => narrow(simd, half, tile, Some(draws.under(simd, *key)), halves));
                 }
-                _ => {
-                    specialise!(isa, simd, half => narrow(simd, half, tile, None, numbers, halves))
-                }
+                _ => specialise!(isa, simd, half => narrow(simd, half, tile, None, halves)),
             }
             if in_place.is_none() {
                 scatter(isa, region, positions.clone(), halves, |bits| bits);
@@ -190,22 +182,6 @@ impl Stage {
 #[inline(always)]
 fn width<S: Simd>(_: S) -> usize {
     Vector::<f32, S>::WIDTH
-}
-
-#[inline(always)]
-fn count_up(numbers: &mut [u32], first: usize, stride: usize) {
-    let mut next = first as u32;
-    for number in numbers {
-        *number = next;
-        next = next.wrapping_add(stride as u32);
-    }
-}
-
-#[inline(always)]
-fn draws<S: Simd>(simd: S, key: Key, numbers: &[u32]) -> Words<S> {
-    let numbers = Words(S::u32s::from_slice(simd, &numbers[..width(simd)]));
-    let [shift, scramble] = key.words();
-    draw(numbers, [numbers.lit(shift), numbers.lit(scramble)])
 }
 
 /// With `MASTER`, `tile` comes in holding the master copy.
@@ -225,28 +201,50 @@ fn widen<S: Simd, const MASTER: bool>(simd: S, half: Half, halves: &[u16], tile:
     }
 }
 
+/// Rounds as if all were in range, which is quicker, and starts again if some turn out not to be.
 #[inline(always)]
 fn narrow<S: Simd>(
     simd: S,
     half: Half,
     tile: &[f32],
-    key: Option<Key>,
-    numbers: &[u32],
+    draws: Option<Keyed<'_, S>>,
     halves: &mut [u16],
 ) {
-    let width = width(simd);
-    let inputs = tile.chunks_exact(2 * width).zip(numbers.chunks_exact(2 * width));
-    for ((tile, numbers), halves) in inputs.zip(halves.chunks_exact_mut(2 * width)) {
-        let (low, high) = (Vector::load(simd, tile), Vector::load(simd, &tile[width..]));
-        let (low, high) = match key {
-            Some(key) => (
-                half.narrow(low, Some(draws(simd, key, numbers))),
-                half.narrow(high, Some(draws(simd, key, &numbers[width..]))),
-            ),
-            None => (half.narrow(low, None), half.narrow(high, None)),
-        };
-        low.0.relaxed_narrow(high.0).store_slice(halves);
+    if narrow_as::<S, true>(simd, half, tile, draws, halves) > (half.max() as f32).to_bits() {
+        narrow_as::<S, false>(simd, half, tile, draws, halves);
     }
+}
+
+/// Returns the bits of the largest magnitude, among which a NaN's are the highest.
+#[inline(always)]
+fn narrow_as<S: Simd, const IN_RANGE: bool>(
+    simd: S,
+    half: Half,
+    tile: &[f32],
+    draws: Option<Keyed<'_, S>>,
+    halves: &mut [u16],
+) -> u32 {
+    let width = width(simd);
+    let mut largest = S::u32s::splat(simd, 0);
+    for (pair, (tile, halves)) in
+        tile.chunks_exact(2 * width).zip(halves.chunks_exact_mut(2 * width)).enumerate()
+    {
+        let mut rounded = [largest; 2];
+        for (part, rounded) in rounded.iter_mut().enumerate() {
+            let value = Vector::load(simd, &tile[part * width..]);
+            #[expect(clippy::manual_map, reason = "`map` need not be inlined")]
+            let draw = match draws {
+                Some(draws) => Some(draws.at((2 * pair + part) * width)),
+                None => None,
+            };
+            *rounded =
+                if IN_RANGE { half.narrow_in_range(value, draw) } else { half.narrow(value, draw) }
+                    .0;
+            largest = largest.max(Lane::abs(value).to_bits().0);
+        }
+        rounded[0].relaxed_narrow(rounded[1]).store_slice(halves);
+    }
+    largest.reduce_max()
 }
 
 fn pad<T: Copy>(tile: &mut [T], len: usize) {

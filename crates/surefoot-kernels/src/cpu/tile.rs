@@ -1,5 +1,7 @@
 //! The innermost loop of a sweep, and the only code that is compiled once per formula.
 
+use super::LINE;
+use super::pair::Pair;
 use crate::dispatch;
 use crate::fields::{Fields, Role};
 use crate::formula::{Formula, GradientScale, MAX_OPERANDS, evaluate};
@@ -18,7 +20,7 @@ pub struct Tile<'a> {
     /// By role: `len` elements; the `f64` lanes of a sum, from that of the first element on; or the
     /// `f64` maximum so far. Null if the operand is absent.
     pub(super) operands: [*mut u8; MAX_OPERANDS],
-    /// A multiple of every vector width.
+    /// A multiple of twice every vector width.
     pub(super) len: usize,
 }
 
@@ -33,7 +35,8 @@ pub(crate) unsafe fn run<F: Formula, T: Real>(isa: Isa, tile: &Tile<'_>) {
 
 #[inline(always)]
 unsafe fn run_with<F: Formula, T: Real, S: Simd>(simd: S, tile: &Tile<'_>) {
-    let zero = Vector::splat(simd, T::default());
+    let mut maxima = [Vector::splat(simd, T::default()); MAX_OPERANDS];
+    let zero = Pair(maxima[0], maxima[0]);
     let scale =
         GradientScale { unscale: zero.lit(tile.scale.unscale), clip: zero.lit(tile.scale.clip) };
     let k = F::Coefficients::from_fn(
@@ -42,10 +45,9 @@ unsafe fn run_with<F: Formula, T: Real, S: Simd>(simd: S, tile: &Tile<'_>) {
     );
     // A copy, so that stores through the pointers cannot be thought to change them.
     let operands = tile.operands;
-    let mut maxima = [zero; MAX_OPERANDS];
 
     let width = Vector::<T, S>::WIDTH;
-    for position in (0..tile.len / width).map(|vector| vector * width) {
+    for position in (0..tile.len / (2 * width)).map(|pair| pair * 2 * width) {
         evaluate::<F, _>(
             &k,
             scale,
@@ -54,21 +56,33 @@ unsafe fn run_with<F: Formula, T: Real, S: Simd>(simd: S, tile: &Tile<'_>) {
                 first if first.is_null() => zero,
                 // SAFETY: the operand has `len` elements.
                 first => unsafe {
-                    prefetch(first.add(position).wrapping_byte_add(PREFETCH_BYTES));
-                    first.add(position).cast::<Vector<T, S>>().read_unaligned()
+                    let pair = first.add(position).cast::<Pair<Vector<T, S>>>();
+                    for line in 0..size_of_val(&zero).div_ceil(LINE) {
+                        prefetch(pair.wrapping_byte_add(PREFETCH_BYTES + line * LINE));
+                    }
+                    pair.read_unaligned()
                 },
             },
             #[inline(always)]
             |operand, role, value| match (role, operands[operand]) {
-                (Role::Max, _) => maxima[operand] = value.max_of_magnitudes(maxima[operand]),
+                (Role::Max, _) => {
+                    maxima[operand] =
+                        value.0.max_of_magnitudes(value.1).max_of_magnitudes(maxima[operand])
+                }
                 (_, first) if first.is_null() => {}
-                // SAFETY: the sum has a lane for this position, and for the rest of the vector.
+                // SAFETY: the sum has a lane for this position, and for the rest of the pair.
                 (Role::Sum | Role::SumOfSquares, lanes) => unsafe {
-                    accumulate(role, lanes.cast::<f64>().add(position % LANES), value);
+                    let lanes = lanes.cast::<f64>().add(position % LANES);
+                    accumulate(role, lanes, value.0);
+                    accumulate(role, lanes.add(width), value.1);
                 },
                 // SAFETY: the operand has `len` elements.
                 (_, first) => unsafe {
-                    first.cast::<T>().add(position).cast::<Vector<T, S>>().write_unaligned(value);
+                    first
+                        .cast::<T>()
+                        .add(position)
+                        .cast::<Pair<Vector<T, S>>>()
+                        .write_unaligned(value);
                 },
             },
         );
@@ -92,11 +106,7 @@ unsafe fn run_with<F: Formula, T: Real, S: Simd>(simd: S, tile: &Tile<'_>) {
 /// # Safety
 /// `lanes` must be valid for as many `f64` as `value` has elements.
 #[inline(always)]
-pub(super) unsafe fn accumulate<T: Real, S: Simd>(
-    role: Role,
-    lanes: *mut f64,
-    value: Vector<T, S>,
-) {
+unsafe fn accumulate<T: Real, S: Simd>(role: Role, lanes: *mut f64, value: Vector<T, S>) {
     T::widen(
         value,
         #[inline(always)]

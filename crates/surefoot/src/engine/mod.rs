@@ -16,7 +16,7 @@ pub use crate::guard::{GuardCounters, GuardState};
 pub use crate::method::{Action, Counters, SlotSpec, SlotSpecs};
 pub use crate::precision::Precision;
 
-use crate::guard::Verdict;
+use crate::guard::{Summing, Verdict};
 use crate::method::{Clock, MASTER, SlotList, Step};
 use crate::{Algorithm, Dtype, GradStats, Report, Rounding, Tensor};
 
@@ -99,7 +99,7 @@ impl Engine {
         grads: impl IntoIterator<Item = (&'a str, Tensor<'a>)>,
         loss_scale: f64,
     ) -> Result<GradStats> {
-        GradStats::measure(&mut self.runner, grads, loss_scale)
+        GradStats::measure(&mut self.runner, grads, loss_scale, Summing::All)
     }
 
     /// Applies an action to every task, or to none.

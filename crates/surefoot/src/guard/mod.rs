@@ -12,6 +12,7 @@ pub use loss_scale::DynamicLossScale;
 pub(crate) use state::Verdict;
 pub use state::{GuardCounters, GuardState};
 pub use stats::GradStats;
+pub(crate) use stats::Summing;
 
 use crate::options::Range;
 use crate::{Element, Tensor};
@@ -134,5 +135,5 @@ pub fn clip_multiplier(norm: f64, max_norm: f64, eps: f64) -> Result<f64> {
 /// The Euclidean norm of the finite entries. No square overflows or underflows on the way.
 pub fn l2_norm<T: Element>(values: &[T]) -> Result<f64> {
     let tensor = Tensor::from_slice(&[values.len()], values)?;
-    Ok(GradStats::measure(&mut Runner::default(), [("", tensor)], 1.0)?.finite_norm())
+    Ok(GradStats::measure(&mut Runner::default(), [("", tensor)], 1.0, Summing::Finite)?.norm())
 }

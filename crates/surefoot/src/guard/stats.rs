@@ -8,6 +8,7 @@ use surefoot_kernels::program::{Operand, Program, Runner};
 use surefoot_kernels::{Result, ensure, fields, formulas};
 
 use super::loss_scale::SCALE;
+use crate::rules::maths::flag;
 use crate::{Dtype, Tensor};
 
 const fn power_of_two(exponent: i64) -> f64 {
@@ -27,7 +28,7 @@ const SCALE_DOWN: f64 = power_of_two(-538);
 /// a [summary](Self::to_summary). The default is that of no tensors.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GradStats {
-    /// Sums of squares of the finite entries: the small scaled up, the middling, the large scaled down.
+    /// Sums of squares of the finite tensors: the small scaled up, the middling, the large scaled down.
     squares: [f64; 3],
     max_abs: f64,
     elements: u64,
@@ -44,13 +45,16 @@ impl GradStats {
         runner: &mut Runner,
         grads: impl IntoIterator<Item = (&'a str, Tensor<'a>)>,
         loss_scale: f64,
+        summing: Summing,
     ) -> Result<Self> {
         SCALE.check("the loss scale", &loss_scale)?;
-        let scale = GradientScale { unscale: 1.0 / loss_scale, clip: 1.0 };
         let (tensors, programs): (Vec<_>, Vec<_>) = grads
             .into_iter()
             .map(|(name, grad)| {
-                ((name, grad.region().layout.len(), grad.dtype()), record(grad, scale))
+                (
+                    (name, grad.region().layout.len(), grad.dtype()),
+                    record(grad, Unscale { unscale: 1.0 / loss_scale }, summing),
+                )
             })
             .unzip();
         let mut outputs = &runner.run(programs)?.outputs[..];
@@ -59,19 +63,21 @@ impl GradStats {
         let mut squares = [const { Vec::new() }; 3];
         for (name, len, dtype) in tensors {
             let numbers = outputs.split_off(..output_count(dtype)).expect("each program's outputs");
-            let (max_abs, nonfinite, sums) = (numbers[0], numbers[1], &numbers[2..]);
+            let (max_abs, sums) = (numbers[0], &numbers[1..]);
             // They may have come from a GPU, and a verdict must not rest on garbage.
             ensure!(
-                numbers.iter().all(|&number| number >= 0.0 && number.is_finite())
-                    && [0.0, 1.0].contains(&nonfinite),
+                (0.0..=dtype.limits().max).contains(&max_abs) && !sums.iter().any(|&sum| sum < 0.0),
                 Device,
                 "the device returned impossible statistics for {name:?}: {numbers:?}"
             );
             stats.max_abs = stats.max_abs.max(max_abs);
             stats.elements += len as u64;
-            stats.nonfinite.extend((nonfinite == 1.0).then(|| name.to_owned()));
-            // The middling sum comes first, since it is the only one of a narrower tensor.
-            [1, 0, 2].into_iter().zip(sums).for_each(|(range, &sum)| squares[range].push(sum));
+            if sums.iter().all(|sum| sum.is_finite()) {
+                // The middling sum comes first, since it is the only one of a narrower tensor.
+                [1, 0, 2].into_iter().zip(sums).for_each(|(range, &sum)| squares[range].push(sum));
+            } else {
+                stats.nonfinite.push(name.to_owned());
+            }
         }
         // Sorted, so that the order in which parameters are passed changes no bit.
         stats.squares = squares.map(|mut sums: Vec<f64>| {
@@ -87,7 +93,7 @@ impl GradStats {
         if self.is_finite() { self.finite_norm() } else { f64::INFINITY }
     }
 
-    pub(super) fn finite_norm(&self) -> f64 {
+    fn finite_norm(&self) -> f64 {
         let [small, middling, large] = self.squares.map(f64::sqrt);
         libm::hypot(libm::hypot(small / SCALE_UP, middling), large / SCALE_DOWN)
     }
@@ -172,51 +178,67 @@ impl GradStats {
         };
         // A norm lies between the largest entry and that times the root of the count, up to rounding.
         let (norm, most) = (stats.finite_norm(), max_abs * (elements as f64).sqrt());
-        if max_abs > norm * 1.001 || norm > most * 1.001 + f64::MIN_POSITIVE {
+        if (stats.is_finite() && max_abs > norm * 1.001) || norm > most * 1.001 + f64::MIN_POSITIVE
+        {
             return Err(malformed("its norm contradicts its largest entry"));
         }
         Ok(stats)
     }
 }
 
-fn output_count(dtype: Dtype) -> usize {
-    if dtype == Dtype::F64 { 5 } else { 3 }
+/// Which entries go into the sums of squares.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Summing {
+    /// All, so that a sum that is not finite gives a bad entry away at no extra cost.
+    All,
+    Finite,
 }
 
-fn record(grad: Tensor<'_>, scale: GradientScale<f64>) -> Program<'_> {
-    let mut program = Program::new(grad.device(), scale);
+fn output_count(dtype: Dtype) -> usize {
+    if dtype == Dtype::F64 { 4 } else { 2 }
+}
+
+fn record(grad: Tensor<'_>, k: Unscale<f64>, summing: Summing) -> Program<'_> {
+    let mut program = Program::new(grad.device(), GradientScale::NONE);
     let (dtype, grad) = (grad.dtype(), program.bind(grad).into());
     let mut output = || Operand::from(program.output(&[]));
-    let common = Common { grad, max_abs: output(), nonfinite: output(), squares: output() };
+    let common = Common { grad, max_abs: output(), squares: output() };
     if dtype == Dtype::F64 {
         let extremes = Extremes { small: output(), large: output() };
-        program.sweep::<MeasureDouble>(dtype, (), (common, extremes));
+        let which = Which { finite_only: flag(summing == Summing::Finite) };
+        program.sweep::<MeasureDouble>(dtype, (k, which), (common, extremes));
+    } else if summing == Summing::Finite {
+        program.sweep::<MeasureFinite>(dtype, k, common);
     } else {
-        program.sweep::<Measure>(dtype, (), common);
+        program.sweep::<Measure>(dtype, k, common);
     }
     program
 }
 
 fields! {
-    struct Common { grad: Gradient, max_abs: Max, nonfinite: Max, squares: SumOfSquares }
+    struct Unscale { unscale }
+    struct Which { finite_only }
+    struct Common { grad: Read, max_abs: Max, squares: SumOfSquares }
     struct Extremes { small: SumOfSquares, large: SumOfSquares }
 }
 
 formulas! {
-    fn Measure<L>(_: (), x: Common<L>) {
-        let (magnitude, zero) = (x.grad.abs(), x.grad.lit(0.0));
-        let finite = magnitude.le(zero.lit(L::LIMITS.max));
-        x.max_abs = L::select(finite, magnitude, zero);
-        x.nonfinite = L::select(finite, zero, zero.lit(1.0));
+    fn Measure<L>(k: Unscale<L>, x: Common<L>) {
+        x.squares = (x.grad * k.unscale).abs();
+        x.max_abs = x.squares.zero_unless(x.squares.le(x.grad.lit(L::LIMITS.max)));
+    }
+
+    fn MeasureFinite<L>(k: Unscale<L>, x: Common<L>) {
+        Measure::apply(k, x);
         x.squares = x.max_abs;
     }
 
-    fn MeasureDouble<L>(_: (), (x, extremes): (Common<L>, Extremes<L>)) {
-        Measure::apply(&(), x);
-        let (magnitude, zero) = (x.squares, x.grad.lit(0.0));
-        let (small, large) = (magnitude.lt(zero.lit(SMALL)), magnitude.gt(zero.lit(LARGE)));
-        extremes.small = L::select(small, magnitude, zero) * zero.lit(SCALE_UP);
-        extremes.large = L::select(large, magnitude, zero) * zero.lit(SCALE_DOWN);
-        x.squares = L::select(small | large, zero, magnitude);
+    fn MeasureDouble<L>((k, which): (Unscale<L>, Which<L>), (x, extremes): (Common<L>, Extremes<L>)) {
+        Measure::apply(k, x);
+        let size = L::select(which.finite_only.is_set(), x.max_abs, x.squares);
+        let (small, large) = (size.lt(size.lit(SMALL)), size.gt(size.lit(LARGE)));
+        extremes.small = size.zero_unless(small) * size.lit(SCALE_UP);
+        extremes.large = size.zero_unless(large) * size.lit(SCALE_DOWN);
+        x.squares = size.zero_unless(!(small | large));
     }
 }

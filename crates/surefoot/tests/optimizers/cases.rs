@@ -56,29 +56,29 @@ pub fn all() -> Vec<Case> {
     let sgd_options = Sgd::new().lr(lr).weight_decay(decay);
     let rms_options = RmsProp::new().lr(lr).alpha(0.9).eps(eps).weight_decay(decay);
     let mut cases = vec![
-        Case::new(sgd_options.clone().dampening(0.5), 0x1abd0a3c9b3df600, sgd(0.0, 0.5, false)),
+        Case::new(sgd_options.clone().dampening(0.5), 0x4a694a3e97846433, sgd(0.0, 0.5, false)),
         Case::new(
             sgd_options.clone().momentum(0.9).dampening(0.3),
-            0x7d0f1df870563a24,
+            0x25d4efc454cc9d5d,
             sgd(0.9, 0.3, false),
         ),
         Case::new(
             sgd_options.momentum(0.8).nesterov(true),
-            0xf56e153c053c468f,
+            0x37528b5781b0ccd6,
             sgd(0.8, 0.0, true),
         ),
-        Case::new(usual!(Adam), 0x523fd5398697a8c1, adam(false, false)),
-        Case::new(usual!(Adam).amsgrad(true), 0x5309a597c1dd1918, adam(false, true)),
-        Case::new(usual!(AdamW), 0x247f0871edc1f90d, adam(true, false)),
-        Case::new(usual!(AdamW).amsgrad(true), 0x0499c9852f5e33e8, adam(true, true)),
-        Case::new(usual!(NAdam).momentum_decay(0.5), 0x05f0dc9b3881c05a, nadam(0.5)),
-        Case::new(usual!(NAdamW), 0x121ddc22d3850124, nadamw()),
-        Case::new(usual!(RAdam), 0x9cd49513bbb3c1b1, radam()),
-        Case::new(usual!(QHAdamW).nus((0.7, 0.9)), 0xcd2bff4172a2e30d, qhadamw(0.7, 0.9)),
-        Case::new(rms_options.clone(), 0xa0c2292a70d9f047, rmsprop(0.9, 0.0, false)),
+        Case::new(usual!(Adam), 0x9213c2ad1e86829d, adam(false, false)),
+        Case::new(usual!(Adam).amsgrad(true), 0xa16241fda9851807, adam(false, true)),
+        Case::new(usual!(AdamW), 0xd57afd5682fb6cad, adam(true, false)),
+        Case::new(usual!(AdamW).amsgrad(true), 0x5b7f51e027ea7f31, adam(true, true)),
+        Case::new(usual!(NAdam).momentum_decay(0.5), 0x2149646b2faa30c7, nadam(0.5)),
+        Case::new(usual!(NAdamW), 0xec3505f98f84e1c9, nadamw()),
+        Case::new(usual!(RAdam), 0x20108d1c8e9000d0, radam()),
+        Case::new(usual!(QHAdamW).nus((0.7, 0.9)), 0xe5c0583c348a7a0d, qhadamw(0.7, 0.9)),
+        Case::new(rms_options.clone(), 0x990937f682bf2d9c, rmsprop(0.9, 0.0, false)),
         Case::new(
             rms_options.momentum(0.5).centered(true),
-            0x80e472629c316091,
+            0x735df2cae0a19229,
             rmsprop(0.9, 0.5, true),
         ),
         Case::new(
@@ -88,12 +88,12 @@ pub fn all() -> Vec<Case> {
                 .weight_decay(decay)
                 .initial_accumulator_value(0.2)
                 .eps(eps),
-            0xcbe94cf7a028cefb,
+            0xcc8b230097a86a62,
             adagrad(0.1, 0.2),
         ),
-        Case::new(Lion::new().lr(lr).betas(betas).weight_decay(decay), 0x822257eb9c176258, lion()),
-        Case::new(usual!(Sophia).eps(0.2), 0x98ead009b5e6662b, sophia_without_hessian(0.2)),
-        Case::new(usual!(Mars).gamma(0.1), 0x6f8d928beaeb1a03, mars(0.1)),
+        Case::new(Lion::new().lr(lr).betas(betas).weight_decay(decay), 0x162306717f41d71c, lion()),
+        Case::new(usual!(Sophia).eps(0.2), 0xa645765c345ee543, sophia_without_hessian(0.2)),
+        Case::new(usual!(Mars).gamma(0.1), 0x15e3fc066e319924, mars(0.1)),
         Case::new(
             Adan::new()
                 .lr(lr)
@@ -101,7 +101,7 @@ pub fn all() -> Vec<Case> {
                 .eps(eps)
                 .eps_root(1e-4)
                 .weight_decay(decay),
-            0xdd08733e6ab8697d,
+            0x157e12eaa5967531,
             adan(0.8, 1e-4),
         ),
         Case::new(
@@ -111,18 +111,18 @@ pub fn all() -> Vec<Case> {
                 .t_alpha_beta3(Some(10))
                 .eps(eps)
                 .weight_decay(decay),
-            0xdd7a3ca567742cf3,
+            0x7255a33fa381ed99,
             ademamix(0.99, 5.0, 10.0),
         ),
         Case::new(
             usual!(AdamWScheduleFree).warmup_steps(4).r(0.5),
-            0xc8c3eb18089a313a,
+            0x8bbba726961272cd,
             schedule_free(4.0, 0.5),
         ),
-        Case::new(usual!(Lamb), 0x2f4341ddaddf0240, lamb()),
+        Case::new(usual!(Lamb), 0x78cad5322b51eded, lamb()),
         Case::new(
             Adafactor::new().lr(lr).eps((Some(1e-9), 1e-3)).weight_decay(decay),
-            0xbdcbd0b6f4d2756e,
+            0x7527929b808feca5,
             adafactor(1e-9),
         ),
     ];
