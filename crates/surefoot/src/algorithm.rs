@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use surefoot_kernels::{Result, error};
 
 use crate::method::Method;
-use crate::rules;
+use crate::{matrix, rules};
 
 /// An algorithm with its options. Every options struct, such as [`AdamW`](crate::AdamW), converts into one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,6 +65,11 @@ registry! {
     "adamw_schedule_free" => rules::AdamWScheduleFree,
     "lamb" => rules::Lamb,
     "adafactor" => rules::Adafactor,
+    "muon" => matrix::Muon,
+    "soap" => matrix::Soap,
+    "shampoo" => matrix::Shampoo,
+    "kron" => matrix::Kron,
+    "stiefel" => matrix::Stiefel,
 }
 
 impl Algorithm {

@@ -51,6 +51,7 @@ pub use algorithm::Algorithm;
 pub use checkpoint::{Attachments, Checkpoint};
 pub use guard::{DynamicLossScale, GradStats, Guard, NonFinite, clip_multiplier, l2_norm};
 pub use info::{Info, info};
+pub use matrix::{Grafting, Kron, LrAdjustment, Muon, Shampoo, Soap, Stiefel};
 pub use optimizer::Optimizer;
 pub use param::Param;
 pub use precision::Rounding;

@@ -33,3 +33,5 @@ pub use surefoot_kernels::linalg::{
     MatMut, MatRef, Workspace, block_inverse, block_solve, cholesky, eigh, inverse_root, matmul,
     qr, solve_lower, solve_upper, symmetric_matmul,
 };
+
+pub use crate::matrix::{NewtonSchulz, orthogonalize};

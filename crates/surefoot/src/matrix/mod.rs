@@ -1,1 +1,44 @@
-//! Methods that treat a weight as a matrix.
+//! Methods that treat a weight as a matrix, or as a tensor with a preconditioner for each axis.
+//!
+//! The equations use the notation of [`rules`](crate::rules), with capitals for matrices and `'`
+//! for the transpose. Muon and Stiefel see a weight through [`unfolding`]. SOAP, Shampoo and Kron
+//! share the geometry of [`blocking`], the products of [`blocks`] and the host work of [`refresh`].
+
+/// Calls a function that is generic over `Real` with the type that a dtype is computed in.
+macro_rules! in_precision {
+    ($dtype:expr, $function:ident($($argument:expr),*)) => {
+        match $dtype {
+            $crate::Dtype::F64 => $function::<f64>($($argument),*),
+            _ => $function::<f32>($($argument),*),
+        }
+    };
+}
+
+mod blocking;
+mod blocks;
+mod kron;
+mod muon;
+mod newton_schulz;
+mod refresh;
+mod shampoo;
+mod soap;
+mod stiefel;
+mod sweeps;
+mod unfolding;
+
+pub use kron::Kron;
+pub use muon::{LrAdjustment, Muon};
+pub use newton_schulz::{NewtonSchulz, orthogonalize};
+pub use shampoo::{Grafting, Shampoo};
+pub use soap::Soap;
+pub use stiefel::Stiefel;
+
+/// What a matrix method's file needs.
+mod prelude {
+    pub(super) use surefoot_kernels::device::ProductForm;
+    pub(super) use surefoot_kernels::linalg::{MatMut, MatRef, Workspace};
+    pub(super) use surefoot_kernels::program::{Program, View};
+    pub(super) use surefoot_kernels::vector::Real;
+
+    pub(super) use crate::rules::prelude::*;
+}

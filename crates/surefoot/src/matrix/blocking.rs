@@ -1,0 +1,194 @@
+//! Which axes of a tensor get a preconditioner, and where each block and each factor lies.
+//!
+//! A tensor's axes are first merged, then cut into blocks. Each block has one factor for each
+//! preconditioned axis. Blocks of one shape form a stack, so that one product serves them all: there
+//! is one stack, or two for each axis that leaves a remainder. The factors of all blocks are packed
+//! into one slot, by axis, then stack, then block.
+
+use std::ops::Range;
+
+use surefoot_kernels::layout::Axes;
+
+use crate::method::{SlotList, Step};
+use surefoot_kernels::program::View;
+
+/// Merging makes no axis longer than this.
+const MAX_MERGED: usize = 1024;
+
+/// The options that SOAP, Shampoo and Kron share.
+pub(super) struct Policy {
+    pub max_precondition_dim: usize,
+    pub block_size: Option<usize>,
+    pub merge_dims: bool,
+    pub precondition_1d: bool,
+    /// Whether an axis that gets no matrix gets a diagonal, rather than nothing.
+    pub diagonals: bool,
+}
+
+/// The blocks and factors of one tensor.
+#[derive(Clone, Debug)]
+pub(super) struct Blocking {
+    /// The tensor's axes after merging.
+    pub shape: Axes,
+    pub stacks: Vec<Stack>,
+    /// For each preconditioned axis, its factors in each stack.
+    pub axes: Vec<Vec<Factors>>,
+    /// The length of a slot of packed factors.
+    pub packed_len: usize,
+}
+
+/// A grid of blocks of one shape.
+#[derive(Clone, Debug)]
+pub(super) struct Stack {
+    pub cuts: Vec<Cut>,
+    /// Its place once the tensor is laid out block after block.
+    pub elements: Range<usize>,
+}
+
+/// Along one axis, `count` blocks of length `len`, from `start`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cut {
+    pub start: usize,
+    pub count: usize,
+    pub len: usize,
+}
+
+/// The factors for one axis of `count` blocks, each of which is `[before, side, after]`.
+#[derive(Clone, Debug)]
+pub(super) struct Factors {
+    pub count: usize,
+    pub before: usize,
+    pub side: usize,
+    pub after: usize,
+    pub is_diagonal: bool,
+    /// The blocks' place in the tensor.
+    pub elements: Range<usize>,
+    /// The factors' place in a packed slot.
+    pub entries: Range<usize>,
+}
+
+impl Policy {
+    pub fn blocking(&self, shape: &[usize]) -> Blocking {
+        let has_matrices = shape.len() > 1 || self.precondition_1d;
+        let shape = self.merged(shape);
+        let gets_matrix =
+            |len: usize| has_matrices && (2..=self.max_precondition_dim).contains(&len);
+
+        let mut grids = if shape.contains(&0) { vec![] } else { vec![Vec::new()] };
+        for &len in shape.iter().filter(|&&len| len > 0) {
+            let size =
+                self.block_size.filter(|_| gets_matrix(len)).map_or(len, |size| size.min(len));
+            let whole = Cut { start: 0, count: len / size, len: size };
+            let rest = Cut { start: len - len % size, count: 1, len: len % size };
+            let cuts = [whole, rest].into_iter().filter(|cut| cut.len > 0);
+            grids = cuts
+                .flat_map(|cut| grids.iter().map(move |grid| [grid, &[cut][..]].concat()))
+                .collect();
+        }
+        let mut elements = 0;
+        let stacks: Vec<Stack> = grids
+            .into_iter()
+            .map(|cuts| {
+                let len = cuts.iter().map(|cut| cut.count * cut.len).product();
+                Stack { cuts, elements: take(&mut elements, len) }
+            })
+            .collect();
+
+        let mut packed_len = 0;
+        let axes = (0..shape.len()).filter(|&axis| self.diagonals || gets_matrix(shape[axis]));
+        let axes = axes.map(|axis| {
+            let factors =
+                |stack: &Stack| stack.factors(axis, !gets_matrix(shape[axis]), &mut packed_len);
+            stacks.iter().map(factors).collect()
+        });
+        Blocking { axes: axes.collect(), shape, stacks, packed_len }
+    }
+
+    /// Drops axes of length 1. Merging works from the last axis and spares the first, so that a
+    /// convolution becomes a matrix if it can, and a matrix never becomes a vector.
+    fn merged(&self, shape: &[usize]) -> Axes {
+        let mut axes: Axes = shape.iter().copied().filter(|&len| len != 1).collect();
+        if axes.is_empty() {
+            axes.push(1);
+        }
+        let most =
+            MAX_MERGED.min(self.max_precondition_dim).min(self.block_size.unwrap_or(usize::MAX));
+        for axis in (2..axes.len()).rev() {
+            if self.merge_dims && axes[axis - 1] * axes[axis] <= most {
+                axes[axis - 1] *= axes.remove(axis);
+            }
+        }
+        axes
+    }
+}
+
+/// The next `len` places. A total that saturates is refused when its slot is allocated.
+fn take(used: &mut usize, len: usize) -> Range<usize> {
+    let start = std::mem::replace(used, used.saturating_add(len));
+    start..*used
+}
+
+impl Stack {
+    /// The number of blocks.
+    pub fn count(&self) -> usize {
+        self.cuts.iter().map(|cut| cut.count).product()
+    }
+
+    fn factors(&self, axis: usize, is_diagonal: bool, packed_len: &mut usize) -> Factors {
+        let [before, after] = [&self.cuts[..axis], &self.cuts[axis + 1..]]
+            .map(|cuts| cuts.iter().map(|cut| cut.len).product());
+        let (count, side) = (self.count(), self.cuts[axis].len);
+        let entries =
+            take(packed_len, (count * side).saturating_mul(if is_diagonal { 1 } else { side }));
+        Factors {
+            count,
+            before,
+            side,
+            after,
+            is_diagonal,
+            elements: self.elements.clone(),
+            entries,
+        }
+    }
+}
+
+impl Factors {
+    /// These factors in a packed slot: `[count, side, side]`, or `[count, side, 1]` for diagonals.
+    pub fn of(&self, packed: &View) -> View {
+        let columns = if self.is_diagonal { 1 } else { self.side };
+        packed.narrow(0, self.entries.clone()).reshape(&[self.count, self.side, columns])
+    }
+
+    /// The factor of one block.
+    fn single(&self, block: usize) -> Self {
+        let part = |range: &Range<usize>| {
+            let len = range.len() / self.count;
+            range.start + block * len..range.start + (block + 1) * len
+        };
+        Self { count: 1, elements: part(&self.elements), entries: part(&self.entries), ..*self }
+    }
+}
+
+impl Blocking {
+    /// The factors, a stack at a time, in their packed order.
+    pub fn factors(&self) -> impl Iterator<Item = &Factors> {
+        self.axes.iter().flatten()
+    }
+
+    /// The factors one at a time, in their packed order.
+    pub fn singles(&self) -> impl Iterator<Item = Factors> {
+        self.factors().flat_map(|factors| (0..factors.count).map(|block| factors.single(block)))
+    }
+
+    /// Lists slots of packed factors, if there are any factors.
+    pub fn list(&self, slots: &mut SlotList<'_>, names: [&'static str; 2]) {
+        // Never the weight's own shape, which would allow the slot any layout.
+        let shape = &[1, self.packed_len][usize::from(slots.shape.len() != 1)..];
+        names.into_iter().filter(|_| self.packed_len > 0).for_each(|name| slots.exact(name, shape));
+    }
+
+    /// The slots that [`list`](Self::list) listed, if it did.
+    pub fn packed(&self, step: &Step<'_>, names: [&str; 2]) -> Option<[View; 2]> {
+        (self.packed_len > 0).then(|| names.map(|name| step.view(name).reshape(&[self.packed_len])))
+    }
+}

@@ -1,0 +1,377 @@
+//! PSGD with Kronecker factors (Li 2018; Li 2024), fitted to whiten the momentum. For a matrix, with
+//! upper triangles `Q` and `R`, and a probe `V` of unit variance that owes nothing to the gradient,
+//!
+//! ```text
+//! A  = Q (M^ + damping * V) R'        B = inv(Q') V inv(R)
+//! Q -= precondition_lr / |A A' + B B'| * triu(A A' - B B') Q        and likewise R
+//! U  = Q' Q M^ R' R,  scaled down to a root mean square of at most 1.1
+//! W  = W * (1 - lr * weight_decay) - lr * U
+//! ```
+//!
+//! The first two lines are a refresh. Its fixed point is where `U` is white. `Q' Q` is kept from one
+//! refresh to the next, which halves the arithmetic of the steps between.
+//!
+//! Unlike in `kron-torch`, refreshes follow a fixed rhythm, the probe is uniform, and the factors
+//! start at the scale of the first gradient. The damping keeps them bounded where gradients vanish.
+
+use surefoot_kernels::linalg::{matmul, solve_lower};
+
+use super::blocking::{Blocking, Factors, Policy};
+use super::blocks::{Blocks, Factor, diagonals, set_identities};
+use super::newton_schulz::largest_magnitude;
+use super::prelude::*;
+use super::refresh::{
+    dot, each_factor, fallbacks, is_due, is_first, largest_on_diagonal, scale, zeros,
+};
+use super::sweeps::{flush, load_gradient, multiply};
+
+/// The damping, as a fraction of the momentum's root mean square: about the root of `f32`'s epsilon.
+const RELATIVE_DAMPING: f64 = 1.0 / 8192.0;
+/// A white update has a root mean square of 1. One that is much larger comes from stale factors.
+const MAX_RMS: f64 = 1.1;
+
+options! {
+    /// PSGD-Kron: learns a triangular factor for each axis, so that the momentum comes out white. It
+    /// takes no root and no eigendecomposition. Its random probes follow the optimizer's seed.
+    ///
+    /// ```
+    /// use surefoot::{Kron, Optimizer};
+    ///
+    /// let optimizer = Optimizer::new(Kron::new().lr(5e-4))?.with_seed(7);
+    /// # Ok::<(), surefoot::Error>(())
+    /// ```
+    pub struct Kron {
+        /// The learning rate, which is about the root mean square of a step.
+        lr: f64 = 1e-3, NON_NEGATIVE;
+        /// The decay rate of the average of the gradient.
+        momentum: f64 = 0.9, DECAY;
+        /// Momentum much smaller than this is not amplified to full size.
+        eps: f64 = 1e-9, NON_NEGATIVE;
+        /// Each step shrinks the weight by this times the learning rate.
+        weight_decay: f64 = 0.0, NON_NEGATIVE;
+        /// About the most that one refresh changes a factor, relative to itself.
+        precondition_lr: f64 = 0.1, DECAY;
+        /// The number of steps from one refresh of the factors to the next.
+        precondition_frequency: u64 = 10, AT_LEAST_ONE;
+        /// Each of this many first steps has a refresh. The very first always does.
+        precondition_warmup: u64 = 500;
+        /// A longer axis has a diagonal factor.
+        max_precondition_dim: usize = 10_000, AT_LEAST_ONE;
+        /// Cuts the axes that have triangular factors into blocks of at most this length.
+        block_size: Option<usize> = None, AT_LEAST_ONE;
+        /// Merges a tensor's short axes, other than the first.
+        merge_dims: bool = true;
+        /// Gives vectors a triangular factor rather than a diagonal one.
+        precondition_1d: bool = false;
+    }
+}
+
+const PACKED: [&str; 2] = ["factors", "preconditioners"];
+
+impl Method for Kron {
+    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
+        slots.moment("momentum_buffer");
+        self.blocking(slots.shape).list(slots, PACKED);
+        Ok(())
+    }
+
+    fn record(&self, step: &mut Step<'_>) {
+        let blocking = self.blocking(step.weight.shape());
+        let packed = blocking.packed(step, PACKED).expect("every axis has a factor");
+        let (mut x, square) = (Blocks::new(step, &blocking), step.number());
+        load_gradient(step, &x.whole());
+        let k = Rates { rate: 1.0 - self.momentum, unbias: 1.0 / step.clock.filled(self.momentum) };
+        let averaged = Averaged {
+            momentum_buffer: step.slot("momentum_buffer"),
+            value: x.whole().into(),
+            square: (&square).into(),
+        };
+        step.sweep::<Average>(k, averaged);
+        x.cut(&mut step.program);
+
+        let t = step.clock.counters.step;
+        if is_first(&step.clock) || is_due(t, self.precondition_frequency, self.precondition_warmup)
+        {
+            self.refresh(step, &blocking, &packed, x.flat(), &square);
+        }
+        x.multiply(&mut step.program, &packed[1], Factor::Plain);
+        x.join(&mut step.program);
+
+        let lr = step.clock.rate(self.lr);
+        let k = Limit {
+            keep: 1.0 - lr * self.weight_decay,
+            lr,
+            norm: MAX_RMS * (step.weight.len() as f64).sqrt(),
+        };
+        step.sweep::<Measure>((), Measured { value: x.whole().into(), square: (&square).into() });
+        let moved =
+            Moved { weight: step.weight(), direction: x.whole().into(), square: square.into() };
+        step.sweep::<Move>(k, moved);
+    }
+}
+
+impl Kron {
+    fn blocking(&self, shape: &[usize]) -> Blocking {
+        let &Self { max_precondition_dim, block_size, merge_dims, precondition_1d, .. } = self;
+        Policy { max_precondition_dim, block_size, merge_dims, precondition_1d, diagonals: true }
+            .blocking(shape)
+    }
+
+    /// Fits the factors to `momentum`, whose squares add up to `square`.
+    fn refresh(
+        &self,
+        step: &mut Step<'_>,
+        blocking: &Blocking,
+        [triangles, preconditioners]: &[View; 2],
+        momentum: &View,
+        square: &View,
+    ) {
+        let (dtype, noise) = (step.dtype(), Operand::Noise(step.key("probe")));
+        let (mut x, is_first) = (Blocks::new(step, blocking), is_first(&step.clock));
+        let program = &mut step.program;
+        // With less, a preconditioner that had grown on zeros could overflow on the next gradient.
+        let eps = self.eps.max(libm::cbrt(dtype.limits().min_normal));
+        let level = Level { len: momentum.len() as f64, eps };
+        if is_first {
+            set_identities(program, blocking, triangles);
+            for factors in &blocking.axes[0] {
+                let x = Started {
+                    diagonal: diagonals(factors, triangles).into(),
+                    square: square.into(),
+                };
+                program.sweep::<Start>(dtype, level, x);
+            }
+        }
+
+        let [of_momentum, of_probe] = [(); 2].map(|()| program.scratch(dtype, triangles.shape()));
+        let damped = Damped {
+            to: x.flat().into(),
+            momentum: momentum.into(),
+            noise: noise.clone(),
+            square: square.into(),
+        };
+        program.sweep::<Damp>(dtype, level, damped);
+        x.multiply(program, triangles, Factor::Plain);
+        x.average_grams(program, &of_momentum, 0.0);
+        program.sweep::<Probe>(dtype, (), Probed { to: x.flat().into(), noise });
+        in_precision!(dtype, balance_and_solve(program, blocking, [triangles, x.flat()]));
+        x.average_grams(program, &of_probe, 0.0);
+
+        let (changes, sums) = (of_momentum, of_probe);
+        program.sweep::<Compare>(
+            dtype,
+            (),
+            Grams { first: (&changes).into(), second: (&sums).into() },
+        );
+        in_precision!(
+            dtype,
+            find_changes(program, blocking, self.precondition_lr, &sums, &changes)
+        );
+        flush(program, &changes);
+        let changed = sums;
+        for factors in blocking.factors() {
+            product(
+                program,
+                factors,
+                &changed,
+                &factors.of(&changes),
+                triangles,
+                ProductForm::PLAIN,
+            );
+        }
+        flush(program, &changed);
+        program.copy(triangles, changed);
+        for factors in blocking.factors() {
+            let q = factors.of(triangles);
+            let transposed = if factors.is_diagonal { q } else { q.t() };
+            product(
+                program,
+                factors,
+                preconditioners,
+                &transposed,
+                triangles,
+                ProductForm::SYMMETRIC,
+            );
+        }
+        flush(program, preconditioners);
+    }
+}
+
+/// Multiplies `left` by these factors of `right`, into those of `out`.
+fn product(
+    program: &mut Program<'_>,
+    factors: &Factors,
+    out: &View,
+    left: &View,
+    right: &View,
+    form: ProductForm,
+) {
+    match factors.is_diagonal {
+        true => multiply(program, &factors.of(out), left, &factors.of(right)),
+        false => program.product(&factors.of(out), left, &factors.of(right), form),
+    }
+}
+
+/// Multiplies the probe along each axis by the inverse of its factor's transpose.
+fn balance_and_solve<T: Real>(program: &mut Program<'_>, blocking: &Blocking, updated: [&View; 2]) {
+    let mut singles: Vec<Factors> = blocking.singles().collect();
+    singles.sort_by_key(|factor| factor.elements.start);
+    let axes = blocking.axes.len();
+    program.on_host::<T, 0, 2>([], updated, move |[], [triangles, probe]| {
+        singles.chunks(axes).for_each(|factors| balance(factors, triangles));
+        for factor in &singles {
+            let block = &mut probe[factor.elements.clone()];
+            if solve(block, factor, &triangles[factor.entries.clone()]).is_err() {
+                // `find_changes` then leaves this block's factors alone, and counts them.
+                block.fill(T::from_f64(f64::NAN));
+            }
+        }
+        Ok(0)
+    });
+}
+
+/// Only the product of a block's factors matters, so their scales could drift apart until one
+/// overflowed. This evens them out by powers of two, which changes no result.
+fn balance<T: Real>(factors: &[Factors], triangles: &mut [T]) {
+    let exponent = |factor: &Factors, triangles: &[T]| {
+        libm::frexp(largest_on_diagonal(factor, &triangles[factor.entries.clone()]).1).1
+    };
+    let mut excess = factors.iter().map(|factor| exponent(factor, triangles)).sum::<i32>();
+    for (index, factor) in factors.iter().enumerate() {
+        let share = excess / (factors.len() - index) as i32;
+        let shift = share - exponent(factor, triangles);
+        if shift != 0 {
+            scale(&mut triangles[factor.entries.clone()], libm::ldexp(1.0, shift));
+        }
+        excess -= share;
+    }
+}
+
+fn solve<T: Real>(block: &mut [T], factor: &Factors, entries: &[T]) -> Result<()> {
+    let &Factors { before, side, after, .. } = factor;
+    if factor.is_diagonal {
+        for (run, entry) in block.chunks_mut(after).zip(entries.iter().cycle()) {
+            scale(run, 1.0 / entry.to_f64());
+        }
+        return Ok(());
+    }
+    let lower = MatRef::new(entries, side, side)?.t();
+    if after == 1 {
+        return solve_lower(MatMut::new(block, before, side)?.t(), lower);
+    }
+    block
+        .chunks_mut(side * after)
+        .try_for_each(|slab| solve_lower(MatMut::new(slab, side, after)?, lower))
+}
+
+/// Turns each difference `D` in `changes` into `I - rate / |sum| * triu(D)`, or `I` if it must.
+fn find_changes<T: Real>(
+    program: &mut Program<'_>,
+    blocking: &Blocking,
+    rate: f64,
+    sums: &View,
+    changes: &View,
+) {
+    let blocking = blocking.clone();
+    program.on_host::<T, 1, 1>([sums], [changes], move |[sums], [changes]| {
+        let outcomes = each_factor(&blocking, changes, |factor, change| {
+            let norm = norm_from_below(factor, &sums[factor.entries.clone()]);
+            match norm {
+                Ok(norm) => scale(change, -rate / norm),
+                Err(_) => change.fill(T::default()),
+            }
+            let width = change.len() / factor.side;
+            for (index, row) in change.chunks_mut(width).enumerate() {
+                let diagonal = index.min(width - 1);
+                row[..diagonal].fill(T::default());
+                row[diagonal] = T::from_f64(1.0 + row[diagonal].to_f64());
+            }
+            norm
+        });
+        Ok(fallbacks(&outcomes))
+    });
+}
+
+/// Estimates the spectral norm of a positive-semidefinite factor by three steps of the power method.
+/// Starting at the largest entry of the diagonal makes the estimate at least that entry, which keeps
+/// the triangle's diagonal positive.
+fn norm_from_below<T: Real>(factor: &Factors, sum: &[T]) -> Result<f64> {
+    let (n, (row, mut norm)) = (factor.side, largest_on_diagonal(factor, sum));
+    if factor.is_diagonal {
+        norm = largest_magnitude(sum).unwrap_or(f64::NAN);
+    } else {
+        let (mut x, mut y) = (sum[row * n..][..n].to_vec(), zeros(n)?);
+        for _ in 0..2 {
+            let length = dot(&x, &x).sqrt();
+            scale(&mut x, 1.0 / length);
+            let (left, right) = (MatRef::new(&x, 1, n)?, MatRef::new(sum, n, n)?);
+            matmul(MatMut::new(&mut y, 1, n)?, T::from_f64(1.0), left, right, T::default())?;
+            std::mem::swap(&mut x, &mut y);
+        }
+        norm = if norm > 0.0 { dot(&x, &x).sqrt() } else { norm };
+    }
+    ensure!(norm.is_normal(), Numerical, "the norm is {norm}");
+    Ok(norm)
+}
+
+fields! {
+    struct Rates { rate, unbias }
+    #[derive(Clone, Copy)]
+    struct Level { len, eps }
+    struct Limit { keep, lr, norm }
+
+    struct Averaged { momentum_buffer, value: Moment, square: SumOfSquares }
+    struct Started { diagonal: Write, square: Read }
+    struct Damped { to: Write, momentum: Read, noise: Read, square: Read }
+    struct Probed { to: Write, noise: Read }
+    struct Grams { first: Update, second: Update }
+    struct Measured { value: Read, square: SumOfSquares }
+    struct Moved { weight: Update, direction: Read, square: Read }
+}
+
+impl<L: Lane> Level<L> {
+    #[inline(always)]
+    fn rms(&self, square: L) -> L {
+        (saturate(square) / self.len).sqrt()
+    }
+}
+
+/// Noise in (-1, 1), brought to a variance of 1.
+#[inline(always)]
+fn probe<L: Lane>(noise: L) -> L {
+    noise * noise.lit(3_f64.sqrt())
+}
+
+formulas! {
+    fn Average<L>(k: Rates<L>, x: Averaged<L>) {
+        x.momentum_buffer = x.momentum_buffer.lerp(x.value, k.rate);
+        x.value = x.momentum_buffer * k.unbias;
+        x.square = x.value;
+    }
+
+    fn Start<L>(k: Level<L>, x: Started<L>) {
+        x.diagonal = k.eps.lit(1.0) / (k.rms(x.square) + k.eps).sqrt();
+    }
+
+    fn Damp<L>(k: Level<L>, x: Damped<L>) {
+        let damping = k.rms(x.square).mul_add(k.eps.lit(RELATIVE_DAMPING), k.eps);
+        x.to = probe(x.noise).mul_add(damping, x.momentum);
+    }
+
+    fn Probe<L>(_: (), x: Probed<L>) {
+        x.to = probe(x.noise);
+    }
+
+    fn Compare<L>(_: (), x: Grams<L>) {
+        (x.first, x.second) = (x.first - x.second, x.first + x.second);
+    }
+
+    fn Measure<L>(_: (), x: Measured<L>) {
+        x.square = x.value;
+    }
+
+    fn Move<L>(k: Limit<L>, x: Moved<L>) {
+        let stride = k.lr * k.norm / x.square.sqrt().max(k.norm);
+        x.weight = descend(x.weight, k.keep, stride, x.direction);
+    }
+}

@@ -1,0 +1,150 @@
+//! Muon (Jordan et al. 2024): momentum, orthogonalised.
+//!
+//! ```text
+//! M = momentum * M + (1 - momentum) * G
+//! U = momentum * M + (1 - momentum) * G      or M, without Nesterov
+//! W = W * (1 - lr * weight_decay) - lr * adjustment * orthogonalise(U)
+//! ```
+//!
+//! The options are PyTorch's. PyTorch iterates in `bf16` and takes only matrices; here the iteration
+//! has the precision of the arithmetic, other tensors are unfolded, and vectors go to AdamW.
+
+use serde::{Deserialize, Serialize};
+
+use super::newton_schulz::{FINITE, MUON, NewtonSchulz, STEPS};
+use super::prelude::*;
+use super::sweeps::move_weight;
+use super::unfolding::Unfolding;
+use crate::AdamW;
+
+/// How [`Muon`] scales its learning rate by the shape of a matrix. Weight decay is not scaled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum LrAdjustment {
+    /// `sqrt(max(1, outputs / inputs))`.
+    Original,
+    /// `0.2 * sqrt(max(outputs, inputs))`, under which AdamW's rate and decay carry over.
+    MatchRmsAdamw,
+    /// `sqrt(outputs / inputs)`.
+    SpectralUnclamped,
+}
+
+options! {
+    /// Orthogonalised momentum for matrices and convolutions, and AdamW for vectors.
+    ///
+    /// Embeddings and the output head train better under AdamW too:
+    ///
+    /// ```
+    /// use surefoot::{Muon, Optimizer};
+    ///
+    /// let muon = Muon::new().lr(0.02).adamw_lr(3e-3);
+    /// let optimizer = Optimizer::new(muon.clone())?
+    ///     .with_group(["embedding", "head"], muon.clone().use_muon(false))?
+    ///     .with_group(["experts"], muon.stack_axes(1))?;
+    /// # Ok::<(), surefoot::Error>(())
+    /// ```
+    pub struct Muon {
+        /// The learning rate of the matrices.
+        lr: f64 = 1e-3, NON_NEGATIVE;
+        /// Each step shrinks a weight by this times its learning rate, under AdamW too.
+        weight_decay: f64 = 0.1, NON_NEGATIVE;
+        /// The decay rate of the average of the gradient.
+        momentum: f64 = 0.95, FRACTION;
+        /// Looks one step ahead in that average.
+        nesterov: bool = true;
+        /// Each iteration takes a singular value `s` to `a s + b s^3 + c s^5`.
+        ns_coefficients: (f64, f64, f64) = MUON, FINITE;
+        /// Takes each iteration's coefficients from Polar Express (Amsel et al. 2025) instead.
+        polar_express: bool = false;
+        /// The least norm that a matrix is divided by.
+        eps: f64 = 1e-7, NON_NEGATIVE;
+        /// The number of iterations.
+        ns_steps: usize = 5, STEPS;
+        /// How the learning rate follows the shape.
+        adjust_lr_fn: LrAdjustment = LrAdjustment::Original;
+        /// How many leading axes count separate matrices, such as experts.
+        stack_axes: usize = 0;
+        /// Which of the remaining axes holds the outputs, from the end if negative. The others are
+        /// flattened into the inputs.
+        output_axis: isize = 0;
+        /// With `false`, every tensor goes to AdamW.
+        use_muon: bool = true;
+        /// AdamW's learning rate. Schedules scale it as they do `lr`.
+        adamw_lr: f64 = 3e-4, NON_NEGATIVE;
+        /// AdamW's decay rates.
+        adamw_betas: (f64, f64) = (0.9, 0.95), DECAY;
+        /// Added to AdamW's denominator.
+        adamw_eps: f64 = 1e-8, NON_NEGATIVE;
+    }
+}
+
+impl Muon {
+    /// `None` for a tensor that goes to AdamW.
+    fn unfolding(&self, shape: &[usize]) -> Result<Option<Unfolding>> {
+        if self.use_muon {
+            Unfolding::new(shape, self.stack_axes, self.output_axis)
+        } else {
+            Ok(None)
+        }
+    }
+
+    fn adamw(&self) -> AdamW {
+        let adamw = AdamW::new().lr(self.adamw_lr).betas(self.adamw_betas).eps(self.adamw_eps);
+        adamw.weight_decay(self.weight_decay)
+    }
+}
+
+impl Method for Muon {
+    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
+        if self.unfolding(slots.shape)?.is_none() {
+            return self.adamw().slots(slots);
+        }
+        slots.moment("momentum_buffer");
+        Ok(())
+    }
+
+    fn record(&self, step: &mut Step<'_>) {
+        let Ok(Some(unfolding)) = self.unfolding(step.weight.shape()) else {
+            return self.adamw().record(step);
+        };
+        let dtype = step.dtype();
+        let matrices = unfolding.scratch(&mut step.program, dtype);
+        let ahead = if self.nesterov { self.momentum } else { 1.0 };
+        let k =
+            Mixing { momentum: self.momentum, rate: 1.0 - self.momentum, ahead, now: 1.0 - ahead };
+        let x = Averaged {
+            momentum_buffer: step.slot("momentum_buffer"),
+            grad: step.grad(),
+            update: unfolding.as_weight(&matrices).into(),
+        };
+        step.sweep::<Average>(k, x);
+
+        let iteration = NewtonSchulz::new().steps(self.ns_steps).coefficients(self.ns_coefficients);
+        let iteration = iteration.polar_express(self.polar_express);
+        let direction = iteration.record(&mut step.program, &matrices, self.eps);
+
+        let (outputs, inputs) = (unfolding.outputs as f64, unfolding.inputs() as f64);
+        let adjustment = match self.adjust_lr_fn {
+            LrAdjustment::Original => (outputs / inputs).max(1.0).sqrt(),
+            LrAdjustment::MatchRmsAdamw => 0.2 * outputs.max(inputs).sqrt(),
+            LrAdjustment::SpectralUnclamped => (outputs / inputs).sqrt(),
+        };
+        let lr = step.clock.rate(self.lr);
+        let keep = 1.0 - lr * self.weight_decay;
+        move_weight(step, keep, lr * adjustment, &unfolding.as_weight(&direction));
+    }
+}
+
+fields! {
+    struct Mixing { momentum, rate, ahead, now }
+    struct Averaged { momentum_buffer, grad: Gradient, update: Write }
+}
+
+formulas! {
+    fn Average<L>(k: Mixing<L>, x: Averaged<L>) {
+        // Not `lerp`, whose difference can overflow where neither operand does.
+        x.momentum_buffer = x.momentum_buffer.mul_add(k.momentum, x.grad * k.rate);
+        x.update = x.momentum_buffer.mul_add(k.ahead, x.grad * k.now).flush_subnormal();
+    }
+}

@@ -1,0 +1,67 @@
+//! When a preconditioner is brought up to date, and how that work is shared out on the host.
+
+use std::cmp::Reverse;
+
+use surefoot_kernels::{error, pool};
+
+use super::blocking::{Blocking, Factors};
+use super::prelude::*;
+
+/// Whether the factors have yet to be set. New slots hold zeros, which is no preconditioner.
+pub(super) fn is_first(clock: &Clock) -> bool {
+    clock.fresh || clock.counters.step == 1
+}
+
+/// Whether to refresh at a step, counted from 1: at each of the first `warmup`, and then at
+/// multiples of `frequency`. It depends on the step alone, so a resumed run keeps the same rhythm.
+pub(super) fn is_due(step: u64, frequency: u64, warmup: u64) -> bool {
+    step <= warmup || step.is_multiple_of(frequency)
+}
+
+/// What came of each factor's refresh.
+pub(super) type Outcomes<R> = Vec<(Factors, Option<R>)>;
+
+/// Calls `refresh` on each factor in `packed`, in parallel. If it fails, whether on the numbers or
+/// for want of workspace, it must leave a usable factor: the step goes on, and counts a fallback.
+pub(super) fn each_factor<T: Real, R: Send>(
+    blocking: &Blocking,
+    mut packed: &mut [T],
+    refresh: impl Fn(&Factors, &mut [T]) -> Result<R> + Sync,
+) -> Outcomes<R> {
+    let mut outcomes: Outcomes<R> = blocking.singles().map(|factor| (factor, None)).collect();
+    let mut next = |len| packed.split_off_mut(..len).expect("the slot holds every factor");
+    let mut tasks: Vec<_> =
+        outcomes.iter_mut().map(|outcome| (next(outcome.0.entries.len()), outcome)).collect();
+    // The largest first, so that the threads finish together.
+    tasks.sort_by_key(|(entries, _)| Reverse(entries.len()));
+    pool::for_each(tasks, |(entries, (factor, result))| *result = refresh(factor, entries).ok());
+    outcomes
+}
+
+/// How many refreshes failed.
+pub(super) fn fallbacks<R>(outcomes: &Outcomes<R>) -> usize {
+    outcomes.iter().filter(|(_, result)| result.is_none()).count()
+}
+
+/// Zeros on the host.
+pub(super) fn zeros<T: Real>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len)
+        .map_err(|()| error!(OutOfMemory, "cannot allocate {len} elements of {}", T::DTYPE))
+}
+
+/// The inner product, summed in order in `f64`.
+pub(super) fn dot<T: Real>(left: &[T], right: &[T]) -> f64 {
+    left.iter().zip(right).map(|(left, right)| left.to_f64() * right.to_f64()).sum()
+}
+
+/// Multiplies every value, rounding once.
+pub(super) fn scale<T: Real>(values: &mut [T], by: f64) {
+    values.iter_mut().for_each(|value| *value = T::from_f64(value.to_f64() * by));
+}
+
+/// The position and value of the largest entry on a factor's diagonal. A NaN may be passed over.
+pub(super) fn largest_on_diagonal<T: Real>(factor: &Factors, entries: &[T]) -> (usize, f64) {
+    let stride = if factor.is_diagonal { 1 } else { factor.side + 1 };
+    let diagonal = entries.iter().step_by(stride).map(|value| value.to_f64()).enumerate();
+    diagonal.fold((0, 0.0), |best, next| if next.1 > best.1 { next } else { best })
+}

@@ -1,0 +1,171 @@
+//! Shampoo (Gupta et al. 2018), with the blocks and grafting of Anil et al. (2020) and the averages
+//! of Shi et al. (2023). For each block of a matrix,
+//!
+//! ```text
+//! L, R  average G G' and G' G
+//! U     = L^(-1/4) M R^(-1/4)          with k preconditioned axes, each power is -1/2k
+//! D     = M^ / (sqrt(V^) + eps)        or another method's direction
+//! W     = W * (1 - lr * weight_decay) - lr * |D| / |U| * U
+//! ```
+//!
+//! The ridge under the roots is relative to the largest eigenvalue, where the papers' is absolute.
+//! Grafting cancels the roots' scale, so they are stored with a largest entry of 1.
+
+use serde::{Deserialize, Serialize};
+use surefoot_kernels::linalg::inverse_root;
+
+use super::blocking::{Blocking, Policy};
+use super::blocks::{Blocks, Factor, set_identities};
+use super::prelude::*;
+use super::refresh::{each_factor, fallbacks, is_due, is_first, largest_on_diagonal, scale};
+use super::sweeps::{Divisor, adapt, flush, load_gradient, move_weight, ratio_of_roots};
+
+/// The method whose step length [`Shampoo`] takes, and whose step a tensor without factors takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Grafting {
+    /// The average gradient over the root of its average square.
+    Adam,
+    /// The average gradient over the root of the sum of its squares.
+    Adagrad,
+    /// The average gradient.
+    Sgd,
+}
+
+options! {
+    /// Preconditions each axis by an inverse root of the gradient's covariance, and takes the length
+    /// of the step from a simpler method, whose learning rate therefore carries over.
+    ///
+    /// ```
+    /// use surefoot::{Grafting, Optimizer, Shampoo};
+    ///
+    /// let optimizer = Optimizer::new(Shampoo::new().lr(0.1).grafting(Grafting::Sgd))?;
+    /// # Ok::<(), surefoot::Error>(())
+    /// ```
+    pub struct Shampoo {
+        /// The learning rate.
+        lr: f64 = 1e-3, NON_NEGATIVE;
+        /// The decay rates of the average of the gradient, and of those of its square and covariances.
+        betas: (f64, f64) = (0.9, 0.99), DECAY;
+        /// Added to the grafted method's denominator.
+        eps: f64 = 1e-8, NON_NEGATIVE;
+        /// Each step shrinks the weight by this times the learning rate.
+        weight_decay: f64 = 0.0, NON_NEGATIVE;
+        /// The method that sets the length of each block's step.
+        grafting: Grafting = Grafting::Adam;
+        /// This times a covariance's largest eigenvalue is added to all of them.
+        matrix_eps: f64 = 1e-6, POSITIVE;
+        /// The number of steps from one refresh of the roots to the next.
+        precondition_frequency: u64 = 10, AT_LEAST_ONE;
+        /// Each of this many first steps has a refresh. The very first always does.
+        precondition_warmup: u64 = 10;
+        /// A longer axis is not preconditioned.
+        max_precondition_dim: usize = 10_000, AT_LEAST_ONE;
+        /// Cuts the preconditioned axes into blocks of at most this length.
+        block_size: Option<usize> = Some(1024), AT_LEAST_ONE;
+        /// Merges a tensor's short axes, other than the first.
+        merge_dims: bool = true;
+        /// Preconditions vectors too.
+        precondition_1d: bool = false;
+    }
+}
+
+const PACKED: [&str; 2] = ["covariances", "roots"];
+
+impl Shampoo {
+    fn blocking(&self, shape: &[usize]) -> Blocking {
+        let &Self { max_precondition_dim, block_size, merge_dims, precondition_1d, .. } = self;
+        Policy { max_precondition_dim, block_size, merge_dims, precondition_1d, diagonals: false }
+            .blocking(shape)
+    }
+
+    /// Updates the moments, and writes the grafted method's direction, before `M`'s bias correction.
+    fn graft(&self, step: &mut Step<'_>, direction: &View) {
+        let adam = Averaging::new(self.betas);
+        let (averaging, unbias, eps) = match self.grafting {
+            Grafting::Adam => (adam, 1.0 / step.clock.filled(self.betas.1).sqrt(), self.eps),
+            Grafting::Adagrad => (Averaging { beta2: 1.0, rate2: 1.0, ..adam }, 1.0, self.eps),
+            Grafting::Sgd => (adam, 0.0, 1.0),
+        };
+        load_gradient(step, direction);
+        adapt(step, direction, averaging, Divisor { unbias, eps });
+    }
+}
+
+impl Method for Shampoo {
+    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
+        slots.moment("exp_avg");
+        if self.grafting != Grafting::Sgd {
+            slots.moment("exp_avg_sq");
+        }
+        self.blocking(slots.shape).list(slots, PACKED);
+        Ok(())
+    }
+
+    fn record(&self, step: &mut Step<'_>) {
+        let (dtype, blocking) = (step.dtype(), self.blocking(step.weight.shape()));
+        let mut x = Blocks::new(step, &blocking);
+        self.graft(step, &x.whole());
+
+        if let Some([covariances, roots]) = &blocking.packed(step, PACKED) {
+            x.cut(&mut step.program);
+            let wanted = x.squared_norms(&mut step.program);
+
+            load_gradient(step, &x.whole());
+            let (exp_avg, is_first) = (step.slot("exp_avg"), is_first(&step.clock));
+            let program = &mut step.program;
+            x.cut(program);
+            x.average_grams(program, covariances, self.betas.1);
+            if is_first {
+                set_identities(program, &blocking, roots);
+            }
+            let t = step.clock.counters.step;
+            if is_first || is_due(t, self.precondition_frequency, self.precondition_warmup) {
+                in_precision!(
+                    dtype,
+                    find_roots(program, &blocking, self.matrix_eps, covariances, roots)
+                );
+                flush(program, roots);
+            }
+
+            program.copy(x.whole(), exp_avg);
+            x.cut(program);
+            x.multiply(program, roots, Factor::Plain);
+            let found = x.squared_norms(program);
+            let ratio = |(wanted, found)| ratio_of_roots(program, dtype, Some(wanted), found, 0.0);
+            let ratios: Vec<_> = wanted.iter().zip(&found).map(ratio).collect();
+            x.scale(program, &ratios);
+            x.join(program);
+        }
+        let lr = step.clock.rate(self.lr);
+        let stride = lr / step.clock.filled(self.betas.0);
+        move_weight(step, 1.0 - lr * self.weight_decay, stride, &x.whole());
+    }
+}
+
+fn find_roots<T: Real>(
+    program: &mut Program<'_>,
+    blocking: &Blocking,
+    ridge: f64,
+    covariances: &View,
+    roots: &View,
+) {
+    let (blocking, order) = (blocking.clone(), 2 * blocking.axes.len() as u32);
+    program.on_host::<T, 1, 1>([covariances], [roots], move |[covariances], [roots]| {
+        let outcomes = each_factor(&blocking, roots, |factor, root| {
+            let n = factor.side;
+            let covariance = MatRef::new(&covariances[factor.entries.clone()], n, n)?;
+            inverse_root(
+                MatMut::new(root, n, n)?,
+                covariance,
+                order,
+                ridge,
+                &mut Workspace::new(),
+            )?;
+            scale(root, 1.0 / largest_on_diagonal(factor, root).1);
+            Ok(())
+        });
+        Ok(fallbacks(&outcomes))
+    });
+}

@@ -1,0 +1,227 @@
+//! SOAP (Vyas et al. 2024): Adam in the eigenbases of Shampoo's factors. For a matrix,
+//!
+//! ```text
+//! L, R  average G G' and G' G; the rows of A and B approximate their eigenvectors
+//! M, V  average A G B' and its square
+//! W     = (W - lr * sqrt(1 - beta2^t) * A' (M^ / (sqrt(V) + eps)) B) * (1 - lr * weight_decay)
+//! ```
+//!
+//! As in the authors' code, the first call only finds the bases, and `t` counts from the second. A
+//! refresh is one step of the power method: it orthonormalises the rows of `A L`, in descending order
+//! of their estimated eigenvalues, and reorders `V` to match.
+//!
+//! The authors rotate `M` at every step. Here it is kept rotated and turned only by a refresh, which
+//! with the symmetry of `L` and `R` saves three eighths of the arithmetic.
+
+use surefoot_kernels::linalg::{eigh, qr};
+
+use super::blocking::{Blocking, Factors, Policy};
+use super::blocks::{Blocks, Factor, set_identities};
+use super::prelude::*;
+use super::refresh::{dot, each_factor, fallbacks, is_due, is_first, zeros};
+use super::sweeps::{Divisor, adapt, flush, load_gradient, move_weight};
+
+options! {
+    /// Adam in a basis that follows the gradient's covariance along each axis. A parameter's first
+    /// step only finds that basis, and leaves the weight as it is.
+    ///
+    /// ```
+    /// use surefoot::{Optimizer, Soap};
+    ///
+    /// let optimizer = Optimizer::new(Soap::new().lr(3e-3).block_size(Some(1024)))?;
+    /// # Ok::<(), surefoot::Error>(())
+    /// ```
+    pub struct Soap {
+        /// The learning rate.
+        lr: f64 = 3e-3, NON_NEGATIVE;
+        /// The decay rates of the averages of the rotated gradient and of its square.
+        betas: (f64, f64) = (0.95, 0.95), DECAY;
+        /// The decay rate of the covariances, by default the second of `betas`.
+        shampoo_beta: Option<f64> = None, DECAY;
+        /// Added to the denominator.
+        eps: f64 = 1e-8, NON_NEGATIVE;
+        /// Each step shrinks the weight by this times the learning rate.
+        weight_decay: f64 = 0.01, NON_NEGATIVE;
+        /// The number of steps from one refresh of the bases to the next.
+        precondition_frequency: u64 = 10, AT_LEAST_ONE;
+        /// Each of this many first steps has a refresh.
+        precondition_warmup: u64 = 0;
+        /// A longer axis is not rotated.
+        max_precondition_dim: usize = 10_000, AT_LEAST_ONE;
+        /// Cuts the rotated axes into blocks of at most this length.
+        block_size: Option<usize> = None, AT_LEAST_ONE;
+        /// Merges a tensor's short axes, other than the first.
+        merge_dims: bool = false;
+        /// Rotates vectors too.
+        precondition_1d: bool = false;
+    }
+}
+
+const PACKED: [&str; 2] = ["covariances", "bases"];
+
+impl Soap {
+    fn blocking(&self, shape: &[usize]) -> Blocking {
+        let &Self { max_precondition_dim, block_size, merge_dims, precondition_1d, .. } = self;
+        Policy { max_precondition_dim, block_size, merge_dims, precondition_1d, diagonals: false }
+            .blocking(shape)
+    }
+}
+
+impl Method for Soap {
+    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
+        slots.moment("exp_avg");
+        slots.moment("exp_avg_sq");
+        self.blocking(slots.shape).list(slots, PACKED);
+        Ok(())
+    }
+
+    fn record(&self, step: &mut Step<'_>) {
+        let blocking = self.blocking(step.weight.shape());
+        let packed = blocking.packed(step, PACKED);
+        let mut x = Blocks::new(step, &blocking);
+        load_gradient(step, &x.whole());
+        if let Some([covariances, bases]) = &packed {
+            let program = &mut step.program;
+            x.cut(program);
+            x.average_grams(program, covariances, self.shampoo_beta.unwrap_or(self.betas.1));
+            if is_first(&step.clock) {
+                set_identities(program, &blocking, bases);
+                in_precision!(bases.dtype(), find_bases(program, &blocking, covariances, bases));
+                return flush(program, bases);
+            }
+            x.multiply(program, bases, Factor::Plain);
+            x.join(program);
+        } else if is_first(&step.clock) {
+            return;
+        }
+
+        adapt(step, &x.whole(), Averaging::new(self.betas), Divisor { unbias: 1.0, eps: self.eps });
+        if let Some([_, bases]) = &packed {
+            x.cut(&mut step.program);
+            x.multiply(&mut step.program, bases, Factor::Transposed);
+            x.join(&mut step.program);
+        }
+        let t = step.clock.counters.step - 1;
+        let filled = |beta| 1.0 - libm::pow(beta, t as f64);
+        let lr = step.clock.rate(self.lr);
+        let keep = 1.0 - lr * self.weight_decay;
+        let stride = lr * filled(self.betas.1).sqrt() / filled(self.betas.0);
+        move_weight(step, keep, keep * stride, &x.whole());
+
+        if let Some(packed) = &packed
+            && is_due(t, self.precondition_frequency, self.precondition_warmup)
+        {
+            refresh(step, &blocking, packed, x);
+        }
+    }
+}
+
+fn find_bases<T: Real>(
+    program: &mut Program<'_>,
+    blocking: &Blocking,
+    covariances: &View,
+    bases: &View,
+) {
+    let blocking = blocking.clone();
+    program.on_host::<T, 1, 1>([covariances], [bases], move |[covariances], [bases]| {
+        let outcomes = each_factor(&blocking, bases, |factor, basis| {
+            let n = factor.side;
+            let covariance = MatRef::new(&covariances[factor.entries.clone()], n, n)?;
+            let rows = MatMut::new(basis, n, n)?.t();
+            eigh(&mut zeros(n)?, rows, covariance, &mut Workspace::new())
+        });
+        Ok(fallbacks(&outcomes))
+    });
+}
+
+/// Turns the bases, and both moments with them. `average` is spare.
+fn refresh<'a>(
+    step: &mut Step<'_>,
+    blocking: &'a Blocking,
+    [covariances, bases]: &[View; 2],
+    mut average: Blocks<'a>,
+) {
+    let mut square = Blocks::new(step, blocking);
+    let (exp_avg, exp_avg_sq) = (step.slot("exp_avg"), step.slot("exp_avg_sq"));
+    let program = &mut step.program;
+    for (blocks, slot) in [(&mut average, &exp_avg), (&mut square, &exp_avg_sq)] {
+        program.copy(blocks.whole(), slot.clone());
+        blocks.cut(program);
+    }
+    average.multiply(program, bases, Factor::Transposed);
+
+    let images = program.scratch(bases.dtype(), bases.shape());
+    for factors in blocking.factors() {
+        let [image, basis, covariance] =
+            [&images, bases, covariances].map(|packed| factors.of(packed));
+        program.product(&image, &basis, &covariance, ProductForm::PLAIN);
+    }
+    in_precision!(bases.dtype(), turn_bases(program, blocking, &images, [bases, square.flat()]));
+    flush(program, bases);
+
+    average.multiply(program, bases, Factor::Plain);
+    flush(program, average.flat());
+    for (mut blocks, slot) in [(average, exp_avg), (square, exp_avg_sq)] {
+        blocks.join(program);
+        program.copy(slot, blocks.whole());
+    }
+}
+
+fn turn_bases<T: Real>(
+    program: &mut Program<'_>,
+    blocking: &Blocking,
+    images: &View,
+    updated: [&View; 2],
+) {
+    let blocking = blocking.clone();
+    program.on_host::<T, 1, 2>([images], updated, move |[images], [bases, square]| {
+        let outcomes = each_factor(&blocking, bases, |factor, basis| {
+            turn(basis, &images[factor.entries.clone()], factor.side)
+        });
+        for (factor, order) in &outcomes {
+            if let Some(order) = order {
+                reorder(&mut square[factor.elements.clone()], factor, order);
+            }
+        }
+        Ok(fallbacks(&outcomes))
+    });
+}
+
+/// Replaces the rows of `basis` with their `image`, sorted and orthonormalised. Returns the old row
+/// that each new one came from.
+fn turn<T: Real>(basis: &mut [T], image: &[T], n: usize) -> Result<Vec<usize>> {
+    let estimates: Vec<f64> =
+        basis.chunks(n).zip(image.chunks(n)).map(|(row, image)| dot(row, image)).collect();
+    let mut order: Vec<usize> = (0..n).collect();
+    order.sort_by(|&i, &j| estimates[j].total_cmp(&estimates[i]));
+    let mut sorted = zeros(n * n)?;
+    for (row, &source) in sorted.chunks_mut(n).zip(&order) {
+        row.copy_from_slice(&image[source * n..][..n]);
+    }
+    qr(
+        MatMut::new(basis, n, n)?.t(),
+        None,
+        MatRef::new(&sorted, n, n)?.t(),
+        &mut Workspace::new(),
+    )?;
+    Ok(order)
+}
+
+/// Moves position `order[i]` of the factor's axis to position `i`, in place.
+fn reorder<T>(block: &mut [T], &Factors { side, after, .. }: &Factors, order: &[usize]) {
+    let swaps = (0..side).filter_map(|target| {
+        // An earlier swap may have sent the source on, to where that swap's own source was.
+        let mut trail = std::iter::successors(Some(order[target]), |&source| Some(order[source]));
+        trail
+            .find(|&source| source >= target)
+            .filter(|&source| source > target)
+            .map(|source| (target, source))
+    });
+    let swaps: Vec<_> = swaps.collect();
+    for slab in block.chunks_mut(side * after) {
+        for &(target, source) in &swaps {
+            let (front, back) = slab.split_at_mut(source * after);
+            front[target * after..][..after].swap_with_slice(&mut back[..after]);
+        }
+    }
+}

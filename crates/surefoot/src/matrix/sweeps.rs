@@ -1,0 +1,119 @@
+//! The element-wise steps between the matrix methods' products.
+
+use super::prelude::*;
+
+/// Writes the guarded gradient to `to`, held within the range where no sum of its squares
+/// overflows. One infinity in an average of outer products would stay there for good.
+pub(super) fn load_gradient(step: &mut Step<'_>, to: &View) {
+    let bound = 0.5 * (step.dtype().limits().max / to.len() as f64).sqrt();
+    step.sweep::<Load>(Value { value: bound }, Loaded { to: to.into(), grad: step.grad() });
+}
+
+/// Takes the gradient in `x` into the slots `exp_avg` and `exp_avg_sq`, and replaces it with
+/// `m / (sqrt(v) * unbias + eps)`.
+pub(super) fn adapt(step: &mut Step<'_>, x: &View, averaging: Averaging<f64>, k: Divisor<f64>) {
+    step.sweep::<Adapt>((averaging, k), (step.state(), InPlace { value: x.into() }));
+}
+
+/// `weight = keep * weight - stride * direction`.
+pub(super) fn move_weight(step: &mut Step<'_>, keep: f64, stride: f64, direction: &View) {
+    let x = Moved { weight: step.weight(), direction: direction.into() };
+    step.sweep::<Move>(Stride { keep, stride }, x);
+}
+
+/// `to = from * by`, where `by` is broadcast.
+pub(super) fn multiply(program: &mut Program<'_>, to: &View, from: &View, by: &View) {
+    let x = Multiplied { to: to.into(), from: from.into(), by: by.into() };
+    program.sweep::<Multiply>(to.dtype(), (), x);
+}
+
+/// Sets every element.
+pub(super) fn fill(program: &mut Program<'_>, x: &View, value: f64) {
+    program.sweep::<Fill>(x.dtype(), Value { value }, Filled { to: x.into() });
+}
+
+/// Adds to every element, and stores subnormal sums as zero.
+pub(super) fn add(program: &mut Program<'_>, x: &View, value: f64) {
+    program.sweep::<Add>(x.dtype(), Value { value }, InPlace { value: x.into() });
+}
+
+/// Zeroes the subnormals that a product has left in state, where they would slow every later step.
+pub(super) fn flush(program: &mut Program<'_>, x: &View) {
+    add(program, x, 0.0);
+}
+
+/// The squared Frobenius norm of each matrix of a stack, as `[stack, 1, 1]` in `f64`.
+pub(super) fn squared_norms(program: &mut Program<'_>, matrices: &View) -> View {
+    let (rows, _) = program.margins(matrices);
+    program.sweep::<Root>(Dtype::F64, (), InPlace { value: (&rows).into() });
+    program.margins(&rows).1
+}
+
+/// `sqrt(above) / max(sqrt(below), least)` for each element, capped so that it is finite in `dtype`.
+/// Without `above` the numerator is 1.
+pub(super) fn ratio_of_roots(
+    program: &mut Program<'_>,
+    dtype: Dtype,
+    above: Option<&View>,
+    below: &View,
+    least: f64,
+) -> View {
+    let ratio = program.scratch(dtype, below.shape());
+    let k = Bounds { added: flag(above.is_none()), least, most: dtype.limits().max };
+    let above = above.map_or(Operand::Absent, Operand::from);
+    program.sweep::<Divide>(
+        Dtype::F64,
+        k,
+        Ratio { to: (&ratio).into(), above, below: below.into() },
+    );
+    ratio
+}
+
+fields! {
+    pub(super) struct Divisor { unbias, eps }
+    struct Value { value }
+    struct Stride { keep, stride }
+    struct Bounds { added, least, most }
+
+    struct InPlace { value: Moment }
+    struct Filled { to: Write }
+    struct Loaded { to: Write, grad: Gradient }
+    struct Moved { weight: Update, direction: Read }
+    struct Multiplied { to: Write, from: Read, by: Read }
+    struct Ratio { to: Write, above: Read, below: Read }
+}
+
+formulas! {
+    fn Load<L>(bound: Value<L>, x: Loaded<L>) {
+        x.to = x.grad.min(bound.value).max(-bound.value);
+    }
+
+    fn Adapt<L>((averaging, k): (Averaging<L>, Divisor<L>), (s, x): (Moments<L>, InPlace<L>)) {
+        s.take_in(averaging, x.value);
+        x.value = s.exp_avg / denominator(s.exp_avg_sq, k.unbias, k.eps);
+    }
+
+    fn Move<L>(k: Stride<L>, x: Moved<L>) {
+        x.weight = descend(x.weight, k.keep, k.stride, x.direction);
+    }
+
+    fn Multiply<L>(_: (), x: Multiplied<L>) {
+        x.to = x.from * x.by;
+    }
+
+    fn Fill<L>(k: Value<L>, x: Filled<L>) {
+        x.to = k.value;
+    }
+
+    fn Add<L>(k: Value<L>, x: InPlace<L>) {
+        x.value = x.value + k.value;
+    }
+
+    fn Root<L>(_: (), x: InPlace<L>) {
+        x.value = x.value.sqrt();
+    }
+
+    fn Divide<L>(k: Bounds<L>, x: Ratio<L>) {
+        x.to = (saturate(x.above + k.added).sqrt() / nonzero(x.below.sqrt().max(k.least))).min(k.most);
+    }
+}
