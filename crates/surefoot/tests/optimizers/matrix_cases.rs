@@ -1,7 +1,106 @@
 //! The matrix methods' rows of the table.
 
+// The paths are spelled out because the CUDA tests include this file from elsewhere.
+#[path = "matrix_cases/dense.rs"]
+mod dense;
+#[path = "matrix_cases/references.rs"]
+mod references;
+
+use surefoot::{Grafting, Kron, LrAdjustment, Muon, Shampoo, Soap, Stiefel};
+
 use crate::cases::Case;
+use crate::references::{BETAS, DECAY, EPS, LR};
+use references::*;
+
+type Shapes = &'static [&'static [usize]];
+
+const LARGE: Shapes = &[&[1], &[0], &[0, 3], &[31], &[1, 9], &[2, 3, 5, 7], &[67, 261]];
+/// SOAP's first basis is arbitrary wherever the first covariance has a null space wider than a line.
+const NEARLY_SQUARE: Shapes = &[&[7, 7], &[33], &[2, 3, 4], &[], &[4, 1, 3]];
 
 pub fn all() -> Vec<Case> {
-    Vec::new()
+    let muon_options = Muon::new().lr(LR).weight_decay(DECAY).momentum(BETAS.0);
+    let muon_options = muon_options.adamw_lr(LR).adamw_betas(BETAS).adamw_eps(EPS);
+    let soap_options = Soap::new().lr(LR).betas(BETAS).eps(EPS).weight_decay(DECAY);
+    let soap_options = soap_options.shampoo_beta(Some(SHAMPOO_BETA)).precondition_frequency(PERIOD);
+    let shampoo_options = Shampoo::new().lr(LR).betas(BETAS).eps(EPS).weight_decay(DECAY);
+    let shampoo_options =
+        shampoo_options.matrix_eps(RIDGE).precondition_frequency(PERIOD).precondition_warmup(2);
+    let kron_options = Kron::new().lr(LR).momentum(BETAS.0).eps(EPS).weight_decay(DECAY);
+    let kron_options = kron_options.precondition_frequency(PERIOD).precondition_warmup(2);
+    let stiefel_options = Stiefel::new().lr(LR).weight_decay(DECAY);
+
+    let cases = [
+        Case::new(
+            muon_options.clone(),
+            0x28fef977dc3bee52,
+            muon(true, |outputs, inputs| (outputs / inputs).max(1.0).sqrt()),
+        ),
+        Case {
+            shapes: &[&[6, 6], &[4, 2, 3, 3]],
+            ..Case::new(
+                muon_options.nesterov(false).adjust_lr_fn(LrAdjustment::MatchRmsAdamw),
+                0xa6e82385210658ab,
+                muon(false, |outputs, inputs| 0.2 * outputs.max(inputs).sqrt()),
+            )
+        },
+        Case {
+            shapes: NEARLY_SQUARE,
+            tolerance: (2e-4, 1e-11),
+            ..Case::new(soap_options.clone(), 0x4fe3ba7fffb037af, soap)
+        },
+        Case {
+            shapes: &[&[7, 7], &[3, 7, 4]],
+            large_shapes: &[&[9, 6, 5]],
+            tolerance: (2e-4, 1e-11),
+            ..Case::new(soap_options.block_size(Some(4)), 0x318b805c8788ec84, in_blocks(4, soap))
+        },
+        Case::new(
+            shampoo_options.clone().merge_dims(false),
+            0xc0571dc9884d2a60,
+            shampoo(Grafting::Adam, usize::MAX),
+        ),
+        Case {
+            shapes: &[&[7, 5], &[3, 7, 6]],
+            large_shapes: &[&[9, 6, 5]],
+            ..Case::new(
+                shampoo_options.clone().grafting(Grafting::Adagrad).block_size(Some(3)),
+                0x6ceef9864bd5b16a,
+                in_blocks(3, shampoo(Grafting::Adagrad, usize::MAX)),
+            )
+        },
+        Case {
+            shapes: &[&[7, 5], &[4]],
+            large_shapes: &[&[40, 6]],
+            ..Case::new(
+                shampoo_options.grafting(Grafting::Sgd).max_precondition_dim(6),
+                0xbea0676a592e2af4,
+                shampoo(Grafting::Sgd, 6),
+            )
+        },
+        Case {
+            shapes: KRON_SHAPES,
+            ..Case::new(
+                kron_options.clone().merge_dims(false),
+                0x9e5543b7bfa26606,
+                kron(usize::MAX),
+            )
+        },
+        Case {
+            shapes: KRON_SHAPES,
+            large_shapes: &[&[40, 4]],
+            ..Case::new(kron_options.max_precondition_dim(5), 0xebc04b2e76c3ca23, kron(5))
+        },
+        Case::new(stiefel_options.clone().momentum(BETAS.0), 0x6d43bd0dab1d4d21, stiefel(BETAS.0)),
+        Case {
+            large_shapes: &[&[9, 9]],
+            ..Case::new(stiefel_options, 0x3ebbabba2b2bff56, stiefel(0.0))
+        },
+    ];
+    // The table's own large shapes would take long to decompose on the scalar path.
+    let smaller = |case: Case| match case.large_shapes.len() {
+        1 => case,
+        _ => Case { large_shapes: LARGE, ..case },
+    };
+    cases.into_iter().map(smaller).collect()
 }
