@@ -10,6 +10,10 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import surefoot.torch as optim
 from support import assert_same, every_method, parameter, run, set_grads, weights
@@ -117,6 +121,17 @@ def test_a_backward_pass_through_stale_weights_is_refused():
     optimizer.step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_global_hooks_and_the_profiler_see_a_step():
+    optimizer, seen = optim.SGD([parameter([2.0], [1.0])]), []
+    for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(lambda it, *_: seen.append(it)):
+            optimizer.step()
+    assert seen == [optimizer] * 2
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
 
 
 def test_a_compiled_function_steps_outside_its_graph():

@@ -113,6 +113,14 @@ def test_a_lazily_negated_gradient_keeps_its_sign():
     assert weight.item() == 1
 
 
+def test_a_copy_on_write_weight_leaves_its_source():
+    source = torch.zeros(2)
+    weight = Parameter(torch._lazy_clone(source))
+    weight.grad = torch.ones(2)
+    optim.SGD([weight], lr=1).step()
+    assert (weight.tolist(), source.tolist()) == ([-1, -1], [0, 0])
+
+
 def test_a_subclass_with_its_own_memory_is_accepted():
     class Tagged(Parameter):
         pass

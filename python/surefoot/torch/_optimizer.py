@@ -6,12 +6,28 @@ Both are read anew on every step, since schedulers and wrappers rewrite them.
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypedDict, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Literal,
+    ParamSpec,
+    TypedDict,
+    TypeVar,
+    cast,
+    overload,
+)
 
 import torch
-from torch.optim.optimizer import ParamsT, StateDict
+from torch.optim.optimizer import (
+    ParamsT,
+    StateDict,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
 from surefoot import _native
 from surefoot._guard import Guard
@@ -22,7 +38,8 @@ from surefoot.torch._untraced import untraced
 if TYPE_CHECKING:
     from surefoot._native import _Action, _Group, _Outcome
 
-_Loss = TypeVar("_Loss")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 Rounding = Literal["stochastic", "master", "nearest"]
 
 
@@ -119,6 +136,28 @@ class Optimizer(torch.optim.Optimizer):
         if "_engine" not in vars(self):
             self._start()
 
+    @staticmethod
+    def profile_hook_step(func: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        """Wraps `step` as PyTorch does, but only while a hook or the profiler is watching.
+
+        The wrapper alone takes longer than the update of a small model.
+        """
+        watched = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            optimizer = cast(Optimizer, args[0])
+            is_watched = (
+                optimizer._optimizer_step_pre_hooks
+                or optimizer._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+                or torch.autograd._profiler_enabled()
+            )
+            return (watched if is_watched else func)(*args, **kwargs)
+
+        return untraced(step)
+
     def _options(self, group: dict[str, Any]) -> dict[str, Any]:
         """The group as the algorithm is to see it. Override this to derive options from others."""
         return group
@@ -152,9 +191,8 @@ class Optimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: None = None) -> None: ...
     @overload
-    def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
-    @untraced
-    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
+    def step(self, closure: Callable[[], _Result]) -> _Result: ...
+    def step(self, closure: Callable[[], _Result] | None = None) -> _Result | None:
         """Updates every parameter that has a gradient, or none. Gradients are left as they are.
 
         Args:

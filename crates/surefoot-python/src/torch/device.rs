@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use surefoot_cuda::Cuda;
 use surefoot_kernels::cpu::cpu;
-use surefoot_kernels::device::Device;
+use surefoot_kernels::device::{Device, DeviceId};
 
 use crate::error::raise;
 
@@ -18,24 +17,16 @@ use crate::error::raise;
 pub struct Devices(Vec<(usize, &'static Cuda)>);
 
 impl Devices {
-    /// `None` for a kind of device that Surefoot does not support.
-    pub fn of(&mut self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<&'static Arc<dyn Device>>> {
-        let py = tensor.py();
-        if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
-            return Ok(Some(cpu()));
-        }
-        if !tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
-            return Ok(None);
-        }
-        let ordinal = tensor.call_method0(intern!(py, "get_device"))?.extract()?;
+    pub fn get(&mut self, py: Python<'_>, place: DeviceId) -> PyResult<&'static Arc<dyn Device>> {
+        let DeviceId::Cuda(ordinal) = place else { return Ok(cpu()) };
         if let Some((_, gpu)) = self.0.iter().find(|(known, _)| *known == ordinal) {
-            return Ok(Some(gpu.device()));
+            return Ok(gpu.device());
         }
         let (stream, tf32) = glue(py)?.call_method1("current", (ordinal,))?.extract()?;
         let gpu = on_stream(ordinal, stream).map_err(raise)?;
         gpu.allow_tf32(tf32);
         self.0.push((ordinal, gpu));
-        Ok(Some(gpu.device()))
+        Ok(gpu.device())
     }
 }
 

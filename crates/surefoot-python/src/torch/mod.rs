@@ -1,6 +1,7 @@
 //! The engine on PyTorch's tensors, which are read through Python: nothing links to libtorch.
 
 mod device;
+mod dlpack;
 mod engine;
 mod state;
 pub mod tensor;

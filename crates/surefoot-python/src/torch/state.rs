@@ -2,7 +2,7 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyString};
 use smallvec::SmallVec;
 use surefoot::Algorithm;
 use surefoot::engine::{Action, Counters, Precision, Slot, SlotSpecs, Task, slot_specs};
@@ -102,7 +102,7 @@ impl<'py> Group<'py> {
             .map_err(raise_in(&name))?;
         let mut slots = SmallVec::new();
         for spec in &specs {
-            let found = entry.get_item(&*spec.name)?.filter(|slot| !slot.is_none());
+            let found = entry.get_item(reader.key(&spec.name))?.filter(|slot| !slot.is_none());
             let fresh = found.is_none();
             let slot = match found {
                 Some(slot) => slot,
@@ -179,7 +179,7 @@ impl<'py> Loan<'_, 'py> {
             if spec.consumed {
                 entry.del_item(&spec.name)?;
             } else if *fresh {
-                entry.set_item(&spec.name, &slot.object)?;
+                entry.set_item(PyString::intern(py, &spec.name), &slot.object)?;
             }
         }
         if self.is_stored { Ok(()) } else { self.group.state.set_item(&self.weight.object, entry) }

@@ -1,18 +1,20 @@
 //! Where a PyTorch tensor's elements are, asked anew on every call since they can move.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use surefoot::{Dtype, Tensor};
-use surefoot_kernels::device::Device;
+use surefoot_kernels::device::{Device, DeviceId};
 use surefoot_kernels::error;
 use surefoot_kernels::layout::{Axes, Layout};
 use surefoot_kernels::region::Region;
 
 use super::device::Devices;
+use super::dlpack::Exchange;
 use crate::error::raise_in;
 use crate::settings::suggest_num_threads;
 
@@ -22,6 +24,7 @@ struct Torch {
     plain_types: [Py<PyAny>; 2],
     dtypes: [(Py<PyAny>, Dtype); 4],
     strided: Py<PyAny>,
+    exchange: Option<Exchange>,
     increment_version: Py<PyAny>,
 }
 
@@ -41,6 +44,7 @@ impl Torch {
                 (find("float64")?, Dtype::F64),
             ],
             strided: find("strided")?,
+            exchange: Exchange::of(find("Tensor")?.bind(py)),
             increment_version: find("autograd.graph.increment_version")?,
             module: module.unbind(),
         })
@@ -70,6 +74,7 @@ pub struct Reader<'py> {
     py: Python<'py>,
     torch: &'static Torch,
     devices: Devices,
+    keys: Vec<(&'static str, Bound<'py, PyString>)>,
 }
 
 impl<'py> Reader<'py> {
@@ -79,7 +84,7 @@ impl<'py> Reader<'py> {
         let torch = TORCH.get_or_try_init(py, || Torch::import(py))?;
         let threads = torch.module.bind(py).call_method0(intern!(py, "get_num_threads"))?;
         suggest_num_threads(threads.extract()?)?;
-        Ok(Self { py, torch, devices: Devices::default() })
+        Ok(Self { py, torch, devices: Devices::default(), keys: Vec::new() })
     }
 
     /// A tensor that will only be read. One that is sparse or lazily negated is copied.
@@ -89,12 +94,11 @@ impl<'py> Reader<'py> {
         part: &str,
         tensor: Bound<'py, PyAny>,
     ) -> PyResult<Held<'py>> {
-        self.check_type(name, part, &tensor)?;
-        let tensor = match self.is_literal(&tensor)? {
-            true => tensor,
-            false => tensor.call_method0("to_dense")?.call_method0("resolve_neg")?,
+        let tensor = match self.hold(name, part, tensor)? {
+            Ok(held) => return Ok(held),
+            Err(tensor) => tensor.call_method0("to_dense")?.call_method0("resolve_neg")?,
         };
-        self.locate(name, part, tensor)
+        self.output(name, part, tensor)
     }
 
     /// A tensor that will be changed in place.
@@ -104,11 +108,20 @@ impl<'py> Reader<'py> {
         part: &str,
         tensor: Bound<'py, PyAny>,
     ) -> PyResult<Held<'py>> {
-        self.check_type(name, part, &tensor)?;
-        if !self.is_literal(&tensor)? {
-            return Err(unsupported(name, part, "sparse or a negated view"));
+        self.hold(name, part, tensor)?
+            .map_err(|_| unsupported(name, part, "sparse or a negated view"))
+    }
+
+    /// The name of a slot as a Python string. Every parameter has the same fixed ones.
+    #[expect(clippy::ptr_arg, reason = "only a borrowed name is worth remembering")]
+    pub fn key(&mut self, name: &Cow<'static, str>) -> Bound<'py, PyString> {
+        let &Cow::Borrowed(name) = name else { return PyString::new(self.py, name) };
+        if let Some((_, key)) = self.keys.iter().find(|(known, _)| *known == name) {
+            return key.clone();
         }
-        self.locate(name, part, tensor)
+        let key = PyString::intern(self.py, name);
+        self.keys.push((name, key.clone()));
+        key
     }
 
     /// A tensor of zeros on the weight's device, and in its memory order if they have one shape.
@@ -160,18 +173,45 @@ impl<'py> Reader<'py> {
         Err(unsupported(name, part, &format!("a {}", class.name()?)))
     }
 
-    /// Whether its memory holds its elements just as they are.
-    fn is_literal(&self, tensor: &Bound<'py, PyAny>) -> PyResult<bool> {
-        Ok(tensor.getattr(intern!(self.py, "layout"))?.is(&self.torch.strided)
-            && !tensor.call_method0(intern!(self.py, "is_neg"))?.is_truthy()?)
+    /// Gives the tensor back if its memory does not hold its elements just as they are.
+    fn hold(
+        &mut self,
+        name: &str,
+        part: &str,
+        object: Bound<'py, PyAny>,
+    ) -> PyResult<Result<Held<'py>, Bound<'py, PyAny>>> {
+        self.check_type(name, part, &object)?;
+        if object.call_method0(intern!(self.py, "is_neg"))?.is_truthy()? {
+            return Ok(Err(object));
+        }
+        // SAFETY: `check_type` has found it to be a tensor.
+        let quick = self.torch.exchange.as_ref().and_then(|api| unsafe { api.describe(&object) });
+        let (region, place) = match quick {
+            Some(found) => found,
+            None if object.getattr(intern!(self.py, "layout"))?.is(&self.torch.strided) => {
+                self.describe(name, part, &object)?
+            }
+            None => return Ok(Err(object)),
+        };
+        Ok(Ok(Held { object, region, device: self.devices.get(self.py, place)? }))
     }
 
-    fn locate(&mut self, name: &str, part: &str, object: Bound<'py, PyAny>) -> PyResult<Held<'py>> {
+    /// The slow way, which any PyTorch offers and which can say what is wrong.
+    fn describe(
+        &self,
+        name: &str,
+        part: &str,
+        object: &Bound<'py, PyAny>,
+    ) -> PyResult<(Region, DeviceId)> {
         let py = self.py;
-        let Some(dtype) = self.dtype(&object)? else {
+        let Some(dtype) = self.dtype(object)? else {
             return Err(unsupported(name, part, &object.getattr("dtype")?.to_string()));
         };
-        let Some(device) = self.devices.of(&object)? else {
+        let place = if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            DeviceId::Cpu
+        } else if object.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+            DeviceId::Cuda(object.call_method0(intern!(py, "get_device"))?.extract()?)
+        } else {
             return Err(unsupported(name, part, &format!("on {}", object.getattr("device")?)));
         };
         let shape = axes(&object.getattr(intern!(py, "shape"))?)?;
@@ -180,8 +220,7 @@ impl<'py> Reader<'py> {
             false => Layout::strided(&shape, &axes(&object.call_method0(intern!(py, "stride"))?)?),
         };
         let address = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
-        let region = Region { address, dtype, layout: layout.map_err(raise_in(name))? };
-        Ok(Held { object, region, device })
+        Ok((Region { address, dtype, layout: layout.map_err(raise_in(name))? }, place))
     }
 }
 
