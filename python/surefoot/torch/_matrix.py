@@ -1,3 +1,313 @@
-"""The matrix methods."""
+"""The matrix methods. Weight decay is decoupled in all of them but `Stiefel`."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from surefoot.torch._optimizer import Keywords, Optimizer
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+__all__ = ["SOAP", "Kron", "Muon", "Shampoo", "Stiefel"]
+
+
+class Muon(Optimizer):
+    """Orthogonalised momentum for matrices and convolutions, and AdamW for the rest of a model.
+
+    It takes the arguments of `torch.optim.Muon`. `for_model` sorts a model's parameters for you.
+
+    Args:
+        polar_express: Uses the coefficients of Amsel et al. (2025) in place of `ns_coefficients`.
+        stack_axes: How many leading axes count separate matrices, such as experts.
+        output_axis: Which of the remaining axes holds the outputs. The rest are flattened.
+        use_muon: Set it to `False` in a group to send all of that group to AdamW. Such a group's
+            `lr`, `betas` and `eps` are AdamW's, and default to the three below.
+        adamw_lr: AdamW's rate. In other groups it moves in proportion to `lr`, so that schedulers
+            reach it.
+        adamw_betas, adamw_eps: As in `AdamW`.
+    """
+
+    _algorithm = "muon"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None = None,
+        *,
+        polar_express: bool = False,
+        stack_axes: int = 0,
+        output_axis: int = 0,
+        use_muon: bool = True,
+        adamw_lr: float = 3e-4,
+        adamw_betas: tuple[float, float] = (0.9, 0.95),
+        adamw_eps: float = 1e-8,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            nesterov=nesterov,
+            ns_coefficients=ns_coefficients,
+            eps=eps,
+            ns_steps=ns_steps,
+            adjust_lr_fn=adjust_lr_fn,
+            polar_express=polar_express,
+            stack_axes=stack_axes,
+            output_axis=output_axis,
+            use_muon=use_muon,
+            adamw_lr=adamw_lr,
+            adamw_betas=adamw_betas,
+            adamw_eps=adamw_eps,
+        )
+        super().__init__(params, options, **keywords)
+
+    @classmethod
+    def for_model(cls, model: nn.Module, *, head: nn.Module | None = None, **options: Any) -> Self:
+        """A `Muon` for all of a model, in up to four groups.
+
+        Embeddings, the output head and vectors go to AdamW. Layers stored as [in, out], which are
+        transformers' `Conv1D` and transposed convolutions, get their `output_axis`. Parameters of
+        three axes in a module named `experts` are stacks.
+
+        Args:
+            head: The output layer. By default it is `model.get_output_embeddings()`, or else the
+                last `nn.Linear` if that is not part of an `nn.ModuleList`.
+            options: The arguments of `Muon`.
+
+        >>> model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8), nn.Linear(8, 50))
+        >>> optimizer = Muon.for_model(model, lr=0.02, adamw_lr=3e-3)
+        >>> [(group["lr"], group["param_names"]) for group in optimizer.param_groups]
+        [(0.02, ['1.weight']), (0.003, ['0.weight', '1.bias', '2.weight', '2.bias'])]
+        """
+        head = _head(model) if head is None else head
+        if head is not None and head not in model.modules():
+            raise ValueError("head must be one of the model's modules")
+        tables = [it for it in model.modules() if isinstance(it, nn.Embedding | nn.EmbeddingBag)]
+        # By identity, since a weight that is tied to one of these may go by another name.
+        outer = {param for it in [*tables, head] if it is not None for param in it.parameters()}
+
+        kinds = [{}, {"output_axis": 1}, {"stack_axes": 1}, {"use_muon": False}]
+        groups: list[dict[str, Any]] = [{"params": [], **kind} for kind in kinds]
+        plain, transposed, stacked, adamw = groups
+        for name, param in model.named_parameters():
+            path = name.split(".")[:-1]
+            layer = model.get_submodule(".".join(path))
+            # A class token or a table of positions is stored as [1, n, width].
+            is_broadcast = param.shape[:1] == (1,)
+            if param in outer or param.ndim < 2 or is_broadcast:
+                group = adamw
+            elif getattr(layer, "transposed", False) or type(layer).__name__ == "Conv1D":
+                group = transposed
+            else:
+                group = stacked if param.ndim == 3 and path[-1:] == ["experts"] else plain
+            group["params"].append((name, param))
+        return cls([group for group in groups if group["params"]], **options)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group, which may have its own value of any option but `guard`."""
+        if isinstance(param_group, dict):
+            given = self.defaults | param_group
+            if not given["use_muon"]:
+                param_group.setdefault("lr", given["adamw_lr"])
+                param_group.setdefault("eps", given["adamw_eps"])
+        super().add_param_group(param_group)
+        param_group.setdefault("base_lr", float(param_group["lr"]))
+
+    def _options(self, group: dict[str, Any]) -> dict[str, Any]:
+        derived = {"adjust_lr_fn": "original"} if group["adjust_lr_fn"] is None else {}
+        if not group["use_muon"]:
+            betas = group.get("betas", group["adamw_betas"])
+            adamw = dict(adamw_lr=group["lr"], adamw_betas=betas, adamw_eps=group["eps"])
+            return group | derived | adamw
+        if base := group.get("base_lr"):
+            return group | derived | {"adamw_lr": group["adamw_lr"] * (float(group["lr"]) / base)}
+        return group | derived
+
+
+def _head(model: nn.Module) -> nn.Module | None:
+    declared = getattr(model, "get_output_embeddings", lambda: None)()
+    if isinstance(declared, nn.Module):
+        return declared
+    last = next((it for it in reversed([*model.modules()]) if isinstance(it, nn.Linear)), None)
+    lists = (it for it in model.modules() if isinstance(it, nn.ModuleList))
+    return None if any(last in blocks.modules() for blocks in lists) else last
+
+
+class SOAP(Optimizer):
+    """Adam in the eigenbases of the gradient's covariances (Vyas et al. 2024).
+
+    A parameter's first step only finds the bases, and leaves the weight as it is.
+
+    Args:
+        shampoo_beta: The decay rate of the covariances, by default `betas[1]`.
+        precondition_frequency: The number of steps from one refresh of the bases to the next.
+        max_precondition_dim: A longer axis is not rotated.
+        merge_dims: Merges a tensor's short axes, other than the first.
+        precondition_1d: Rotates vectors too.
+        precondition_warmup: Each of this many first steps has a refresh.
+        block_size: Cuts the rotated axes into blocks of at most this length.
+    """
+
+    _algorithm = "soap"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 3e-3,
+        betas: tuple[float, float] = (0.95, 0.95),
+        shampoo_beta: float | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        *,
+        precondition_frequency: int = 10,
+        precondition_warmup: int = 0,
+        max_precondition_dim: int = 10_000,
+        block_size: int | None = None,
+        merge_dims: bool = False,
+        precondition_1d: bool = False,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(
+            lr=lr,
+            betas=betas,
+            shampoo_beta=shampoo_beta,
+            eps=eps,
+            weight_decay=weight_decay,
+            precondition_frequency=precondition_frequency,
+            precondition_warmup=precondition_warmup,
+            max_precondition_dim=max_precondition_dim,
+            block_size=block_size,
+            merge_dims=merge_dims,
+            precondition_1d=precondition_1d,
+        )
+        super().__init__(params, options, **keywords)
+
+
+class Shampoo(Optimizer):
+    """Shampoo (Gupta et al. 2018), in blocks, with the step length of a simpler method.
+
+    Args:
+        grafting: That method, whose learning rate carries over.
+        matrix_eps: This times a covariance's largest eigenvalue is added to all of them.
+
+    The other keywords are as in `SOAP`.
+    """
+
+    _algorithm = "shampoo"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.99),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        grafting: Literal["adam", "adagrad", "sgd"] = "adam",
+        matrix_eps: float = 1e-6,
+        precondition_frequency: int = 10,
+        precondition_warmup: int = 10,
+        max_precondition_dim: int = 10_000,
+        block_size: int | None = 1024,
+        merge_dims: bool = True,
+        precondition_1d: bool = False,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            grafting=grafting,
+            matrix_eps=matrix_eps,
+            precondition_frequency=precondition_frequency,
+            precondition_warmup=precondition_warmup,
+            max_precondition_dim=max_precondition_dim,
+            block_size=block_size,
+            merge_dims=merge_dims,
+            precondition_1d=precondition_1d,
+        )
+        super().__init__(params, options, **keywords)
+
+
+class Kron(Optimizer):
+    """PSGD with Kronecker factors (Li 2018), which learn to whiten the momentum.
+
+    Args:
+        eps: Momentum much smaller than this is not amplified to full size.
+        precondition_lr: About the most that one refresh changes a factor, relative to itself.
+
+    The other keywords are as in `SOAP`, but an axis that gets no full factor gets a diagonal one.
+    """
+
+    _algorithm = "kron"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        *,
+        eps: float = 1e-9,
+        precondition_lr: float = 0.1,
+        precondition_frequency: int = 10,
+        precondition_warmup: int = 500,
+        max_precondition_dim: int = 10_000,
+        block_size: int | None = None,
+        merge_dims: bool = True,
+        precondition_1d: bool = False,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(
+            lr=lr,
+            momentum=momentum,
+            weight_decay=weight_decay,
+            eps=eps,
+            precondition_lr=precondition_lr,
+            precondition_frequency=precondition_frequency,
+            precondition_warmup=precondition_warmup,
+            max_precondition_dim=max_precondition_dim,
+            block_size=block_size,
+            merge_dims=merge_dims,
+            precondition_1d=precondition_1d,
+        )
+        super().__init__(params, options, **keywords)
+
+
+class Stiefel(Optimizer):
+    """SGD that keeps a matrix's columns orthonormal, or its rows if it is wide.
+
+    The first step begins by orthonormalising the weight. Vectors get plain SGD.
+
+    Args:
+        weight_decay: An L2 penalty on vectors.
+        stack_axes: How many leading axes count separate matrices.
+    """
+
+    _algorithm = "stiefel"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        *,
+        stack_axes: int = 0,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, stack_axes=stack_axes)
+        super().__init__(params, options, **keywords)
