@@ -14,7 +14,7 @@ from surefoot._arrays import contiguous, real
 from surefoot._direction import *  # noqa: F403
 from surefoot._native import linalg as _linalg
 
-__all__ = ["block_inverse", "eigh", "matmul", "qr"]
+__all__ = ["block_inverse", "eigh", "matmul", "orthogonalize", "qr"]
 __all__ += _direction.__all__
 
 _Array: TypeAlias = NDArray[np.floating[Any]]
@@ -45,6 +45,17 @@ def eigh(a: ArrayLike) -> tuple[_Array, _Array]:
     (a,) = _matrices(a=a)
     _linalg.eigh(a, values := np.empty(len(a), a.dtype), vectors := np.empty(a.shape, a.dtype))
     return values, vectors
+
+
+def orthogonalize(a: ArrayLike, steps: int = 5, *, polar_express: bool = False) -> _Array:
+    """Moves a matrix's singular values towards 1 by Newton-Schulz iteration, as Muon does.
+
+    Muon's five steps leave all but the least between about 0.7 and 1.2. The coefficients of Polar
+    Express come closer, and converge with more steps.
+    """
+    (a,) = _matrices(a=a)
+    _linalg.orthogonalize(a, steps, polar_express, out := np.empty(a.shape, a.dtype))
+    return out
 
 
 def block_inverse(blocks: ArrayLike, damping: float = 0.0) -> _Array:

@@ -51,6 +51,17 @@ def test_eigh(dtype):
     assert_close(vectors * values @ vectors.T, a, dtype)
 
 
+@pytest.mark.parametrize("shape", [(20, 7), (7, 20)])
+def test_orthogonalize(shape, dtype):
+    a = normal(dtype, *shape)
+    u, values, vt = np.linalg.svd(a.astype(float), full_matrices=False)
+    assert_close(linalg.orthogonalize(a, 12, polar_express=True), u @ vt, dtype)
+    values /= np.linalg.norm(values)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    assert_allclose(linalg.orthogonalize(a), u * values @ vt, atol=1e-4)
+
+
 def test_block_inverse(dtype):
     factors = normal(dtype, 5, 4, 9)
     blocks = factors @ factors.transpose(0, 2, 1)

@@ -4,10 +4,11 @@ use numpy::ndarray::Dimension;
 use numpy::{Element, PyArray, PyArray2, PyArrayMethods, PyReadonlyArray2, PyUntypedArrayMethods};
 use numpy::{Ix1, Ix2, Ix3, PyReadonlyArray, PyReadwriteArray, PyReadwriteArray2};
 use pyo3::prelude::*;
-use surefoot::linalg::{self, MatMut, MatRef, Workspace};
+use surefoot::linalg::{self, MatMut, MatRef, NewtonSchulz, Workspace};
 use surefoot_kernels::vector::Real;
 
 use crate::error::raise;
+use crate::options::count;
 
 type Array<'a, 'py> = &'a Bound<'py, PyAny>;
 
@@ -48,6 +49,14 @@ functions! {
         let (a, mut values, mut vectors) = (read::<T, Ix2>(a)?, write::<T, Ix1>(values)?, write(vectors)?);
         let (a, values, vectors) = (view(&a)?, values.as_slice_mut()?, view_mut(&mut vectors)?);
         py.detach(|| linalg::eigh(values, vectors, a, &mut Workspace::default())).map_err(raise)
+    }
+
+    fn orthogonalize<T>(py, a: Array, steps: &Bound<'_, PyAny>, polar_express: bool, out: Array<'_, '_>) {
+        let steps = count("steps", steps)?.try_into().unwrap_or(usize::MAX);
+        let iteration = NewtonSchulz::new().steps(steps).polar_express(polar_express);
+        let (a, mut out) = (read::<T, Ix2>(a)?, write(out)?);
+        let (a, out) = (view(&a)?, view_mut(&mut out)?);
+        py.detach(|| linalg::orthogonalize(out, a, &iteration)).map_err(raise)
     }
 
     fn block_inverse<T>(py, blocks: Array, damping: f64, out: Array<'_, '_>) {
