@@ -9,14 +9,14 @@
 False
 """
 
-from torch.optim import lr_scheduler, swa_utils
+# PyTorch's own, so that code which names them through this module goes on working.
+from torch.optim import Optimizer, lr_scheduler, swa_utils
 
 from surefoot.torch import _first_order, _lbfgs, _matrix, _standard
 from surefoot.torch._clip import clip_grad_norm_
 from surefoot.torch._first_order import *
 from surefoot.torch._lbfgs import *
 from surefoot.torch._matrix import *
-from surefoot.torch._optimizer import Optimizer
 from surefoot.torch._report import Report
 from surefoot.torch._standard import *
 from surefoot.torch._together import step_together
