@@ -152,6 +152,18 @@ def test_a_compiled_function_steps_outside_its_graph():
     assert_same(train(torch.compile(backend="eager")), train(lambda it: it))
 
 
+@every_method
+def test_the_thread_count_changes_no_bit(make):
+    def trained(threads):
+        torch.set_num_threads(threads)
+        return run(make(weights(shapes=[(500, 400), (70_000,)]), guard=Guard()), range(2))
+
+    try:
+        assert_same(trained(3), trained(1))
+    finally:
+        torch.set_num_threads(1)
+
+
 def test_steps_from_several_threads_take_turns():
     def make():
         set_grads(params := weights(shapes=[(300, 300)]), 0)

@@ -54,14 +54,16 @@ def test_threads_follow_torch_until_chosen_and_survive_a_fork():
             optimizer.step()
             return surefoot.info()["threads"]
 
-        torch.set_num_threads(1)
-        followed = step()
+        def steps_seen_by_a_child():
+            if os.fork() == 0:
+                signal.alarm(60)
+                step()
+                os._exit(int(-weight.detach().numpy().max()))
+            return os.waitstatus_to_exitcode(os.wait()[1])
+
+        torch.set_num_threads(3)
+        followed = step(), steps_seen_by_a_child()
         surefoot.set_num_threads(4)
-        chosen = step()
-        if os.fork() == 0:
-            signal.alarm(60)
-            step()
-            os._exit(int(-weight.detach().numpy().max()))
-        print(followed, chosen, os.waitstatus_to_exitcode(os.wait()[1]))
+        print(followed, (step(), steps_seen_by_a_child()))
     """
-    assert python(code, PYTHONWARNINGS="ignore") == "1 4 3"
+    assert python(code, PYTHONWARNINGS="ignore") == "(3, 2) (4, 3)"

@@ -3,12 +3,14 @@
 mod device;
 mod dlpack;
 mod engine;
+mod openmp;
 mod state;
 pub mod tensor;
 
 use pyo3::prelude::*;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    std::sync::LazyLock::force(&openmp::PROCESS);
     module.add_class::<engine::Engine>()?;
     module.add_function(wrap_pyfunction!(state::slots, module)?)?;
     module.add_function(wrap_pyfunction!(engine::clip_multiplier, module)?)

@@ -214,7 +214,10 @@ fn whole(name: &str, key: &str, value: &Bound<'_, PyAny>) -> PyResult<u64> {
     number.map(|number| number as u64).ok_or_else(refuse)
 }
 
-/// The name, shape and dtype of each slot that the next step of a parameter needs.
+/// A slot's name, shape and dtype.
+type TorchSpec = (String, Vec<usize>, &'static Py<PyAny>);
+
+/// The slots that the next step of a parameter needs.
 #[pyfunction]
 pub fn slots<'py>(
     method: &Method,
@@ -222,7 +225,7 @@ pub fn slots<'py>(
     name: &str,
     param: &Bound<'py, PyAny>,
     entry: &Bound<'py, PyDict>,
-) -> PyResult<Vec<(String, Vec<usize>, &'static Py<PyAny>)>> {
+) -> PyResult<Vec<TorchSpec>> {
     let (reader, algorithm) = (Reader::new(param.py())?, method.algorithm(options)?);
     let Some(dtype) = reader.dtype(param)? else { return Ok(Vec::new()) };
     let shape: Vec<usize> = param.getattr("shape")?.extract()?;

@@ -15,6 +15,7 @@ use surefoot_kernels::region::Region;
 
 use super::device::Devices;
 use super::dlpack::Exchange;
+use super::openmp::{self, SharedThreads};
 use crate::error::raise_in;
 use crate::settings::suggest_num_threads;
 
@@ -31,6 +32,7 @@ struct Torch {
 impl Torch {
     fn import(py: Python<'_>) -> PyResult<Self> {
         let module = py.import("torch")?;
+        openmp::find(&module)?;
         let find = |path: &str| {
             let start = module.clone().into_any();
             path.split('.').try_fold(start, |parent, name| parent.getattr(name)).map(Bound::unbind)
@@ -75,16 +77,24 @@ pub struct Reader<'py> {
     torch: &'static Torch,
     devices: Devices,
     keys: Vec<(&'static str, Bound<'py, PyString>)>,
+    _threads: SharedThreads,
 }
 
 impl<'py> Reader<'py> {
-    /// Also takes over PyTorch's thread count, unless the user has chosen one.
+    /// Also takes over PyTorch's threads, unless the user has chosen another count.
     pub fn new(py: Python<'py>) -> PyResult<Self> {
         static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
         let torch = TORCH.get_or_try_init(py, || Torch::import(py))?;
         let threads = torch.module.bind(py).call_method0(intern!(py, "get_num_threads"))?;
-        suggest_num_threads(threads.extract()?)?;
-        Ok(Self { py, torch, devices: Devices::default(), keys: Vec::new() })
+        let threads = threads.extract()?;
+        suggest_num_threads(threads)?;
+        Ok(Self {
+            py,
+            torch,
+            devices: Devices::default(),
+            keys: Vec::new(),
+            _threads: SharedThreads::new(threads),
+        })
     }
 
     /// A tensor that will only be read. One that is sparse or lazily negated is copied.

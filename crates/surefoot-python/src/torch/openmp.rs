@@ -1,0 +1,78 @@
+//! Runs a step on PyTorch's own threads.
+//!
+//! Its OpenMP workers spin for milliseconds after a backward pass. Threads of ours would have to
+//! fight them for the cores, whereas they can start at once.
+
+use std::ffi::{c_uint, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
+
+use libloading::Library;
+use pyo3::prelude::*;
+use surefoot_kernels::{pool, settings};
+
+/// `GOMP_parallel`, which LLVM's and Intel's runtimes export as well as GCC's.
+type Parallel = unsafe extern "C" fn(extern "C" fn(*const c_void), *const c_void, c_uint, c_uint);
+
+static PARALLEL: OnceLock<(Parallel, Library)> = OnceLock::new();
+
+/// The process that imported Surefoot. In a forked child OpenMP would wait for threads that are gone.
+pub static PROCESS: LazyLock<u32> = LazyLock::new(std::process::id);
+
+/// Looks for OpenMP among the libraries that PyTorch has loaded.
+pub fn find(torch: &Bound<'_, PyModule>) -> PyResult<()> {
+    let path: PathBuf = torch.getattr("_C")?.getattr("__file__")?.extract()?;
+    // SAFETY: the library is loaded already, so nothing runs, and the symbol has that type.
+    let found = unsafe {
+        Library::new(path).and_then(|library| Ok((*library.get(c"GOMP_parallel")?, library)))
+    };
+    if let Ok(found) = found {
+        PARALLEL.get_or_init(|| found);
+    }
+    Ok(())
+}
+
+/// While this lives, the calling thread's parallel work goes to PyTorch's team if it can.
+pub struct SharedThreads(());
+
+impl SharedThreads {
+    pub fn new(torch_threads: usize) -> Self {
+        let suits = torch_threads == settings::num_threads() && std::process::id() == *PROCESS;
+        pool::lend_team((suits && PARALLEL.get().is_some()).then_some(run));
+        Self(())
+    }
+}
+
+impl Drop for SharedThreads {
+    fn drop(&mut self) {
+        pool::lend_team(None);
+    }
+}
+
+type Job<'a> = &'a (dyn Fn() + Sync);
+
+fn run(threads: usize, work: Job<'_>) {
+    extern "C" fn enter(job: *const c_void) {
+        // SAFETY: `run` passes a `Job`, and waits until every thread has left.
+        let job = unsafe { *job.cast::<Job<'_>>() };
+        job();
+    }
+
+    let (started, panic) = (AtomicUsize::new(0), Mutex::new(None));
+    let job: Job<'_> = &|| {
+        if started.fetch_add(1, Relaxed) < threads
+            && let Err(cause) = catch_unwind(AssertUnwindSafe(work))
+        {
+            *panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(cause);
+        }
+    };
+    let (parallel, _) = PARALLEL.get().expect("the team is lent only if OpenMP was found");
+    // The whole team is asked for, since GCC's runtime ends the threads that a region leaves out.
+    // SAFETY: `enter` gets the pointer that it expects, and does not unwind.
+    unsafe { parallel(enter, (&raw const job).cast(), settings::num_threads() as c_uint, 0) };
+    if let Some(cause) = panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+        resume_unwind(cause);
+    }
+}
