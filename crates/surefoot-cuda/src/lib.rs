@@ -31,12 +31,13 @@ mod source;
 mod sweep;
 mod vectors;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use surefoot_kernels::Result;
 use surefoot_kernels::device::Device;
 use surefoot_kernels::dtype::Dtype;
 use surefoot_kernels::layout::Layout;
+use surefoot_kernels::program::Runner;
 use surefoot_kernels::region::Region;
 use surefoot_kernels::tensor::Tensor;
 
@@ -49,10 +50,11 @@ use queue::Queue;
 /// One stream of one GPU. Keep it from step to step, since it holds the compiled kernels.
 ///
 /// A step queues its work on the stream and returns. Only a guard waits, for its statistics.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Cuda {
     queue: Arc<Queue>,
     device: Arc<dyn Device>,
+    runner: Mutex<Runner>,
 }
 
 impl Cuda {
@@ -69,7 +71,7 @@ impl Cuda {
     #[doc(hidden)]
     pub fn over(ordinal: usize, gpu: Arc<dyn gpu::Gpu>) -> Self {
         let queue = Arc::new(Queue::new(ordinal, gpu));
-        Self { device: queue.clone(), queue }
+        Self { device: queue.clone(), queue, runner: Mutex::default() }
     }
 
     /// Lets the matrix methods' `f32` products round their inputs to TF32, which is several times
@@ -107,6 +109,13 @@ impl Cuda {
     ) -> Result<Tensor<'_>> {
         // SAFETY: as for this function.
         unsafe { Tensor::from_raw(&self.device, region(address, dtype, shape, strides)?, true) }
+    }
+
+    /// Inverts each block of a row-major `[count, n, n]` tensor after adding `damping` to its
+    /// diagonal, as `surefoot::linalg::block_inverse` does, and waits to hear of bad blocks. Blocks
+    /// with a side of more than 128 go through the host.
+    pub fn block_inverse(&self, out: Tensor<'_>, blocks: Tensor<'_>, damping: f64) -> Result<()> {
+        queue::lock(&self.runner).block_inverse(out, blocks, damping)
     }
 
     #[doc(hidden)]

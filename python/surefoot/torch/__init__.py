@@ -13,6 +13,7 @@ False
 from torch.optim import Optimizer, lr_scheduler, swa_utils
 
 from surefoot.torch import _first_order, _lbfgs, _matrix, _standard
+from surefoot.torch._blocks import block_inverse
 from surefoot.torch._clip import clip_grad_norm_
 from surefoot.torch._first_order import *
 from surefoot.torch._lbfgs import *
@@ -22,6 +23,7 @@ from surefoot.torch._standard import *
 from surefoot.torch._together import step_together
 
 __all__ = ["Optimizer", "Report", "clip_grad_norm_", "lr_scheduler", "step_together", "swa_utils"]
+__all__ += ["block_inverse"]
 __all__ += _standard.__all__
 __all__ += _first_order.__all__
 __all__ += _matrix.__all__

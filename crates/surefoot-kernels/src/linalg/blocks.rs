@@ -12,6 +12,7 @@ use super::line::line;
 use super::triangular::{Triangle, solve};
 use super::view::{MatMut, MatRef};
 use super::workspace::Workspace;
+use crate::dtype::Dtype;
 use crate::isa::Isa;
 use crate::settings::{isa, num_threads};
 use crate::vector::{MAX_WIDTH, Real};
@@ -120,6 +121,21 @@ pub fn count_blocks(len: usize, n: usize) -> Result<usize> {
     Ok(len / size)
 }
 
+pub(crate) fn check_damping(damping: f64, dtype: Dtype) -> Result<()> {
+    let valid = (0.0..=dtype.limits().max).contains(&damping);
+    ensure!(valid, InvalidOption, "damping must be finite and not negative, got {damping}");
+    Ok(())
+}
+
+/// The error for `count` bad blocks, of which the `first` has this status.
+pub(crate) fn name_faults(count: usize, first: usize, status: BlockStatus) -> Result<()> {
+    match count {
+        0 => Ok(()),
+        1 => Err(error!(Numerical, "block {first} is {status}")),
+        _ => Err(error!(Numerical, "block {first} is {status} (the first of {count} bad blocks)")),
+    }
+}
+
 impl<T: Real> Workspace<T> {
     /// Makes room for [`block_inverse`] or [`block_solve`] of `count` blocks of side `n`, at the
     /// present thread count.
@@ -166,8 +182,7 @@ struct Batch<'a, T> {
 impl<'a, T: Real> Batch<'a, T> {
     fn new(blocks: &'a [T], vector: Option<&'a [T]>, n: usize, damping: f64) -> Result<Self> {
         let count = count_blocks(blocks.len(), n)?;
-        let valid = (0.0..=T::LIMITS.max).contains(&damping);
-        ensure!(valid, InvalidOption, "damping must be finite and not negative, got {damping}");
+        check_damping(damping, T::DTYPE)?;
         Ok(Self { blocks, vector, count, n, damping: T::from_f64(damping), isa: isa() })
     }
 
@@ -189,14 +204,8 @@ impl<'a, T: Real> Batch<'a, T> {
                 (*first, *first_status) = (index, status);
             }
         })?;
-        match *lock(&faults) {
-            (0, ..) => Ok(()),
-            (1, first, status) => Err(error!(Numerical, "block {first} is {status}")),
-            (count, first, status) => Err(error!(
-                Numerical,
-                "block {first} is {status} (the first of {count} bad blocks)"
-            )),
-        }
+        let (count, first, status) = *lock(&faults);
+        name_faults(count, first, status)
     }
 
     fn run(&self, out: &mut [T], workspace: &mut Workspace<T>, report: Report<'_>) -> Result<()> {

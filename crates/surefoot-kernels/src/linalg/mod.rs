@@ -34,6 +34,7 @@ mod workspace;
 pub use blocks::{
     BlockStatus, block_inverse, block_inverse_with_status, block_solve, count_blocks,
 };
+pub(crate) use blocks::{check_damping, name_faults};
 pub use cholesky::{cholesky, pivot_tolerance};
 pub use copy::copy;
 pub use eigen::{eigh, inverse_root};

@@ -7,6 +7,7 @@
 //! Misuse, such as mismatched shapes or a write that overlaps a read, is a bug in the method and
 //! panics while recording. Those checks are what make running a program safe.
 
+mod blocks;
 mod host;
 mod runner;
 mod sweep;

@@ -1,5 +1,6 @@
 //! The engine on PyTorch's tensors, which are read through Python: nothing links to libtorch.
 
+mod blocks;
 mod device;
 mod dlpack;
 mod engine;
@@ -12,6 +13,7 @@ use pyo3::prelude::*;
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     std::sync::LazyLock::force(&openmp::PROCESS);
     module.add_class::<engine::Engine>()?;
+    module.add_function(wrap_pyfunction!(blocks::block_inverse, module)?)?;
     module.add_function(wrap_pyfunction!(state::slots, module)?)?;
     module.add_function(wrap_pyfunction!(engine::clip_multiplier, module)?)
 }

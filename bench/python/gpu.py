@@ -1,0 +1,144 @@
+"""Times Surefoot on a GPU beside PyTorch, by the host's clock and with Python's share included."""
+
+import importlib.util
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+import surefoot.torch as optim
+from _stopwatch import medians, row, selection
+from first_order import GPT2, Make, Shapes, clipped_fused, gpt2_shapes, guarded, plain
+from surefoot._native.lbfgs import History
+
+Work = Callable[[], object]
+CHOSEN = selection(__doc__, rounds=5)
+BILLION = gpt2_shapes(width=2048, layers=18)
+BLOCK = [(2304, 768), (768, 768), (3072, 768), (768, 3072)]
+
+
+def compare(work: str, ours: Work, *peers: tuple[str, Work, float | None], calls: int = 10) -> None:
+    """A turn is several calls and one wait, as in training, where the host runs ahead."""
+
+    def turn(contender: Work) -> None:
+        for _ in range(calls):
+            contender()
+        torch.cuda.synchronize()
+
+    contenders = [ours, *(peer for _, peer, _ in peers)]
+    own, *others = medians(CHOSEN.rounds, *(partial(turn, each) for each in contenders))
+    for (name, _, target), theirs in zip(peers, others, strict=True):
+        row(work, own / calls, name, theirs / calls, target)
+
+
+def stepper(make: Make, shapes: Shapes, dtype: torch.dtype = torch.float32) -> Work:
+    params = [nn.Parameter(0.02 * torch.randn(s, dtype=dtype, device="cuda")) for s in shapes]
+    for param in params:
+        param.grad = 0.01 * torch.randn_like(param)
+    return make(params)
+
+
+def copier(shapes: Shapes, bytes_per_element: int) -> tuple[str, Work]:
+    """Moves as many bytes as the step, reads and writes together."""
+    source = torch.randn(sum(map(math.prod, shapes)) * bytes_per_element // 8, device="cuda")
+    return f"a copy of {bytes_per_element} bytes", partial(torch.empty_like(source).copy_, source)
+
+
+def adamw(name: str, shapes: Shapes) -> None:
+    fused = stepper(plain(torch.optim.AdamW, fused=True), shapes)
+    ours = stepper(plain(optim.AdamW), shapes)
+    compare(f"AdamW, {name}", ours, ("torch fused", fused, 1), (*copier(shapes, 28), 0.85))
+    del fused, ours
+    peer = ("clip + fused", stepper(clipped_fused, shapes), 1.2)
+    compare(f"AdamW, guarded, {name}", stepper(guarded(), shapes), peer)
+    half = partial(stepper, shapes=shapes, dtype=torch.bfloat16)
+    ours, peer = (
+        half(guarded(state_dtype=torch.bfloat16)),
+        ("clip + fused", half(clipped_fused), None),
+    )
+    compare(f"AdamW, guarded, bf16 with bf16 state, {name}", ours, peer)
+
+
+def rule(name: str, target: float | None) -> None:
+    peer = stepper(plain(getattr(torch.optim, name), foreach=True), GPT2)
+    ours = stepper(plain(getattr(optim, name)), GPT2)
+    compare(f"{name}, GPT-2 small", ours, ("torch foreach", peer, target))
+
+
+def lbfgs() -> None:
+    grad, *steps = (torch.randn(2**24, device="cuda") for _ in range(11))
+    pairs = [(s, 2 * s + 0.1 * grad) for s in steps]
+    history, out = History(grad, len(pairs)), torch.empty_like(grad)
+    assert all(history.push(s, y) for s, y in pairs)
+    # As torch.optim.LBFGS keeps them from one iteration to the next.
+    rhos = [1 / s.dot(y) for s, y in pairs]
+    gamma = 1 / (rhos[-1] * pairs[-1][1].dot(pairs[-1][1]))
+
+    def two_loop() -> Tensor:
+        """With its scalars on the GPU, so that unlike torch.optim.LBFGS it never waits."""
+        q, alphas = grad.neg(), []
+        for (s, y), rho in zip(pairs[::-1], rhos[::-1], strict=True):
+            alphas.append(rho * s.dot(q))
+            q.addcmul_(y, alphas[-1], value=-1)
+        q.mul_(gamma)
+        for (s, y), rho, alpha in zip(pairs, rhos, alphas[::-1], strict=True):
+            q.addcmul_(s, alpha - rho * y.dot(q))
+        return q
+
+    history.direction(grad, out)
+    torch.testing.assert_close(out, two_loop(), atol=1e-3, rtol=1e-3)
+    work = "L-BFGS direction, m = 10, 2^24 variables"
+    compare(work, partial(history.direction, grad, out), ("two-loop in torch", two_loop, 1.8))
+
+
+def inverse(count: int, n: int, target: float | None) -> None:
+    factors = torch.randn(count, n, n, device="cuda")
+    blocks = factors @ factors.mT / n + torch.eye(n, device="cuda")
+    peer = ("torch.linalg.inv", partial(torch.linalg.inv, blocks), target)
+    compare(f"Block inverse, {count:,} of {n} x {n}", partial(optim.block_inverse, blocks), peer)
+
+
+def muon(tf32: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = tf32
+    peer = ("torch's, in bf16", stepper(plain(torch.optim.Muon), 12 * BLOCK), None)
+    work = f"Muon, GPT-2 small's blocks, {'TF32' if tf32 else 'f32'}"
+    compare(work, stepper(plain(optim.Muon), 12 * BLOCK), peer, calls=3)
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def soap() -> None:
+    if importlib.util.find_spec("pytorch_optimizer") is None:
+        return print("| SOAP | | pytorch_optimizer is not installed | | | |")
+    import pytorch_optimizer
+
+    shapes = [(rows // 2, columns // 2) for rows, columns in BLOCK]
+    peer = ("pytorch_optimizer", stepper(plain(pytorch_optimizer.SOAP), shapes), None)
+    compare("SOAP, one block of width 384", stepper(plain(optim.SOAP), shapes), peer)
+
+
+ROWS: dict[str, Work] = {
+    "adamw gpt-2": partial(adamw, "GPT-2 small", GPT2),
+    "adamw 1b": partial(adamw, "1B parameters", BILLION),
+    **{name: partial(rule, name, 2) for name in ("NAdam", "RAdam", "RMSprop")},
+    "adafactor": partial(rule, "Adafactor", None),
+    "l-bfgs": lbfgs,
+    "inverse 8": partial(inverse, 16384, 8, 2),
+    "inverse 32": partial(inverse, 4096, 32, 2),
+    "inverse 128": partial(inverse, 256, 128, None),
+    "muon": partial(muon, tf32=False),
+    "muon tf32": partial(muon, tf32=True),
+    "soap": soap,
+}
+
+if __name__ == "__main__":
+    print(f"\n## {torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    print("| Work | Surefoot | Peer | Peer's time | Ratio | Target |\n|---|---|---|---|---|---|")
+    for key, run in ROWS.items():
+        if CHOSEN.wants(key):
+            try:
+                run()
+            except torch.OutOfMemoryError:
+                print(f"| {key} | | does not fit this GPU | | | |")
+            torch.cuda.empty_cache()

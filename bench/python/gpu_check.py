@@ -1,0 +1,264 @@
+"""What only a real GPU can show: the CPU's bits, streams, odd layouts and resume."""
+
+import copy
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import surefoot
+import surefoot.torch as optim
+from surefoot._native.lbfgs import History
+
+Make = Callable[..., optim.Optimizer]
+
+ELEMENT_WISE: list[Make] = [
+    partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True),
+    partial(optim.Adam, amsgrad=True, weight_decay=0.1),
+    partial(optim.RMSprop, momentum=0.5, centered=True),
+    partial(optim.QHAdamW, nus=(0.7, 0.9)),
+    *(optim.AdamW, optim.NAdam, optim.NAdamW, optim.RAdam, optim.Adagrad, optim.Lion),
+    *(optim.Sophia, optim.MARS, optim.Adan, optim.AdEMAMix, optim.AdamWScheduleFree),
+    *(optim.Lamb, optim.Adafactor),
+]
+MATRIX: list[Make] = [optim.Muon, optim.SOAP, optim.Shampoo, optim.Kron, optim.Stiefel]
+PRECISIONS: list[tuple[torch.dtype, dict[str, Any]]] = [
+    (torch.float32, {}),
+    (torch.float64, {}),
+    (torch.bfloat16, {"state_dtype": torch.bfloat16}),
+    (torch.float16, {"rounding": "master"}),
+]
+SHAPES = [(), (0,), (1023,), (2, 3, 5, 7), (16385,), (531, 1021)]
+SQUARES = [(48, 48), (96, 96), (33,)]
+
+
+def noise(shape: Iterable[int], seed: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+class Run:
+    """Seeded weights that take turns among some devices, and their guarded optimizer."""
+
+    def __init__(
+        self,
+        make: Make,
+        devices: list[str],
+        shapes: list[Any] = SHAPES,
+        dtype: torch.dtype = torch.float32,
+        **options: Any,
+    ) -> None:
+        self.params = [
+            nn.Parameter(noise(shape, index, dtype).to(devices[index % len(devices)]))
+            for index, shape in enumerate(shapes)
+        ]
+        self.optimizer = make(self.params, **{"guard": surefoot.Guard(max_norm=50.0)} | options)
+        self.reports: list[object] = []
+
+    def step(self, *steps: int) -> "Run":
+        for step in steps:
+            for index, param in enumerate(self.params):
+                param.grad = noise(param.shape, 100 * step + index, param.dtype).to(param.device)
+            if step == 2:
+                self.params[-1].grad.view(-1)[7] = torch.nan
+            self.optimizer.step()
+            self.reports.append(self.optimizer.last_step)
+        return self
+
+    def tensors(self) -> list[Tensor]:
+        state = [value for param in self.params for value in self.optimizer.state[param].values()]
+        return [each.detach().cpu() for each in self.params + state if isinstance(each, Tensor)]
+
+
+def assert_same_bits(found: list[Tensor], expected: list[Tensor], what: object) -> None:
+    def bits(tensor: Tensor) -> Tensor:
+        return tensor.detach().cpu().flatten().contiguous().view(torch.uint8)
+
+    for ours, theirs in zip(found, expected, strict=True):
+        assert torch.equal(bits(ours), bits(theirs)), f"{what}: shape {tuple(ours.shape)} differs"
+
+
+def every_rule_has_the_bits_of_the_cpu() -> None:
+    for make in ELEMENT_WISE:
+        for dtype, options in PRECISIONS:
+            cpu, gpu = (
+                Run(make, [device], dtype=dtype, **options).step(*range(1, 8))
+                for device in ("cpu", "cuda")
+            )
+            assert gpu.reports == cpu.reports, (make, dtype)
+            assert_same_bits(gpu.tensors(), cpu.tensors(), (make, dtype))
+
+
+def tiny_and_huge_gradients_have_the_bits_of_the_cpu() -> None:
+    results = []
+    for device in ("cpu", "cuda"):
+        param = nn.Parameter(torch.ones(25_000_003, device=device))
+        scales = torch.logspace(-44, 30, len(param), dtype=torch.float64)
+        param.grad = (noise(param.shape, 1) * scales).float().to(device)
+        optimizer = optim.AdamW([param], guard=surefoot.Guard(max_norm=1e35))
+        for _ in range(3):
+            optimizer.step()
+        norm = torch.tensor(optimizer.last_step.grad_norm, dtype=torch.float64)
+        results.append([param, optimizer.state[param]["exp_avg_sq"], norm])
+    assert_same_bits(results[1], results[0], "AdamW")
+
+
+def a_tensor_of_more_than_2_to_the_32_elements_is_stepped_whole() -> None:
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        print("  not run: it needs 24 GiB of GPU memory")
+        return
+    param = nn.Parameter(torch.ones(2**32 + 5, dtype=torch.bfloat16, device="cuda"))
+    param.grad = torch.ones_like(param)
+    optimizer = optim.SGD([param], lr=0.5, guard=surefoot.Guard(max_norm=1e9))
+    optimizer.step()
+    assert optimizer.last_step.grad_norm == (2**32 + 5) ** 0.5
+    assert [bound.item() for bound in param.detach().aminmax()] == [0.5, 0.5]
+
+
+def the_cpu_and_a_gpu_share_a_guard() -> None:
+    mixed, cpu = (Run(optim.AdamW, devices).step(1, 2, 3) for devices in (["cuda", "cpu"], ["cpu"]))
+    assert mixed.reports == cpu.reports
+    assert_same_bits(mixed.tensors(), cpu.tensors(), "mixed")
+
+
+def a_step_is_queued_on_the_current_stream_and_does_not_wait() -> None:
+    runs = [Run(optim.Lamb, [device], [(64,)] * 1000, guard=None) for device in ("cpu", "cuda")]
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for run in runs:
+            run.step(1)
+            torch.cuda.synchronize()
+            # The gradients change only after a long wait, so a step elsewhere would come too soon.
+            torch.cuda._sleep(2_000_000_000)
+            torch._foreach_neg_([param.grad for param in run.params])
+            run.optimizer.step()
+        assert not stream.query(), "the step waited for the stream"
+    stream.synchronize()
+    assert_same_bits(runs[1].tensors(), runs[0].tensors(), "on a side stream")
+
+
+def odd_layouts_have_the_bits_of_the_cpu() -> None:
+    views: list[Callable[[Tensor], Tensor]] = [
+        lambda flat: flat[: 37 * 190].view(37, 190),
+        lambda flat: flat[1 : 1 + 37 * 190].view(37, 190),
+        lambda flat: flat[: 37 * 190].view(190, 37).t(),
+        lambda flat: flat[3 : 3 + 74 * 190].view(37, 380)[:, ::2],
+    ]
+    for dtype in (torch.float32, torch.bfloat16):
+        for of_weight, of_grad in [(0, 1), (1, 2), (2, 2), (3, 0)]:
+            buffers = [noise([15000], 1, dtype).to(device) for device in ("cpu", "cuda")]
+            for buffer in buffers:
+                param = nn.Parameter(views[of_weight](buffer))
+                param.grad = views[of_grad](noise([15000], 2, dtype).to(buffer.device))
+                optimizer = optim.AdamW([param], lr=0.01, guard=surefoot.Guard())
+                optimizer.step()
+                optimizer.step()
+            assert_same_bits(buffers[1:], buffers[:1], (dtype, of_weight, of_grad))
+
+
+def resume_is_exact() -> None:
+    for make in [optim.AdamW, optim.Adafactor, *MATRIX]:
+        new = partial(Run, make, ["cuda"], SQUARES, torch.bfloat16)
+        steady, first, second = new().step(*range(1, 24)), new().step(*range(1, 9)), new()
+        second.optimizer.load_state_dict(copy.deepcopy(first.optimizer.state_dict()))
+        for param, saved in zip(second.params, first.params, strict=True):
+            param.data.copy_(saved)
+        assert_same_bits(second.step(*range(9, 24)).params, steady.params, make)
+
+
+def matrix_methods_follow_the_cpu() -> None:
+    for make in MATRIX:
+        for dtype, tolerance in [(torch.float32, 2e-2), (torch.float64, 1e-8)]:
+            start = Run(make, ["cpu"], SQUARES, dtype).params
+            cpu, gpu = (
+                Run(make, [to], SQUARES, dtype).step(*range(1, 15)) for to in ("cpu", "cuda")
+            )
+            for before, expected, found in zip(start, cpu.params, gpu.params, strict=True):
+                error = (found.cpu() - expected).norm() / (expected - before).norm()
+                assert error < tolerance, f"{make}, {dtype}: {error:.1e} of the distance moved"
+
+
+def lbfgs_has_the_bits_of_the_cpu_and_resumes() -> None:
+    for dtype in (torch.float32, torch.float64):
+        outs = []
+        for device in ("cpu", "cuda"):
+            grad, *steps = (noise([100_003], seed, dtype).to(device) for seed in range(13))
+            history = History(grad, 10)
+            for step in steps:
+                assert history.push(step, step * 2 + grad)
+            history.direction(grad, out := torch.empty_like(grad))
+            outs.append(out)
+        assert_same_bits(outs[1:], outs[:1], dtype)
+
+    x = nn.Parameter(torch.zeros(50, dtype=torch.float64, device="cuda"))
+
+    def rosenbrock() -> Tensor:
+        x.grad = None
+        loss = (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+        loss.backward()
+        return loss
+
+    first, second = (optim.LBFGS([x], line_search_fn="strong_wolfe") for _ in range(2))
+    first.step(rosenbrock)
+    second.load_state_dict(first.state_dict())
+    for _ in range(30):
+        second.step(rosenbrock)
+    assert (x - 1).abs().max() < 1e-3
+
+
+def block_inverses_are_inverses_and_bad_blocks_are_named() -> None:
+    for dtype, tolerance in [(torch.float32, 1e-5), (torch.float64, 1e-13)]:
+        for n in (1, 3, 8, 13, 32, 33, 100, 128, 129):
+            factors, eye = noise([37, n, n], n, dtype).cuda(), torch.eye(n).cuda()
+            blocks = factors @ factors.mT / n
+            product = optim.block_inverse(blocks, 0.5).double() @ (blocks + 0.5 * eye).double()
+            assert (product - eye).abs().max() < tolerance, (dtype, n)
+            blocks[5] = -eye
+            message = ""
+            try:
+                optim.block_inverse(blocks, 0.5)
+            except ValueError as error:
+                message = str(error)
+            assert "block 5 is singular" in message, (dtype, n, message)
+
+
+CHECKS = [
+    every_rule_has_the_bits_of_the_cpu,
+    tiny_and_huge_gradients_have_the_bits_of_the_cpu,
+    a_tensor_of_more_than_2_to_the_32_elements_is_stepped_whole,
+    the_cpu_and_a_gpu_share_a_guard,
+    a_step_is_queued_on_the_current_stream_and_does_not_wait,
+    odd_layouts_have_the_bits_of_the_cpu,
+    resume_is_exact,
+    matrix_methods_follow_the_cpu,
+    lbfgs_has_the_bits_of_the_cpu_and_resumes,
+    block_inverses_are_inverses_and_bad_blocks_are_named,
+]
+
+
+def main() -> int:
+    if not torch.cuda.is_available():
+        sys.exit("PyTorch sees no GPU")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {surefoot.info()}")
+    failed = 0
+    for check in CHECKS:
+        start, outcome = time.perf_counter(), "ok"
+        try:
+            check()
+        except Exception:
+            failed, outcome = failed + 1, "FAILED"
+            traceback.print_exc(limit=-2)
+        print(
+            f"{outcome}: {check.__name__.replace('_', ' ')} ({time.perf_counter() - start:.0f} s)"
+        )
+    print(f"{len(CHECKS) - failed} passed, {failed} failed")
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
