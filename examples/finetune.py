@@ -58,6 +58,9 @@ def main() -> None:
     set_seed(0)
     dtype = torch.bfloat16 if args.bf16 else torch.float32
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+    # Weights that are mapped from a file can be misaligned, which would cost a copy per step.
+    for param in model.parameters():
+        param.data = param.data.clone()
     if args.context > (limit := getattr(model.config, "max_position_embeddings", args.context)):
         parser.error(f"--context is {args.context}, but the model takes at most {limit} tokens")
 

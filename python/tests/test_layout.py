@@ -20,12 +20,19 @@ def unaligned(values):
     return torch.zeros(values.numel() + 1, dtype=values.dtype)[1:].view(values.shape).copy_(values)
 
 
+def misaligned(values):
+    """At an odd address, as weights can be in a safetensors file that was mapped into memory."""
+    memory = torch.frombuffer(bytearray(values.nbytes + 1), dtype=values.dtype, offset=1)
+    return memory.view(values.shape).copy_(values)
+
+
 LAYOUTS = [
     torch.clone,
     lambda values: values.mT.contiguous().mT,
     lambda values: values.contiguous(memory_format=torch.channels_last),
     spaced,
     unaligned,
+    misaligned,
 ]
 
 

@@ -152,7 +152,7 @@ class Optimizer(torch.optim.Optimizer):
                 or optimizer._optimizer_step_post_hooks
                 or _global_optimizer_pre_hooks
                 or _global_optimizer_post_hooks
-                or torch.autograd._profiler_enabled()
+                or torch._C._autograd._profiler_enabled()
             )
             return (watched if is_watched else func)(*args, **kwargs)
 

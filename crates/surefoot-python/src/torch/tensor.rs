@@ -56,6 +56,8 @@ impl Torch {
 /// A PyTorch tensor that is being kept alive, and where its elements are.
 pub struct Held<'py> {
     pub object: Bound<'py, PyAny>,
+    /// What `region` describes if the tensor itself is misaligned, as in a mapped file.
+    aligned_copy: Option<Bound<'py, PyAny>>,
     pub region: Region,
     device: &'static Arc<dyn Device>,
 }
@@ -66,7 +68,7 @@ impl Held<'_> {
     /// # Safety
     /// While they are lent, no other code may write or free them, nor read them if `writable`.
     pub unsafe fn lend(&self, writable: bool) -> surefoot::Result<Tensor<'_>> {
-        // SAFETY: `object` keeps the memory that PyTorch reported alive. The rest is the caller's.
+        // SAFETY: `self` keeps the memory that PyTorch reported alive. The rest is the caller's.
         unsafe { Tensor::from_raw(self.device, self.region.clone(), writable) }
     }
 }
@@ -150,12 +152,18 @@ impl<'py> Reader<'py> {
         torch.call_method("zeros", (shape,), Some(&keywords))
     }
 
-    /// Tells autograd that tensors were changed in place, so that it refuses a stale backward pass.
+    /// Finishes writing tensors, and tells autograd, so that it refuses a stale backward pass.
     pub fn mark_written<'a>(&self, tensors: impl Iterator<Item = &'a Held<'py>>) -> PyResult<()>
     where
         'py: 'a,
     {
-        let objects: Vec<_> = tensors.map(|held| &held.object).collect();
+        let mut objects = Vec::new();
+        for Held { object, aligned_copy, .. } in tensors {
+            if let Some(copy) = aligned_copy {
+                object.call_method0("detach")?.call_method1("copy_", (copy,))?;
+            }
+            objects.push(object);
+        }
         self.torch.increment_version.call1(self.py, (PyList::new(self.py, objects)?,)).map(drop)
     }
 
@@ -203,7 +211,13 @@ impl<'py> Reader<'py> {
             }
             None => return Ok(Err(object)),
         };
-        Ok(Ok(Held { object, region, device: self.devices.get(self.py, place)? }))
+        let device = self.devices.get(self.py, place)?;
+        if region.address.is_multiple_of(region.dtype.size()) {
+            return Ok(Ok(Held { object, aligned_copy: None, region, device }));
+        }
+        let copy = object.call_method0("detach")?.call_method0("clone")?;
+        let (region, _) = self.describe(name, part, &copy)?;
+        Ok(Ok(Held { object, aligned_copy: Some(copy), region, device }))
     }
 
     /// The slow way, which any PyTorch offers and which can say what is wrong.
