@@ -3,7 +3,7 @@
 //! Work goes span by span. What is used again, the columns or the running sums, stays in the first
 //! cache as `f64` while the long vectors stream past it one at a time.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
 use super::{Cpu, pointer};
@@ -17,6 +17,10 @@ use crate::{Result, dispatch, error, pool, settings};
 
 /// Columns per pass over the rows. Their lanes fill twelve of AVX2's sixteen registers.
 const COLUMNS: usize = 3;
+/// Bytes that one prefetch brings.
+const CACHE_LINE: usize = 64;
+/// Spans that are being fetched at any time.
+const LOOKAHEAD: usize = 8;
 /// A task reads about this many elements, so that it is worth waking a thread for.
 const TASK_READS: usize = 1 << 18;
 
@@ -29,8 +33,10 @@ impl Vectors for Cpu {
         products: &mut [f64],
     ) -> Result<()> {
         let kernel = if dtype == Dtype::F32 { chunk_dots::<f32> } else { chunk_dots::<f64> };
-        // SAFETY: the chunk lies within the vectors, for which the caller vouches.
-        let chunk = |range, totals: &mut [f64]| unsafe { kernel(rows, columns, range, totals) };
+        let chunk = |range, totals: &mut [f64]| {
+            // SAFETY: the chunk lies within the vectors, for which the caller vouches.
+            TILES.with_borrow_mut(|tiles| unsafe { kernel(rows, columns, range, tiles, totals) });
+        };
         reduce(len, rows.len() + columns.len(), products, &chunk, |totals, chunk| {
             totals.iter_mut().zip(chunk).for_each(|(total, part)| *total += part);
         })
@@ -56,8 +62,10 @@ impl Vectors for Cpu {
     ) -> Result<()> {
         let kernel = if dtype == Dtype::F32 { combine::<f32> } else { combine::<f64> };
         let tasks = pieces(0..len, chunks_per_task(terms.len() + 1) * CHUNK);
-        // SAFETY: the tasks are disjoint parts of the vectors, for which the caller vouches.
-        pool::for_each(tasks, |range| unsafe { kernel(out, terms, range) });
+        pool::for_each(tasks, |range| {
+            // SAFETY: the tasks are disjoint parts of the vectors, for which the caller vouches.
+            TILES.with_borrow_mut(|[sums, ..]| unsafe { kernel(out, terms, range, sums) });
+        });
         Ok(())
     }
 }
@@ -119,19 +127,51 @@ type Group = [f64; SPAN_LANES];
 #[repr(align(64))]
 struct Tile([Group; SPAN / SPAN_LANES]);
 
-impl Tile {
-    const ZERO: Self = Self([[0.0; SPAN_LANES]; SPAN / SPAN_LANES]);
+thread_local! {
+    /// Not on the stack, since zeroing them for every call would be most of a short vector's cost.
+    static TILES: RefCell<[Tile; COLUMNS]> =
+        const { RefCell::new([Tile([[0.0; SPAN_LANES]; SPAN / SPAN_LANES]); COLUMNS]) };
+}
+
+/// Fetches the next few spans that will be used, a part of each, while one is worked on.
+///
+/// A span is too short for the hardware to see it coming, and a core that reads one stream at a time
+/// gets about three quarters of the bandwidth that it gets from several.
+struct Lookahead<T>([*const T; LOOKAHEAD]);
+
+impl<T> Lookahead<T> {
+    /// For the turn of vector `index` in `span`, when every span goes through `count` vectors.
+    #[inline(always)]
+    fn new(
+        address: impl Fn(usize) -> usize,
+        (mut index, count): (usize, usize),
+        span: &Range<usize>,
+    ) -> Self {
+        let (mut parts, mut start) = ([std::ptr::null(); LOOKAHEAD], span.start);
+        // The nearest span lacks only its last part, and the farthest gets its first.
+        for (part, first) in parts.iter_mut().enumerate().rev() {
+            (index, start) = if index + 1 < count { (index + 1, start) } else { (0, start + SPAN) };
+            *first = pointer::<T>(address(index)).wrapping_add(start + part * (SPAN / LOOKAHEAD));
+        }
+        Self(parts)
+    }
+
+    /// Call this for every group of the span.
+    #[inline(always)]
+    fn fetch(&self, group: usize) {
+        let first = self.0[group % LOOKAHEAD].wrapping_add(group / LOOKAHEAD * SPAN_LANES);
+        for line in (0..SPAN_LANES).step_by(CACHE_LINE / size_of::<T>()) {
+            prefetch(first.wrapping_add(line));
+        }
+    }
 }
 
 /// Hands `visit` each group of a span with its number, widened, and the last padded with zeros.
-/// Meanwhile fetches the span at `next`: spans are too short for the hardware to see it coming.
 #[inline(always)]
-fn stream<T: Real>(span: &[T], next: *const T, mut visit: impl FnMut(usize, &Group)) {
+fn stream<T: Real>(span: &[T], ahead: &Lookahead<T>, mut visit: impl FnMut(usize, &Group)) {
     let (groups, tail) = span.as_chunks::<SPAN_LANES>();
     for (index, group) in groups.iter().enumerate().take(SPAN / SPAN_LANES) {
-        for line in (0..SPAN_LANES).step_by(64 / size_of::<T>()) {
-            prefetch(next.wrapping_add(index * SPAN_LANES + line));
-        }
+        ahead.fetch(index);
         visit(index, &widen(group));
     }
     if !tail.is_empty() {
@@ -148,15 +188,11 @@ fn widen<T: Real>(elements: &[T]) -> Group {
     group
 }
 
-/// The span that is read after this one of vector `index`, when each span goes through `count`.
 #[inline(always)]
-fn following<T>(
-    address: impl Fn(usize) -> usize,
-    (index, count): (usize, usize),
-    span: &Range<usize>,
-) -> *const T {
-    let (index, start) = if index + 1 < count { (index + 1, span.start) } else { (0, span.end) };
-    pointer::<T>(address(index)).wrapping_add(start)
+fn narrow<T: Real>(group: &Group, elements: &mut [T]) {
+    for (element, &wide) in elements.iter_mut().zip(group) {
+        *element = T::from_f64(wide);
+    }
 }
 
 /// A [`Group`] in registers. Wider instruction sets leave some of the array unused.
@@ -215,26 +251,28 @@ unsafe fn chunk_dots<T: Real>(
     rows: &[usize],
     columns: &[usize],
     chunk: Range<usize>,
+    tiles: &mut [Tile; COLUMNS],
     totals: &mut [f64],
 ) {
-    let mut tiles = [Tile::ZERO; COLUMNS];
     dispatch!(settings::isa(), simd => for span in pieces(chunk, SPAN) {
         for (pass, some) in columns.chunks(COLUMNS).enumerate() {
-            for (tile, &column) in tiles.iter_mut().zip(some) {
+            let vectors = some.len() + rows.len();
+            let address = |turn: usize| *some.get(turn).unwrap_or_else(|| &rows[turn - some.len()]);
+            for (turn, (tile, &column)) in tiles.iter_mut().zip(some).enumerate() {
                 // SAFETY: the span is part of the chunk.
                 let column = unsafe { elements::<T>(column, &span) };
-                let next = column.as_ptr_range().end;
-                stream(column, next, #[inline(always)] |index, group| tile.0[index] = *group);
+                let ahead = &Lookahead::new(address, (turn, vectors), &span);
+                stream(column, ahead, #[inline(always)] |index, group| tile.0[index] = *group);
             }
             for (index, &row) in rows.iter().enumerate() {
                 // SAFETY: the span is part of the chunk.
                 let row = unsafe { elements::<T>(row, &span) };
-                let next = following(|index| rows[index], (index, rows.len()), &span);
+                let ahead = &Lookahead::new(address, (some.len() + index, vectors), &span);
                 let totals = &mut totals[index * columns.len() + pass * COLUMNS..];
                 match some.len() {
-                    1 => span_dots::<_, _, 1>(simd, row, next, &tiles, totals),
-                    2 => span_dots::<_, _, 2>(simd, row, next, &tiles, totals),
-                    _ => span_dots::<_, _, COLUMNS>(simd, row, next, &tiles, totals),
+                    1 => span_dots::<_, _, 1>(simd, row, ahead, tiles, totals),
+                    2 => span_dots::<_, _, 2>(simd, row, ahead, tiles, totals),
+                    _ => span_dots::<_, _, COLUMNS>(simd, row, ahead, tiles, totals),
                 }
             }
         }
@@ -245,14 +283,14 @@ unsafe fn chunk_dots<T: Real>(
 fn span_dots<T: Real, S: Simd, const COUNT: usize>(
     simd: S,
     row: &[T],
-    next: *const T,
+    ahead: &Lookahead<T>,
     columns: &[Tile; COLUMNS],
     totals: &mut [f64],
 ) {
     let mut sums = [Lanes::splat(simd, 0.0); COUNT];
     stream(
         row,
-        next,
+        ahead,
         #[inline(always)]
         |index, group| {
             for (sum, column) in sums.iter_mut().zip(columns) {
@@ -271,10 +309,11 @@ unsafe fn chunk_norms<T: Real>(vector: usize, chunk: Range<usize>, totals: &mut 
     dispatch!(settings::isa(), simd => {
         let mut largest = Lanes::splat(simd, 0.0);
         for span in pieces(chunk, SPAN) {
+            let ahead = &Lookahead::new(|_| vector, (0, 1), &span);
             // SAFETY: the span is part of the chunk.
             let span = unsafe { elements::<T>(vector, &span) };
             let mut sum = Lanes::splat(simd, 0.0);
-            stream(span, span.as_ptr_range().end, #[inline(always)] |_, group| {
+            stream(span, ahead, #[inline(always)] |_, group| {
                 let lanes = sum.0.iter_mut().zip(&mut largest.0);
                 for ((sum, largest), element) in lanes.zip(Lanes::load(simd, group).0) {
                     *sum = *sum + element.abs();
@@ -289,15 +328,21 @@ unsafe fn chunk_norms<T: Real>(vector: usize, chunk: Range<usize>, totals: &mut 
 
 /// # Safety
 /// Every vector must hold the elements of `range`, and nothing else may use those of `out`.
-unsafe fn combine<T: Real>(out: usize, terms: &[(f64, usize)], range: Range<usize>) {
-    let mut sums = Tile::ZERO;
+unsafe fn combine<T: Real>(
+    out: usize,
+    terms: &[(f64, usize)],
+    range: Range<usize>,
+    sums: &mut Tile,
+) {
+    let address = |turn: usize| terms.get(turn).map_or(out, |&(_, vector)| vector);
+    let vectors = terms.len() + 1;
     dispatch!(settings::isa(), simd => for span in pieces(range, SPAN) {
         sums.0[..span.len().div_ceil(SPAN_LANES)].fill([-0.0; SPAN_LANES]);
         for (index, &(coefficient, vector)) in terms.iter().enumerate() {
             // SAFETY: the span is part of the range.
             let vector = unsafe { elements::<T>(vector, &span) };
-            let next = following(|index| terms[index].1, (index, terms.len()), &span);
-            stream(vector, next, #[inline(always)] |index, group| {
+            let ahead = &Lookahead::new(address, (index, vectors), &span);
+            stream(vector, ahead, #[inline(always)] |index, group| {
                 let mut sum = Lanes::load(simd, &sums.0[index]);
                 sum.add_product(Lanes::splat(simd, coefficient), Lanes::load(simd, group));
                 sums.0[index] = sum.store();
@@ -307,8 +352,14 @@ unsafe fn combine<T: Real>(out: usize, terms: &[(f64, usize)], range: Range<usiz
         let out = unsafe {
             std::slice::from_raw_parts_mut(pointer::<T>(out).add(span.start), span.len())
         };
-        for (out, &sum) in out.iter_mut().zip(sums.0.as_flattened()) {
-            *out = T::from_f64(sum);
+        let ahead = Lookahead::<T>::new(address, (terms.len(), vectors), &span);
+        let (groups, tail) = out.as_chunks_mut::<SPAN_LANES>();
+        for (index, (group, sums)) in groups.iter_mut().zip(&sums.0).enumerate() {
+            ahead.fetch(index);
+            narrow(sums, group);
+        }
+        if !tail.is_empty() {
+            narrow(&sums.0[groups.len()], tail);
         }
     })
 }
