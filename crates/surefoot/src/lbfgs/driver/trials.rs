@@ -1,0 +1,118 @@
+//! The trials along one direction, and what becomes of a search however it ends.
+
+use std::mem::{swap, take};
+
+use super::{Driver, Progress};
+use crate::Result;
+use crate::lbfgs::options::Reason;
+use crate::lbfgs::search::Verdict;
+
+/// The rounding error that a value may carry, in units of its last place.
+const ROUNDING: f64 = 64.0;
+
+impl Driver {
+    /// Writes the search's trial point, backing away from one that overflows. Tells if it could.
+    pub(super) fn propose(&mut self) -> Result<bool> {
+        loop {
+            self.place_trial(self.progress.search.step)?;
+            if self.space.norms(self.trial.x.tensor())?.sum.is_finite() {
+                return Ok(true);
+            }
+            if self.progress.search.retreat() == Verdict::GiveUp {
+                return Ok(false);
+            }
+        }
+    }
+
+    fn place_trial(&mut self, step: f64) -> Result<()> {
+        let ray = [&self.accepted.x, &self.direction];
+        self.geometry.advance(&mut self.space, ray, step, &mut self.trial.x)
+    }
+
+    /// Accepts the trial, proposes another, or ends the search.
+    pub(super) fn judge(&mut self, value: f64) -> Result<()> {
+        // Any element of the gradient that is not finite shows in its product with the direction.
+        let slope = self.space.dot(self.trial.gradient.tensor(), self.direction.tensor())?;
+        let (epsilon, progress) = (self.space.extent().dtype.limits().epsilon, &mut self.progress);
+        let (slope, change) = (slope + progress.penalty_slope, value - progress.value);
+        let (search, overdue) = (&mut progress.search, take(&mut progress.carried.unchecked));
+        progress.evaluations += 1;
+        search.trials += 1;
+
+        let step = search.step;
+        let verdict = if !(slope.is_finite() && change.is_finite()) {
+            progress.carried.wary = true;
+            search.retreat()
+        } else if overdue {
+            self.accept(value)?;
+            return self.iterate(None);
+        } else if !self.options.searches() {
+            let whole = !search.met_non_finite();
+            return self.take_step(value, whole);
+        } else {
+            // Where the change drowns in rounding, the slopes at both ends still tell it.
+            let noise = ROUNDING * epsilon * progress.value.abs();
+            let estimate = step * search.slope.midpoint(slope);
+            let drowned = change.abs() <= noise && estimate.abs() <= noise;
+            let verdict = search.advance(if drowned { estimate } else { change }, slope);
+
+            let may_rise = self.options.value_tolerance == 0.0 && value <= progress.start_value;
+            if verdict == Verdict::Wolfe && (change < 0.0 || may_rise) {
+                return self.take_step(value, true);
+            }
+            if verdict == Verdict::Wolfe && self.options.is_negligible(estimate, progress.value) {
+                return self.stop(Reason::ValueTolerance);
+            }
+            if value < progress.lowest.map_or(progress.value, |(_, lowest)| lowest) {
+                progress.lowest = Some((step, value));
+                swap(&mut self.lowest_gradient, &mut self.trial.gradient);
+            }
+            verdict
+        };
+
+        let Self { options, progress, .. } = self;
+        let goes_on = verdict == Verdict::Continue && progress.search.trials < options.max_trials;
+        if goes_on && progress.evaluations >= options.max_evaluations {
+            return self.run_out();
+        }
+        if goes_on && self.propose()? { Ok(()) } else { self.give_up() }
+    }
+
+    /// Ends a search that the budget cut short.
+    fn run_out(&mut self) -> Result<()> {
+        if let Some(value) = self.return_to_lowest()? {
+            return self.take_step(value, false);
+        }
+        self.progress.carried.next_step = Some(self.progress.search.step);
+        self.stop(Reason::EvaluationLimit)
+    }
+
+    /// Ends a search that found no Wolfe step. That it made little progress then proves nothing,
+    /// unless the pairs too promised little.
+    fn give_up(&mut self) -> Result<()> {
+        let Progress { search, value, .. } = &self.progress;
+        let blocked = search.met_non_finite();
+        let modelled = !blocked && !self.ring.is_empty();
+        let little_left = modelled && self.options.is_negligible(search.slope, *value);
+        match self.return_to_lowest()? {
+            Some(value) => self.take_step(value, little_left),
+            None if little_left => self.stop(Reason::ValueTolerance),
+            None if self.ring.is_empty() => {
+                self.stop(if blocked { Reason::NonFinite } else { Reason::Stalled })
+            }
+            None => {
+                self.forget();
+                self.iterate(None)
+            }
+        }
+    }
+
+    /// Makes the search's lowest trial the current one again, and returns its value.
+    fn return_to_lowest(&mut self) -> Result<Option<f64>> {
+        let Some((step, value)) = self.progress.lowest.take() else { return Ok(None) };
+        self.place_trial(step)?;
+        self.progress.search.step = step;
+        swap(&mut self.lowest_gradient, &mut self.trial.gradient);
+        Ok(Some(value))
+    }
+}
