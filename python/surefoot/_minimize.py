@@ -193,6 +193,8 @@ def _solve(
             before, iterations = iterations, solver.tell(value, gradient)
         except FloatingPointError as error:
             return result(("non_finite", str(error), False), solver.x(), fun=value, jac=gradient)
+        # Or it would live through the next evaluation, beside its successor.
+        del gradient
         if observe is not None and iterations > before:
             try:
                 observe(solver)

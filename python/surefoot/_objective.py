@@ -67,7 +67,7 @@ class Differences:
         self.calls = calls * len(self._movable)
 
     def _steps(self, x: Vector) -> Vector:
-        usual = np.where(x < 0, -self._usual, self._usual) * np.maximum(1, abs(x))
+        usual: Vector = np.where(x < 0, -self._usual, self._usual) * np.maximum(1, abs(x))
         if self._absolute is not None:
             steps = vector("eps", self._absolute)
         elif self._relative is not None:
@@ -88,7 +88,7 @@ class Differences:
         movable, steps = self._movable, self._steps(x)
 
         def values_at(moved: NDArray[Any]) -> NDArray[Any]:
-            def point(index: int) -> NDArray[Any]:
+            def point(index: np.integer[Any]) -> NDArray[Any]:
                 point = x.astype(moved.dtype)
                 point[index] = moved[index]
                 return point

@@ -115,7 +115,7 @@ class LBFGS(torch.optim.Optimizer):
         with self._lock:
             self._run = None
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def step(self, closure: Callable[[], _Loss]) -> _Loss:  # type: ignore[override, unused-ignore]
         """Runs up to `max_iter` iterations, and returns the first finite loss.
