@@ -111,10 +111,10 @@ fn write_record(grid: &mut Grid, kernel: Kernel, job: &SweepJob, width: usize, n
 impl Access {
     fn of(region: &Region, width: usize) -> Self {
         match region.layout.strides() {
-            [] | [1] if region.address.is_multiple_of((width * region.dtype.size()).min(16)) => {
+            [1] if region.address.is_multiple_of((width * region.dtype.size()).min(16)) => {
                 Access::Packed
             }
-            [] | [1] => Access::Contiguous,
+            [1] => Access::Contiguous,
             [0] => Access::Uniform,
             _ => Access::Strided,
         }

@@ -1,5 +1,6 @@
 //! Where the elements of a tensor lie: a shape, and a stride for each axis.
 
+use std::fmt;
 use std::ops::Range;
 
 use smallvec::SmallVec;
@@ -10,13 +11,14 @@ use crate::{Result, ensure, error};
 pub type Axes = SmallVec<[usize; 4]>;
 
 /// Maps each element, counted in row-major order, to its offset in elements.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Layout {
-    shape: Axes,
-    strides: Axes,
-}
+#[derive(PartialEq, Eq)]
+pub struct Layout(
+    /// The lengths, then the strides. One list, since a step moves thousands of layouts about.
+    Axes,
+);
 
 /// The number of elements of a shape, if a tensor of `f64` that large could be addressed.
+#[inline]
 pub fn element_count(shape: &[usize]) -> Result<usize> {
     // Empty axes count as 1 in the check, so that no partial product overflows either.
     let bound = shape.iter().try_fold(1_usize, |count, &len| count.checked_mul(len.max(1)));
@@ -29,21 +31,29 @@ pub fn element_count(shape: &[usize]) -> Result<usize> {
 const MAX_ELEMENTS: usize = isize::MAX as usize / size_of::<f64>();
 
 impl Layout {
-    /// Row-major, without gaps.
-    pub fn dense(shape: &[usize]) -> Result<Self> {
-        element_count(shape)?;
-        Ok(Self::dense_unchecked(shape))
+    #[inline]
+    fn new(shape: &[usize], strides: &[usize]) -> Self {
+        Self(match (shape, strides) {
+            (&[len], &[stride]) => Axes::from_buf_and_len([len, stride, 0, 0], 2),
+            (&[rows, columns], &[down, across]) => Axes::from_buf([rows, columns, down, across]),
+            _ => shape.iter().chain(strides).copied().collect(),
+        })
     }
 
-    fn dense_unchecked(shape: &[usize]) -> Self {
-        let mut strides = Axes::from_elem(1, shape.len());
-        for axis in (1..shape.len()).rev() {
-            strides[axis - 1] = strides[axis] * shape[axis];
+    /// Row-major, without gaps.
+    #[inline]
+    pub fn dense(shape: &[usize]) -> Result<Self> {
+        element_count(shape)?;
+        let mut layout = Self::new(shape, shape);
+        let mut stride = 1;
+        for slot in layout.0[shape.len()..].iter_mut().rev() {
+            stride *= std::mem::replace(slot, stride);
         }
-        Self { shape: shape.into(), strides }
+        Ok(layout)
     }
 
     /// Any strides, in elements.
+    #[inline]
     pub fn strided(shape: &[usize], strides: &[usize]) -> Result<Self> {
         element_count(shape)?;
         ensure!(
@@ -59,30 +69,35 @@ impl Layout {
             InvalidInput,
             "the strides {strides:?} reach past any memory"
         );
-        Ok(Self { shape: shape.into(), strides: strides.into() })
+        Ok(Self::new(shape, strides))
     }
 
     /// The length of each axis.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
-        &self.shape
+        &self.0[..self.0.len() / 2]
     }
 
     /// The distance between neighbours along each axis.
+    #[inline]
     pub fn strides(&self) -> &[usize] {
-        &self.strides
+        &self.0[self.0.len() / 2..]
     }
 
     /// The number of elements.
+    #[inline]
     pub fn len(&self) -> usize {
-        self.shape.iter().product()
+        self.shape().iter().product()
     }
 
     /// Whether there are no elements.
+    #[inline]
     pub fn is_empty(&self) -> bool {
-        self.shape.contains(&0)
+        self.len() == 0
     }
 
     /// One more than the largest offset.
+    #[inline]
     pub fn span(&self) -> usize {
         match self.is_empty() {
             true => 0,
@@ -91,110 +106,128 @@ impl Layout {
     }
 
     /// Whether every element's offset is its row-major position.
+    #[inline]
     pub fn is_dense(&self) -> bool {
         let mut expected = 1;
-        self.is_empty()
-            || self.axes().rev().all(|(len, stride)| {
-                let fits = len == 1 || stride == expected;
-                expected *= len;
-                fits
-            })
+        let fits = |(len, stride)| {
+            let fits = len == 1 || stride == expected;
+            expected *= len;
+            fits
+        };
+        self.axes().rev().all(fits) || self.is_empty()
     }
 
     /// Each axis's length and stride, outermost first.
+    #[inline]
     pub fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> + '_ {
-        self.shape.iter().copied().zip(self.strides.iter().copied())
+        self.shape().iter().copied().zip(self.strides().iter().copied())
     }
 
     /// The axes from the largest stride to the smallest.
     pub fn memory_order(&self) -> Axes {
-        let mut order: Axes = (0..self.shape.len()).collect();
-        order.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis]));
+        let mut order: Axes = (0..self.shape().len()).collect();
+        order.sort_by_key(|&axis| std::cmp::Reverse(self.strides()[axis]));
         order
     }
 
-    /// The same offsets in the same order, described with as few axes as possible.
+    /// The same offsets in the same order, on as few axes as possible but at least one.
+    #[inline]
     pub fn coalesced(&self) -> Self {
-        let mut merged = Self { shape: Axes::new(), strides: Axes::new() };
+        if self.is_dense() {
+            return Self::new(&[self.len()], &[1]);
+        }
+        let (mut shape, mut strides) = (Axes::new(), Axes::new());
         for (len, stride) in self.axes().filter(|&(len, _)| len != 1) {
-            match (merged.shape.last_mut(), merged.strides.last_mut()) {
+            match (shape.last_mut(), strides.last_mut()) {
                 (Some(outer_len), Some(outer)) if Some(*outer) == len.checked_mul(stride) => {
                     (*outer_len, *outer) = (*outer_len * len, stride);
                 }
                 _ => {
-                    merged.shape.push(len);
-                    merged.strides.push(stride);
+                    shape.push(len);
+                    strides.push(stride);
                 }
             }
         }
-        merged
+        Self::new(&shape, &strides)
     }
 
     /// Axis `i` of the result is axis `order[i]` of this.
     pub fn permuted(&self, order: &[usize]) -> Self {
-        let rank = self.shape.len();
+        let rank = self.shape().len();
         assert!(order.len() == rank && (0..rank).all(|axis| order.contains(&axis)));
-        let pick = |values: &Axes| order.iter().map(|&axis| values[axis]).collect();
-        Self { shape: pick(&self.shape), strides: pick(&self.strides) }
+        let pick = |values: &[usize]| order.iter().map(|&axis| values[axis]).collect::<Axes>();
+        Self::new(&pick(self.shape()), &pick(self.strides()))
     }
 
     /// A part of one axis, and the offset at which it starts.
     pub fn narrowed(&self, axis: usize, range: Range<usize>) -> (usize, Self) {
-        assert!(range.start <= range.end && range.end <= self.shape[axis]);
+        assert!(range.start <= range.end && range.end <= self.shape()[axis]);
         let mut part = self.clone();
-        part.shape[axis] = range.len();
-        (if part.is_empty() { 0 } else { range.start * self.strides[axis] }, part)
+        part.0[axis] = range.len();
+        (if part.is_empty() { 0 } else { range.start * self.strides()[axis] }, part)
     }
 
     /// The diagonal of the last two axes, as one last axis.
     pub fn diagonal(&self) -> Self {
-        let mut diagonal = self.clone();
-        let (len, stride) = (diagonal.shape.pop(), diagonal.strides.pop());
-        let last = diagonal.shape.len() - 1;
-        diagonal.shape[last] = diagonal.shape[last].min(len.unwrap_or(0));
-        diagonal.strides[last] += stride.unwrap_or(0);
-        diagonal
+        let ([shape @ .., rows, columns], [strides @ .., down, across]) =
+            (self.shape(), self.strides())
+        else {
+            panic!("a diagonal needs two axes");
+        };
+        Self::new(&[shape, &[*rows.min(columns)]].concat(), &[strides, &[down + across]].concat())
     }
 
     /// Repeats axes of length 1, and adds leading ones, to fill `shape`.
     pub fn broadcast(&self, shape: &[usize]) -> Self {
         let added =
-            shape.len().checked_sub(self.shape.len()).expect("cannot broadcast to fewer axes");
+            shape.len().checked_sub(self.shape().len()).expect("cannot broadcast to fewer axes");
         let mut strides = Axes::from_elem(0, added);
         strides.extend(self.axes().zip(&shape[added..]).map(|((len, stride), &wanted)| {
-            assert!(len == wanted || len == 1, "cannot broadcast {:?} to {shape:?}", self.shape);
+            assert!(len == wanted || len == 1, "cannot broadcast {:?} to {shape:?}", self.shape());
             if len == wanted { stride } else { 0 }
         }));
-        Self { shape: shape.into(), strides }
+        Self::new(shape, &strides)
     }
 
     /// The same elements in the same order under another shape, if strides can express that.
     pub fn reshaped(&self, shape: &[usize]) -> Option<Self> {
         assert_eq!(element_count(shape), Ok(self.len()), "a reshape keeps every element");
-        let mut reshaped = Self::dense_unchecked(shape);
         if self.is_dense() {
-            return Some(reshaped);
+            return Self::dense(shape).ok();
         }
         // Each run of evenly spaced elements must be cut into whole new axes.
-        let mut runs = self.coalesced();
-        let (mut left, mut stride) = (1, 1);
-        for axis in (0..shape.len()).rev() {
-            if left == 1 && shape[axis] != 1 {
-                (left, stride) = (runs.shape.pop()?, runs.strides.pop()?);
+        let (coalesced, mut strides) = (self.coalesced(), Axes::from_slice(shape));
+        let (mut runs, mut left, mut stride) = (coalesced.axes().rev(), 1, 1);
+        for (&len, slot) in shape.iter().zip(&mut strides).rev() {
+            if left == 1 && len != 1 {
+                (left, stride) = runs.next()?;
             }
-            if !left.is_multiple_of(shape[axis]) {
+            if !left.is_multiple_of(len) {
                 return None;
             }
-            reshaped.strides[axis] = stride;
-            (left, stride) = (left / shape[axis], stride * shape[axis]);
+            *slot = stride;
+            (left, stride) = (left / len, stride * len);
         }
-        Some(reshaped)
+        Some(Self::new(shape, &strides))
     }
 
     /// Cuts the elements at `positions` into runs along the last axis, in order.
     #[inline(always)]
     pub fn runs(&self, positions: Range<usize>) -> Runs<'_> {
         Runs { layout: self, first: positions.start, positions }
+    }
+}
+
+impl Clone for Layout {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self::new(self.shape(), self.strides())
+    }
+}
+
+impl fmt::Debug for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} with strides {:?}", self.shape(), self.strides())
     }
 }
 

@@ -18,6 +18,7 @@ pub struct Region {
 
 impl Region {
     /// The addresses from the first element to the end of the last.
+    #[inline]
     pub fn bytes(&self) -> Range<usize> {
         self.address..self.address + self.layout.span() * self.dtype.size()
     }

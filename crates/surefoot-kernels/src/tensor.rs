@@ -83,41 +83,49 @@ impl<'a> Tensor<'a> {
     }
 
     /// The length of each axis.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         self.region.layout.shape()
     }
 
     /// The element type.
+    #[inline]
     pub fn dtype(&self) -> Dtype {
         self.region.dtype
     }
 
     #[doc(hidden)]
+    #[inline]
     pub fn region(&self) -> &Region {
         &self.region
     }
 
     #[doc(hidden)]
+    #[inline]
     pub fn is_writable(&self) -> bool {
         self.writable
     }
 
     #[doc(hidden)]
+    #[inline]
     pub fn device(&self) -> &'a Arc<dyn Device> {
         self.device
     }
 
     #[doc(hidden)]
+    #[inline]
     pub fn place(&self) -> DeviceId {
         self.device.id()
     }
 
     /// The same tensor, read-only and for a shorter time.
+    #[inline]
     pub fn share(&self) -> Tensor<'_> {
         Tensor { region: self.region.clone(), writable: false, device: self.device }
     }
 
     /// The same tensor, for a shorter time.
+    #[inline]
     pub fn reborrow(&mut self) -> Tensor<'_> {
         Tensor { region: self.region.clone(), writable: self.writable, device: self.device }
     }

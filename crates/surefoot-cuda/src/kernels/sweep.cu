@@ -15,7 +15,7 @@ struct Group {
     u32 numbers[WIDTH];
 };
 
-// A layout of any rank, as lengths and strides from the innermost axis out.
+// A layout of one axis or more, as lengths and strides from the innermost axis out.
 struct Walk {
     const u64* axes;
     unsigned rank;
@@ -40,7 +40,7 @@ struct Walk {
     // Divides once for the group, unless it runs over the end of a row.
     INLINE void offsets(const Group& group, u64 (&offsets)[WIDTH]) const {
         const u64 first = offset(group.position);
-        const u64 len = rank ? axes[0] : 1, stride = rank ? axes[1] : 0, left = len - group.position % len;
+        const u64 len = axes[0], stride = axes[1], left = len - group.position % len;
 #pragma unroll
         for (unsigned e = 0; e < WIDTH; ++e) offsets[e] = e < left ? first + e * stride : offset(group.position + e);
     }

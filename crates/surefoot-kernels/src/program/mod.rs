@@ -63,7 +63,8 @@ impl<'a> Program<'a> {
             id,
             device,
             tensors: 0,
-            ops: Vec::new(),
+            // Most programs are one sweep, and there may be thousands of them.
+            ops: Vec::with_capacity(1),
             scratch_bytes: 0,
             outputs: 0,
             scale,

@@ -20,21 +20,25 @@ pub struct View {
 
 impl View {
     /// The length of each axis.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         self.region.layout.shape()
     }
 
     /// The number of elements.
+    #[inline]
     pub fn len(&self) -> usize {
         self.region.layout.len()
     }
 
     /// Whether there are no elements.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.region.layout.is_empty()
     }
 
     /// The element type.
+    #[inline]
     pub fn dtype(&self) -> Dtype {
         self.region.dtype
     }

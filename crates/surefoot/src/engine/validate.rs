@@ -1,5 +1,7 @@
 //! Everything about a step's input that can be wrong, found before anything is written.
 
+use std::ops::Range;
+
 use surefoot_kernels::device::DeviceId;
 use surefoot_kernels::region::Region;
 use surefoot_kernels::{Result, ensure, error};
@@ -82,7 +84,7 @@ fn fits_together(task: &Task<'_>, action: Action) -> Result<()> {
 
 struct Extent<'a> {
     place: DeviceId,
-    end: usize,
+    bytes: Range<usize>,
     region: &'a Region,
     written: bool,
     parameter: &'a str,
@@ -101,7 +103,7 @@ fn no_overlap(tasks: &[Task<'_>]) -> Result<()> {
             let region = tensor.region();
             extents.push(Extent {
                 place: tensor.place(),
-                end: region.bytes().end,
+                bytes: region.bytes(),
                 region,
                 written,
                 parameter: task.name,
@@ -109,15 +111,16 @@ fn no_overlap(tasks: &[Task<'_>]) -> Result<()> {
             });
         }
     }
-    extents.sort_unstable_by_key(|extent| (extent.place, extent.region.address));
+    extents.sort_unstable_by_key(|extent| extent.bytes.start);
 
     for (index, first) in extents.iter().enumerate() {
-        let mut near = extents[index + 1..]
-            .iter()
-            .take_while(|next| next.place == first.place && next.region.address < first.end);
-        if let Some(second) =
-            near.find(|next| (first.written || next.written) && first.region.overlaps(next.region))
-        {
+        let mut near =
+            extents[index + 1..].iter().take_while(|next| next.bytes.start < first.bytes.end);
+        if let Some(second) = near.find(|next| {
+            next.place == first.place
+                && (first.written || next.written)
+                && first.region.overlaps(next.region)
+        }) {
             let error = error!(
                 InvalidInput,
                 "its {} shares memory with the {} of {:?}",
