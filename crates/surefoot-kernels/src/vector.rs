@@ -124,6 +124,12 @@ impl<T: Real, S: Simd> Vector<T, S> {
         self.0.as_slice()
     }
 
+    /// Out of line, since a copy of its many operations at every use would dominate the build time.
+    #[inline(never)]
+    fn mul_add_in_software(self, factor: Self, addend: Self) -> Self {
+        Self(self.0.mul_add_precise(factor.0, addend.0))
+    }
+
     /// The larger, in one instruction. Portable only without NaNs and negative zeros.
     #[inline(always)]
     pub fn max_of_magnitudes(self, other: Self) -> Self {
@@ -184,6 +190,9 @@ impl<T: Real, S: Simd> Lane for Vector<T, S> {
 
     #[inline(always)]
     fn mul_add(self, factor: Self, addend: Self) -> Self {
+        if self.0.token().level().is_fallback() {
+            return self.mul_add_in_software(factor, addend);
+        }
         Self(self.0.mul_add_precise(factor.0, addend.0))
     }
 

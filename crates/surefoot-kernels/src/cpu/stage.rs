@@ -9,11 +9,10 @@ use fearless_simd::prelude::*;
 
 use super::draws::{Draws, Keyed};
 use super::pointer;
-use super::tile::PREFETCH_BYTES;
 use crate::device::{Narrowing, Numbering};
 use crate::dispatch;
 use crate::dtype::Dtype;
-use crate::isa::{Isa, prefetch};
+use crate::isa::Isa;
 use crate::lane::{Lane, Lane32};
 use crate::noise::{Key, signed_uniform};
 use crate::region::Region;
@@ -189,7 +188,6 @@ fn width<S: Simd>(_: S) -> usize {
 fn widen<S: Simd, const MASTER: bool>(simd: S, half: Half, halves: &[u16], tile: &mut [f32]) {
     let width = width(simd);
     for (halves, tile) in halves.chunks_exact(2 * width).zip(tile.chunks_exact_mut(2 * width)) {
-        prefetch(halves.as_ptr().wrapping_byte_add(2 * PREFETCH_BYTES));
         let (low, high) = S::u16s::from_slice(simd, halves).widen();
         for (bits, at) in [(Words(low), 0), (Words(high), width)] {
             let value = match MASTER {

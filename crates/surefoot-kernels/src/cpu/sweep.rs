@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::stage::{Aligned, GRAIN, Stage, TILE};
-use super::tile::Tile;
+use super::tile::{PREFETCH_BYTES, Tile};
 use super::{TASK_ELEMENTS, pointer};
 use crate::device::{Binding, SweepJob};
 use crate::dtype::Dtype;
@@ -144,6 +144,7 @@ impl<T: Real> Worker<T> {
             coefficients: &job.coefficients,
             scale: job.scale,
             operands: [std::ptr::null_mut(); MAX_OPERANDS],
+            upcoming: [std::ptr::null(); MAX_OPERANDS],
             len,
         };
         let mut staged = [false; MAX_OPERANDS];
@@ -151,6 +152,13 @@ impl<T: Real> Worker<T> {
         for (index, ((role, binding), buffer)) in
             job.operands.iter().zip(&mut self.tiles).enumerate()
         {
+            tile.upcoming[index] = match binding {
+                Binding::Memory(region, _) if region.layout.strides() == [1] => {
+                    pointer(region.address + piece.start * region.dtype.size() + PREFETCH_BYTES)
+                }
+                // Something that is in the cache already.
+                _ => buffer.0.as_ptr().cast(),
+            };
             tile.operands[index] = match binding {
                 _ if *role == Role::Max => {
                     std::ptr::from_mut(maxima.next().expect("a maximum for each operand")).cast()

@@ -11,7 +11,7 @@ use crate::order::LANES;
 use crate::vector::{Real, Vector};
 
 /// How far ahead each stream is requested, in bytes. Hardware prefetchers stop at page ends.
-pub(super) const PREFETCH_BYTES: usize = 1024;
+pub(super) const PREFETCH_BYTES: usize = 2048;
 
 /// Consecutive elements of every operand, in the kernel's precision.
 pub struct Tile<'a> {
@@ -20,6 +20,9 @@ pub struct Tile<'a> {
     /// By role: `len` elements; the `f64` lanes of a sum, from that of the first element on; or the
     /// `f64` maximum so far. Null if the operand is absent.
     pub(super) operands: [*mut u8; MAX_OPERANDS],
+    /// For each operand, memory that will soon be needed. It is requested bit by bit during the
+    /// arithmetic, since a burst of requests before it would stall.
+    pub(super) upcoming: [*const u8; MAX_OPERANDS],
     /// A multiple of twice every vector width.
     pub(super) len: usize,
 }
@@ -44,7 +47,7 @@ unsafe fn run_with<F: Formula, T: Real, S: Simd>(simd: S, tile: &Tile<'_>) {
         |field| zero.lit(tile.coefficients[field.position]),
     );
     // A copy, so that stores through the pointers cannot be thought to change them.
-    let operands = tile.operands;
+    let (operands, upcoming) = (tile.operands, tile.upcoming);
 
     let width = Vector::<T, S>::WIDTH;
     for position in (0..tile.len / (2 * width)).map(|pair| pair * 2 * width) {
@@ -54,14 +57,15 @@ unsafe fn run_with<F: Formula, T: Real, S: Simd>(simd: S, tile: &Tile<'_>) {
             #[inline(always)]
             |operand| match operands[operand].cast::<T>() {
                 first if first.is_null() => zero,
-                // SAFETY: the operand has `len` elements.
-                first => unsafe {
-                    let pair = first.add(position).cast::<Pair<Vector<T, S>>>();
+                first => {
                     for line in 0..size_of_val(&zero).div_ceil(LINE) {
-                        prefetch(pair.wrapping_byte_add(PREFETCH_BYTES + line * LINE));
+                        prefetch(
+                            upcoming[operand].wrapping_add(position * size_of::<T>() + line * LINE),
+                        );
                     }
-                    pair.read_unaligned()
-                },
+                    // SAFETY: the operand has `len` elements.
+                    unsafe { first.add(position).cast::<Pair<Vector<T, S>>>().read_unaligned() }
+                }
             },
             #[inline(always)]
             |operand, role, value| match (role, operands[operand]) {

@@ -1,10 +1,11 @@
 //! Operations that scale each row by a statistic of the whole row.
 
+use std::cell::Cell;
 use std::ops::{Add, Range};
 
 use super::elementary::exp_of_negative;
 use super::loops::{Doubles, Floats, check_len, maximum, split_rows, sum, update};
-use crate::isa::Simd;
+use crate::isa::{Simd, prefetch};
 use crate::lane::Lane;
 use crate::settings::isa;
 use crate::{Result, dispatch, ensure};
@@ -136,12 +137,17 @@ fn write_extreme_row(
 fn softmax_row<S: Simd>(simd: S, x: &[f32], out: &mut [f32]) {
     // Finite, so that a row of masked elements does not subtract infinity from itself.
     let largest = Floats::splat(simd, maximum(simd, x).max(f32::MIN));
+    // This pass has the most arithmetic, so the next row's way from memory is hidden behind it.
+    let next_row = Cell::new(x.as_ptr_range().end);
     update(
         simd,
         out,
         [x],
         #[inline(always)]
-        |_, [x]| exp_of_negative(x - largest),
+        |_, [x]| {
+            prefetch(next_row.replace(next_row.get().wrapping_add(Floats::<S>::WIDTH)));
+            exp_of_negative(x - largest)
+        },
     );
     let total = sum(simd, out, Doubles::add);
     let scale = Floats::splat(simd, if total == 0.0 { 0.0 } else { (1.0 / total) as f32 });
