@@ -3,9 +3,9 @@
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 use surefoot::{
-    AdEMAMix, Adafactor, Adagrad, Adam, AdamW, AdamWScheduleFree, Adan, Algorithm, Guard, Lamb,
-    Lion, Mars, NAdam, NAdamW, NonFinite, Optimizer, QHAdamW, RAdam, Result, RmsProp, Schedule,
-    Sgd, Sophia,
+    AdEMAMix, Adafactor, Adagrad, Adam, AdamW, AdamWScheduleFree, Adan, Algorithm, Guard, Kron,
+    Lamb, Lion, LrAdjustment, Mars, Muon, NAdam, NAdamW, NonFinite, Optimizer, QHAdamW, RAdam,
+    Result, RmsProp, Schedule, Sgd, Shampoo, Soap, Sophia, Stiefel,
 };
 
 use crate::model::{Kind, Parameter};
@@ -32,7 +32,17 @@ const CHOICES: &[Choice] = &[
     Choice::new("schedule-free", 1e-2, |lr, p| AdamWScheduleFree::new().lr(lr).betas(BETAS).weight_decay(decay(p)).into()).without_cooldown(),
     Choice::new("lamb", 3e-2, |lr, p| Lamb::new().lr(lr).betas(BETAS).weight_decay(decay(p)).into()),
     Choice::new("adafactor", 3e-2, |lr, _| Adafactor::new().lr(lr).into()),
+    // Under this adjustment one rate suits both the hidden matrices and AdamW's part.
+    Choice::new("muon", 1e-2, |lr, p| Muon::new().lr(lr).adjust_lr_fn(LrAdjustment::MatchRmsAdamw).use_muon(is_hidden(p)).adamw_lr(lr).adamw_betas(BETAS).weight_decay(decay(p)).into()),
+    Choice::new("soap", 6e-3, |lr, p| Soap::new().lr(lr).weight_decay(decay(p)).into()),
+    Choice::new("shampoo", 6e-3, |lr, p| Shampoo::new().lr(lr).weight_decay(decay(p)).into()),
+    Choice::new("kron", 2e-3, |lr, p| Kron::new().lr(lr).weight_decay(decay(p)).into()),
+    Choice::new("stiefel", 0.1, |lr, p| if is_hidden(p) { Stiefel::new().lr(lr).momentum(0.9).into() } else { AdamW::new().lr(0.06 * lr).betas(BETAS).into() }),
 ];
+
+fn is_hidden(parameter: &Parameter) -> bool {
+    matches!(parameter.kind, Kind::Hidden)
+}
 
 fn decay(parameter: &Parameter) -> f64 {
     match parameter.kind {
