@@ -138,6 +138,44 @@ def test_raises_when_told_to(guard, skips):
     assert (weight.item(), optimizer.state_dict()) == (1, before)
 
 
+@pytest.mark.parametrize("step", [optim.SGD.step, optim.step_together])
+def test_a_step_that_raises_leaves_no_stale_report(step):
+    optimizer = optim.SGD([weight := parameter([1.0], [3.0])], guard=Guard(nonfinite="raise"))
+    step(optimizer)
+    assert optimizer.last_step.grad_norm == 3
+    weight.grad[0] = nan
+    with pytest.raises(FloatingPointError):
+        step(optimizer)
+    assert optimizer.last_step == optim.Report(skipped=True)
+
+
+def test_the_guard_can_be_replaced():
+    optimizer = optim.SGD([parameter([0.0], [3.0])])
+    assert optimizer.guard is None
+    optimizer.guard = Guard(1)
+    optimizer.add_param_group({"params": [parameter([0.0], [4.0])]})
+    for guard, clip in [(Guard(1), 0.2), (Guard(2), 0.4), (None, None)]:
+        optimizer.guard = guard
+        optimizer.step()
+        assert (optimizer.guard, optimizer.last_step.clip) == (guard, pytest.approx(clip))
+    with pytest.raises(TypeError, match=r"surefoot\.Guard"):
+        optimizer.guard = 1.0
+
+
+def test_a_new_guard_keeps_the_counters_and_a_scale_of_the_same_kind():
+    optimizer = optim.SGD([parameter([1.0], [nan])], guard=Guard())
+    optimizer.step()
+    optimizer.guard = Guard(loss_scale="dynamic")
+    assert optimizer.loss_scale == 65536
+    optimizer.scale(torch.ones(()))
+    with pytest.raises(ValueError, match="between scale"):
+        optimizer.guard = None
+    optimizer.step()
+    optimizer.guard = Guard(2, loss_scale="dynamic")
+    assert optimizer.loss_scale == 32768
+    assert optimizer.param_groups[0]["guard_counters"]["skipped"] == 2
+
+
 def test_a_dynamic_scale_backs_off_until_f16_fits_and_is_saved():
     def make():
         weight = parameter([1.0], dtype=torch.float16)

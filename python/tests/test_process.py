@@ -22,6 +22,15 @@ def test_the_package_needs_numpy_alone():
     assert python(code) == "set()"
 
 
+def test_torchs_submodules_can_be_imported_from():
+    code = """
+        from surefoot.torch.lr_scheduler import StepLR
+        from surefoot.torch.swa_utils import SWALR
+        print(StepLR.__module__, SWALR.__module__)
+    """
+    assert python(code) == "torch.optim.lr_scheduler torch.optim.swa_utils"
+
+
 def test_the_environment_chooses_the_path_and_the_threads():
     code = """
         import surefoot

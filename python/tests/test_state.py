@@ -40,7 +40,7 @@ SHARED = [cls for cls in FAMILY if hasattr(torch.optim, cls.__name__)]
 def test_resume_is_exact(make, dtype, options):
     original = make(weights(dtype), **options)
     params = copy.deepcopy(run(original, range(3)))
-    resumed = make(params)
+    resumed = make(params, guard=options.get("guard"))
     resumed.load_state_dict(through_a_file(original.state_dict()))
     assert_same(snapshot(resumed), snapshot(original))
     assert_same(run(resumed, range(3, 6)), run(original, range(3, 6)))
@@ -53,6 +53,7 @@ def test_a_copy_goes_on_alike(make, duplicate):
     original = make(weights(bfloat16), guard=Guard(), seed=3)
     run(original, range(2))
     twin = duplicate(original)
+    assert twin.guard == Guard()
     assert_same(run(twin, range(2, 4)), run(original, range(2, 4)))
     assert twin.last_step == original.last_step
 
@@ -102,6 +103,60 @@ def test_renamed_weights_are_matched_by_position():
     assert_same(resumed.state_dict()["state"], original.state_dict()["state"])
 
 
+@pytest.mark.parametrize(("names", "moved"), [("bc", "b"), ("ca", "a"), ("ac", None)])
+def test_a_name_that_has_moved_is_not_matched_by_position(names, moved):
+    original, resumed = (
+        optim.AdamW(zip(it, weights(shapes=[(3,), (3,)]), strict=True)) for it in ("ab", names)
+    )
+    run(original, [0])
+    if moved:
+        with pytest.raises(ValueError, match=f'"{moved}" was saved at position'):
+            resumed.load_state_dict(original.state_dict())
+        assert not resumed.state
+    else:
+        resumed.load_state_dict(original.state_dict())
+        assert_same(resumed.state_dict()["state"], original.state_dict()["state"])
+
+
+@pytest.mark.parametrize("source", FAMILY)
+def test_another_methods_state_is_refused(source):
+    run(original := source(weights(), **FAMILY[source]), [0])
+    for target in FAMILY:
+        resumed = target(weights())
+        if source is target or {source, target} == {optim.Adam, optim.AdamW}:
+            resumed.load_state_dict(original.state_dict())
+            assert_same(snapshot(resumed)["state"], snapshot(original)["state"])
+        else:
+            with pytest.raises(ValueError, match=f'saved by "{source._algorithm}"'):
+                resumed.load_state_dict(original.state_dict())
+
+
+@pytest.mark.parametrize("target", [optim.MARS, optim.Adan, optim.AdamWScheduleFree, optim.Muon])
+def test_unnamed_state_that_lacks_a_slot_is_refused(target):
+    run(theirs := torch.optim.Adam(weights()), [0])
+    saved = theirs.state_dict()
+    saved["param_groups"] = [{"params": saved["param_groups"][0]["params"]}]
+    with pytest.raises(ValueError, match="this method needs"):
+        target(weights()).load_state_dict(saved)
+
+
+@pytest.mark.parametrize(
+    ("cls", "change"),
+    [
+        (optim.Adam, {"amsgrad": True}),
+        (optim.Adam, {"rounding": "master"}),
+        (optim.SGD, {"momentum": 0.9}),
+        (optim.RMSprop, {"momentum": 0.9}),
+    ],
+)
+def test_a_slot_that_was_just_turned_on_need_not_be_saved(cls, change):
+    original = cls(weights(bfloat16))
+    resumed = cls(copy.deepcopy(run(original, range(2))))
+    original.param_groups[0].update(change)
+    resumed.load_state_dict(original.state_dict())
+    assert_same(run(resumed, [2]), run(original, [2]))
+
+
 @pytest.mark.parametrize("cls", SHARED)
 @pytest.mark.parametrize("to_torch", [False, True])
 def test_a_run_moves_between_torch_and_surefoot(cls, to_torch):
@@ -134,6 +189,21 @@ def test_a_checkpoint_without_a_guard_keeps_ours():
     assert optimizer.last_step.skipped
 
 
+@pytest.mark.parametrize(
+    ("guard", "scale"),
+    [(Guard(5, loss_scale="dynamic"), 32768), (Guard(loss_scale=8), 8), (Guard(5), 1), (None, 1)],
+)
+def test_loading_keeps_our_guard_and_takes_the_counters(guard, scale):
+    original = optim.SGD([parameter([1.0], [nan])], guard=Guard(loss_scale="dynamic"))
+    original.scale(torch.ones(()))
+    original.step()
+    resumed = optim.SGD([parameter([1.0])], guard=guard)
+    resumed.load_state_dict(original.state_dict())
+    assert (resumed.guard, resumed.loss_scale) == (guard, scale)
+    skipped = resumed.param_groups[0].get("guard_counters", {}).get("skipped")
+    assert skipped == (1 if guard else None)
+
+
 def test_loaded_state_takes_the_layout_of_its_weight():
     source = optim.AdamW([torch.nn.Parameter(torch.ones(3, 4).T)])
     run(source, [0])
@@ -156,6 +226,8 @@ def spoilt(change):
         (lambda it: it["state"][2].update(exp_avg=torch.ones(3)), '"2".*"exp_avg" has shape'),
         (lambda it: it["state"][2].update(step=torch.tensor(-1.0)), '"2".*"step" is'),
         (lambda it: it["state"].update({2: {"momentum_buffer": torch.ones(2, 3, 4)}}), "needs"),
+        (lambda it: it["state"][2].pop("exp_avg_sq"), '"2".*needs'),
+        (lambda it: it["state"][3].pop("exp_avg_sq"), '"3".*needs'),
         (lambda it: it["param_groups"][0].update(lr=nan), "lr"),
         (lambda it: it["param_groups"][0]["params"].pop(), r"\[3\] parameters"),
     ],

@@ -9,6 +9,8 @@
 False
 """
 
+import sys
+
 # PyTorch's own, so that code which names them through this module goes on working.
 from torch.optim import Optimizer, lr_scheduler, swa_utils
 
@@ -21,6 +23,10 @@ from surefoot.torch._matrix import *
 from surefoot.torch._report import Report
 from surefoot.torch._standard import *
 from surefoot.torch._together import step_together
+
+# `from surefoot.torch.lr_scheduler import StepLR` looks here, not among the attributes.
+sys.modules[f"{__name__}.lr_scheduler"] = lr_scheduler
+sys.modules[f"{__name__}.swa_utils"] = swa_utils
 
 __all__ = ["Optimizer", "Report", "clip_grad_norm_", "lr_scheduler", "step_together", "swa_utils"]
 __all__ += ["block_inverse"]

@@ -15,13 +15,20 @@ if TYPE_CHECKING:
 
 Group = dict[str, Any]
 
-# These say which parameters a group has and how PyTorch would run it, not where training stands.
-_NOT_LOADED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+# The key under which a group names its method. Users' groups may have a plain "algorithm".
+ALGORITHM = "surefoot_algorithm"
+
+# These say which parameters a group has and how it is run, not where training stands.
+_NOT_LOADED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "guard"}
+
+# An option can ask for these in mid-run, and the next step then starts them.
+_OPTIONAL_SLOTS = {"master", "max_exp_avg_sq", "momentum_buffer"}
 
 
 def adopt(optimizer: Optimizer, saved: StateDict) -> tuple[list[Group], dict[torch.Tensor, Any]]:
     """The options of each group and the state of each parameter, once `saved` is loaded."""
     ours = optimizer.param_groups
+    _check_algorithm(optimizer._algorithm, saved["param_groups"])
     theirs, keys = _match(ours, saved["param_groups"])
     groups, state, position = [], {}, 0
     for own_group, saved_group in zip(ours, theirs, strict=True):
@@ -37,6 +44,14 @@ def adopt(optimizer: Optimizer, saved: StateDict) -> tuple[list[Group], dict[tor
         # The base class copies the groups, and must not copy the weights with them.
         groups.append(group | {"params": list(range(count))})
     return groups, state
+
+
+def _check_algorithm(ours: str, groups: list[Group]) -> None:
+    for group in groups:
+        # PyTorch's own groups name none.
+        theirs = group.get(ALGORITHM, ours)
+        if theirs != ours and {theirs, ours} != {"adam", "adamw"}:
+            raise ValueError(f'the state was saved by "{theirs}", but this optimizer is "{ours}"')
 
 
 def _match(ours: list[Group], theirs: list[Group]) -> tuple[list[Group], list[Any]]:
@@ -64,15 +79,28 @@ def _match(ours: list[Group], theirs: list[Group]) -> tuple[list[Group], list[An
         raise ValueError(
             f"the saved groups have {saved_sizes} parameters, but the optimizer's have {own_sizes}"
         )
+    if positional and set(own_names) != set(saved_names):
+        _check_positions(own_names, saved_names)
     return theirs, keys
+
+
+def _check_positions(own_names: list[str], saved_names: list[str]) -> None:
+    """Matching by position suits renamed parameters, but not one that is known to have moved."""
+    position_of = {name: position for position, name in enumerate(saved_names)}
+    for position, name in enumerate(own_names):
+        if name in position_of and saved_names[position] != name:
+            raise ValueError(
+                f'parameter "{name}" was saved at position {position_of[name]} but is now at '
+                f"{position}, and matching by name is impossible: "
+                f'"{min(set(own_names) ^ set(saved_names))}" is on one side only'
+            )
 
 
 def _merge(ours: Group, saved: Group) -> Group:
     group = ours | {key: value for key, value in saved.items() if key not in _NOT_LOADED}
-    # A checkpoint from a run that had no guard must not take this one's away.
     if group["guard"] is None:
-        group["guard"] = ours["guard"]
-    if group["guard"] is not None:
+        group.pop("guard_counters", None)
+    else:
         group["guard_counters"] = _native.guard_counters(
             group["guard"], saved.get("guard_counters")
         )
@@ -87,11 +115,7 @@ def _copy_entry(
 ) -> dict[str, Any]:
     """A copy on the parameter's device, each slot in the dtype and layout that a step needs."""
     wanted = {name: (torch.Size(shape), dtype) for name, shape, dtype in slots}
-    found = {name for name, value in saved.items() if torch.is_tensor(value) and value.ndim > 0}
-    if wanted and found and wanted.keys().isdisjoint(found):
-        raise ValueError(
-            f"{label}: the saved state has {sorted(found)}, but this method needs {sorted(wanted)}"
-        )
+    _check_slots(saved, set(wanted), label)
 
     entry = {}
     for name, value in saved.items():
@@ -109,6 +133,21 @@ def _copy_entry(
                 )
             entry[name] = _empty(param, shape, dtype).copy_(value.detach().to_dense())
     return entry
+
+
+def _check_slots(saved: dict[str, Any], wanted: set[str], label: str) -> None:
+    """A moment that starts from zero late in a run has no bias correction, and the step is huge."""
+    tensors = {name for name, value in saved.items() if torch.is_tensor(value)} - {"step"}
+    # PyTorch's SGD and Muon count no steps, and have no state before their first.
+    has_stepped = saved.get("step", len(tensors)) > 0
+    is_incomplete = has_stepped and not wanted - _OPTIONAL_SLOTS <= tensors
+    # Every method has a master copy, so that says nothing about whose state this is.
+    found, needed = {name for name in tensors if saved[name].ndim} - {"master"}, wanted - {"master"}
+    if is_incomplete or (found and needed and found.isdisjoint(needed)):
+        raise ValueError(
+            f"{label}: the saved state has {sorted(tensors)}, "
+            f"but this method needs {sorted(needed)}"
+        )
 
 
 def _empty(param: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:

@@ -31,8 +31,9 @@ from torch.optim.optimizer import (
 
 from surefoot import _native
 from surefoot._guard import Guard
-from surefoot.torch._load import adopt
+from surefoot.torch._load import ALGORITHM, adopt
 from surefoot.torch._report import Report
+from surefoot.torch._shards import require_whole
 from surefoot.torch._untraced import untraced
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class Optimizer(torch.optim.Optimizer):
         capturable, differentiable: Must be false.
 
     Attributes:
-        last_step: The report of the latest step.
+        last_step: The report of the latest step. If that raised, it says only `skipped`.
     """
 
     # The name in the Rust registry, which also says which keys of a group are options.
@@ -103,8 +104,6 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         if process_group is not None:
             raise NotImplementedError("process_group is not supported: it must be None")
-        if not isinstance(guard, Guard | None):
-            raise TypeError(f"guard must be a surefoot.Guard or None, got {guard!r}")
         self._start()
         defaults = options | {
             "maximize": maximize,
@@ -112,7 +111,7 @@ class Optimizer(torch.optim.Optimizer):
             "fused": fused,
             "capturable": capturable,
             "differentiable": differentiable,
-            "guard": guard,
+            "guard": _plain(guard),
             "rounding": rounding,
             "state_dtype": state_dtype,
             "seed": seed,
@@ -168,11 +167,12 @@ class Optimizer(torch.optim.Optimizer):
             if group[unsupported]:
                 raise ValueError(f"{unsupported}=True is not supported")
         self._method.check(self._options(group))
+        group[ALGORITHM] = self._algorithm
         group["seed"] = int(group["seed"])
         if group["state_dtype"] is not None:
             group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
         if isinstance(group["guard"], Guard):
-            group["guard"] = vars(group["guard"]).copy()
+            group["guard"] = _plain(group["guard"])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, which may have its own value of any option but `guard`."""
@@ -184,6 +184,7 @@ class Optimizer(torch.optim.Optimizer):
             if group["guard"] != first["guard"]:
                 raise ValueError("a guard covers all groups, so give it to the optimizer")
             if group["guard"] is not None:
+                require_whole(group["params"])
                 saved = first.get("guard_counters")
                 group["guard_counters"] = _native.guard_counters(group["guard"], saved)
             self.param_groups.append(group)
@@ -204,9 +205,41 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         with self._lock:
             if not self._joined:
+                # This stands if the step raises.
+                self.last_step = Report(skipped=True)
                 self.last_step = self._run("step")
                 self._scaled = False
         return loss
+
+    @property
+    def guard(self) -> Guard | None:
+        """The guard, which can be replaced between steps.
+
+        The new one takes over the counters, and the current scale if its `loss_scale` is the same.
+        """
+        guarded = self._guarded_groups()
+        return Guard(**guarded[0]["guard"]) if guarded else None
+
+    @guard.setter
+    def guard(self, guard: Guard | None) -> None:
+        options = _plain(guard)
+        with self._lock:
+            old = next(iter(self._guarded_groups()), {})
+            counters: dict[str, float] = {}
+            if options is not None:
+                require_whole(param for group in self.param_groups for param in group["params"])
+                counters = _native.guard_counters(options, old.get("guard_counters"))
+                if old and old["guard"]["loss_scale"] != options["loss_scale"]:
+                    counters["loss_scale"] = _native.guard_counters(options)["loss_scale"]
+            if self._scaled and counters.get("loss_scale", 1.0) != self.loss_scale:
+                raise ValueError("the loss scale cannot change between scale(loss) and step()")
+            self.defaults["guard"] = options
+            for group in self.param_groups:
+                group["guard"] = options
+                if options is None:
+                    group.pop("guard_counters", None)
+                else:
+                    group["guard_counters"] = counters.copy()
 
     @property
     def loss_scale(self) -> float:
@@ -223,8 +256,8 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Takes over a copy of saved state, from Surefoot or from `torch.optim`, or raises.
 
-        Named parameters are matched by name. Options that were not saved stay as they are, and so
-        does the guard if none was saved.
+        Named parameters are matched by name. Options that were not saved stay as they are. So does
+        the guard, which carries on from the saved counters.
         """
         state: dict[torch.Tensor, Any] = {}
 
@@ -237,7 +270,6 @@ class Optimizer(torch.optim.Optimizer):
 
         def install(_: torch.optim.Optimizer) -> None:
             self.state.update(state)
-            self.defaults["guard"] = self.param_groups[0]["guard"]
             self._engine.interrupted = False
 
         with (
@@ -280,6 +312,13 @@ class Optimizer(torch.optim.Optimizer):
         own = [name.removeprefix(prefix) for name in offenders if name.startswith(prefix)]
         label = str if own and "param_names" in self.param_groups[0] else int
         return Report(grad_norm, clip, skipped, [label(name) for name in own], fallbacks)
+
+
+def _plain(guard: Guard | None) -> dict[str, Any] | None:
+    """A guard as a checkpoint can hold it."""
+    if not isinstance(guard, Guard | None):
+        raise TypeError(f"guard must be a surefoot.Guard or None, got {guard!r}")
+    return None if guard is None else vars(guard).copy()
 
 
 def has_loss_scale(guarded: list[dict[str, Any]]) -> bool:

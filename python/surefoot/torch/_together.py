@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from surefoot.torch._optimizer import Optimizer, has_loss_scale
+from surefoot.torch._report import Report
 from surefoot.torch._untraced import untraced
 
 
@@ -37,6 +38,9 @@ def step_together(*optimizers: Optimizer) -> None:
 
 
 def _step_all(optimizers: tuple[Optimizer, ...]) -> None:
+    # This stands if the step raises.
+    for optimizer in optimizers:
+        optimizer.last_step = Report(skipped=True)
     leaders = [optimizer for optimizer in optimizers if optimizer._guarded_groups()]
     guarded = [group for optimizer in leaders for group in optimizer.param_groups]
     if any(group["guard"] != guarded[0]["guard"] for group in guarded):
