@@ -234,6 +234,44 @@ def test_for_model_sorts_other_layers():
         optim.Muon.for_model(model, head=nn.Linear(2, 2))
 
 
+def test_for_model_orthogonalises_only_matrices():
+    model = nn.Module()
+    model.gain = nn.Parameter(torch.ones(4, 1, 1))
+    model.position_bias = nn.Parameter(torch.ones(4, 4))
+    model.norm = nn.LayerNorm([4, 4])
+    model.rms = nn.RMSNorm([4, 4])
+    assert set(treatment(optim.Muon.for_model(model)).values()) == {"adamw"}
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "expected"),
+    [
+        (lambda: nn.Conv1d(2, 3, 2), "weight", (0, 0)),
+        (lambda: nn.ConvTranspose1d(2, 3, 2), "weight", (0, 1)),
+        (lambda: transformers.pytorch_utils.Conv1D(3, 2), "weight", (0, 1)),
+        (lambda: nn.LayerNorm([2, 3]), "weight", "adamw"),
+        (lambda: nn.ParameterDict({"bias": torch.ones(2, 3)}), "bias", "adamw"),
+    ],
+)
+def test_for_model_looks_through_parametrizations(make, name, expected):
+    layer = nn.utils.parametrizations.weight_norm(make(), name)
+    for model, prefix in [(layer, ""), (nn.Sequential(layer), "0.")]:
+        found = treatment(optim.Muon.for_model(model))
+        length, direction = (found[f"{prefix}parametrizations.{name}.original{i}"] for i in "01")
+        assert (length, direction) == ("adamw", expected)
+
+
+def test_one_cycle_takes_a_peak_for_each_group():
+    optimizer = optim.Muon.for_model(tiny_gpt2(), lr=0.02, adamw_lr=0.003)
+    peaks = [group["base_lr"] for group in optimizer.param_groups]
+    optim.lr_scheduler.OneCycleLR(optimizer, peaks, total_steps=10, div_factor=10)
+    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.002, 0.0003])
+
+
+def test_soap_takes_minus_one_for_the_default_shampoo_beta():
+    assert_same(*(run(optim.SOAP(weights(), shampoo_beta=it), range(12)) for it in (-1, None)))
+
+
 def test_a_conv1d_moves_as_the_same_linear_layer_would():
     stored, linear = transformers.pytorch_utils.Conv1D(12, 4), nn.Linear(4, 12)
     linear.weight.data = stored.weight.data.T.clone()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim.optimizer import ParamsT
 
 from surefoot.torch._optimizer import Keywords, Optimizer
@@ -13,6 +15,9 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 __all__ = ["SOAP", "Kron", "Muon", "Shampoo", "Stiefel"]
+
+# By name, since models bring their own, such as `LlamaRMSNorm`.
+_NORMS = "(Layer|RMS|Group|Batch|Instance)Norm"
 
 
 class Muon(Optimizer):
@@ -77,9 +82,12 @@ class Muon(Optimizer):
     def for_model(cls, model: nn.Module, *, head: nn.Module | None = None, **options: Any) -> Self:
         """A `Muon` for all of a model, in up to four groups.
 
-        Embeddings, the output head and vectors go to AdamW. Layers stored as [in, out], which are
-        transformers' `Conv1D` and transposed convolutions, get their `output_axis`. Parameters of
-        three axes in a module named `experts` are stacks.
+        Embeddings, the output head, biases, norm layers and vectors, however they are stored, go to
+        AdamW. Layers stored as [in, out], which are transformers' `Conv1D` and transposed
+        convolutions, get their `output_axis`. Parameters of three axes in a module named `experts`
+        are stacks.
+
+        AdamW's group has its own `lr`, which one rate assigned to all groups would overwrite.
 
         Args:
             head: The output layer. By default it is `model.get_output_embeddings()`, or else the
@@ -98,17 +106,17 @@ class Muon(Optimizer):
         # By identity, since a weight that is tied to one of these may go by another name.
         outer = {param for it in [*tables, head] if it is not None for param in it.parameters()}
 
+        kinds: list[dict[str, Any]]
         kinds = [{}, {"output_axis": 1}, {"stack_axes": 1}, {"use_muon": False}]
-        groups: list[dict[str, Any]] = [{"params": [], **kind} for kind in kinds]
+        groups: list[dict[str, Any]] = [kind | {"params": []} for kind in kinds]
         plain, transposed, stacked, adamw = groups
         for name, param in model.named_parameters():
-            path = name.split(".")[:-1]
+            *path, attribute = _place(model, name)
             layer = model.get_submodule(".".join(path))
-            # A class token or a table of positions is stored as [1, n, width].
-            is_broadcast = param.shape[:1] == (1,)
-            if param in outer or param.ndim < 2 or is_broadcast:
+            is_elementwise = attribute.endswith("bias") or _is_a(layer, _NORMS)
+            if param in outer or is_elementwise or not _is_matrix(param):
                 group = adamw
-            elif getattr(layer, "transposed", False) or type(layer).__name__ == "Conv1D":
+            elif getattr(layer, "transposed", False) or _is_a(layer, "^Conv1D$"):
                 group = transposed
             else:
                 group = stacked if param.ndim == 3 and path[-1:] == ["experts"] else plain
@@ -136,13 +144,30 @@ class Muon(Optimizer):
         return group | derived
 
 
+def _place(model: nn.Module, name: str) -> list[str]:
+    """The path to a parameter, where `a.parametrizations.weight.original` counts as `a.weight`."""
+    path = name.split(".")
+    if isinstance(model.get_submodule(".".join(path[:-1])), ParametrizationList):
+        return [*path[:-3], path[-2]]
+    return path
+
+
+def _is_a(layer: nn.Module, pattern: str) -> bool:
+    return any(re.search(pattern, cls.__name__) for cls in type(layer).__mro__)
+
+
+def _is_matrix(param: Tensor) -> bool:
+    # A gain may be stored as [n, 1, 1], and a class token or table of positions as [1, n, width].
+    return sum(length > 1 for length in param.shape) >= 2 and param.shape[0] > 1
+
+
 def _head(model: nn.Module) -> nn.Module | None:
     declared = getattr(model, "get_output_embeddings", lambda: None)()
     if isinstance(declared, nn.Module):
         return declared
     last = next((it for it in reversed([*model.modules()]) if isinstance(it, nn.Linear)), None)
     lists = (it for it in model.modules() if isinstance(it, nn.ModuleList))
-    return None if any(last in blocks.modules() for blocks in lists) else last
+    return None if any(it is last for blocks in lists for it in blocks.modules()) else last
 
 
 class SOAP(Optimizer):
@@ -151,7 +176,7 @@ class SOAP(Optimizer):
     A parameter's first step only finds the bases, and leaves the weight as it is.
 
     Args:
-        shampoo_beta: The decay rate of the covariances, by default `betas[1]`.
+        shampoo_beta: The decay rate of the covariances. `None` or -1 means `betas[1]`.
         precondition_frequency: The number of steps from one refresh of the bases to the next.
         max_precondition_dim: A longer axis is not rotated.
         merge_dims: Merges a tensor's short axes, other than the first.
@@ -193,6 +218,10 @@ class SOAP(Optimizer):
             precondition_1d=precondition_1d,
         )
         super().__init__(params, options, **keywords)
+
+    def _options(self, group: dict[str, Any]) -> dict[str, Any]:
+        # The authors' code spells the default this way.
+        return group | {"shampoo_beta": None} if group["shampoo_beta"] == -1 else group
 
 
 class Shampoo(Optimizer):
