@@ -109,7 +109,8 @@ impl Queue {
     }
 }
 
-impl Device for Queue {
+// SAFETY: its addresses are the GPU's, and each kernel touches only its job's regions.
+unsafe impl Device for Queue {
     fn id(&self) -> DeviceId {
         DeviceId::Cuda(self.ordinal)
     }

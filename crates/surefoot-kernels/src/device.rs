@@ -33,7 +33,10 @@ impl fmt::Display for DeviceId {
 
 /// Memory, and the few operations that every method is made of. Work happens in the order given,
 /// though not necessarily before the call returns.
-pub trait Device: Vectors + Debug + Send + Sync {
+///
+/// # Safety
+/// Buffers and tensors rely on each method doing just what it says.
+pub unsafe trait Device: Vectors + Debug + Send + Sync {
     /// Whose addresses this device understands.
     fn id(&self) -> DeviceId;
 

@@ -6,10 +6,10 @@ use surefoot_kernels::cpu::cpu;
 use surefoot_kernels::formula::GradientScale;
 use surefoot_kernels::program::{Operand, Program, Runner};
 use surefoot_kernels::tensor::Buffer;
-use surefoot_kernels::{Result, error, fields, formulas};
+use surefoot_kernels::{Result, ensure, error, fields, formulas};
 
 use crate::options::POSITIVE;
-use crate::{Dtype, Element, Tensor};
+use crate::{Dtype, Tensor};
 
 /// The weighted mean of several micro-batches' gradients, kept in `f32` whatever their dtype.
 ///
@@ -17,9 +17,11 @@ use crate::{Dtype, Element, Tensor};
 /// batch. An entry that is not finite stays so, and the guard then skips the step.
 ///
 /// ```
-/// let mut accumulator = surefoot::Accumulator::new();
-/// accumulator.add(1.0, [("w", &[8.0_f32][..])])?;
-/// accumulator.add(3.0, [("w", &[4.0_f32][..])])?;
+/// use surefoot::{Accumulator, Tensor};
+///
+/// let mut accumulator = Accumulator::new();
+/// accumulator.add(1.0, [("w", Tensor::from_slice(&[1], &[8.0_f32])?)])?;
+/// accumulator.add(3.0, [("w", Tensor::from_slice(&[1], &[4.0_f32])?)])?;
 /// assert_eq!(accumulator.mean("w"), Some(&[5.0][..]));
 /// accumulator.clear();
 /// # Ok::<(), surefoot::Error>(())
@@ -43,32 +45,19 @@ impl Accumulator {
         Self::default()
     }
 
-    /// Takes in one micro-batch, or on an error none of it. A parameter that has no gradient in
-    /// some micro-batch counts as zero there.
-    pub fn add<'a, G: Element>(
+    /// Takes in all gradients of one micro-batch, which must be on the CPU, or on an error none of
+    /// them. A parameter that is left out of a call counts as zero in that micro-batch.
+    pub fn add<'a>(
         &mut self,
         weight: f64,
-        grads: impl IntoIterator<Item = (&'a str, &'a [G])>,
+        grads: impl IntoIterator<Item = (&'a str, Tensor<'a>)>,
     ) -> Result<()> {
         POSITIVE.check("a micro-batch's weight", &weight)?;
         let mut given = HashMap::new();
         for (name, grad) in grads {
-            let refuse = |why: String| Err(error!(InvalidInput, "{why}").in_parameter(name));
-            if given.insert(name, Tensor::from_slice(&[grad.len()], grad)?).is_some() {
-                return refuse("it is passed twice".into());
-            }
-            match self.means.get(name).map(|mean| (mean.values.tensor().shape()[0], mean.current)) {
-                Some((len, _)) if len == grad.len() => {}
-                Some((len, true)) => {
-                    return refuse(format!(
-                        "its gradient had {len} elements, and now has {}",
-                        grad.len()
-                    ));
-                }
-                _ => {
-                    let values = Buffer::zeros(cpu(), Dtype::F32, &[grad.len()])?;
-                    self.means.insert(name.to_owned(), Mean { values, current: false });
-                }
+            self.make_room(name, &grad).map_err(|error| error.in_parameter(name))?;
+            if given.insert(name, grad).is_some() {
+                return Err(error!(InvalidInput, "it is passed twice").in_parameter(name));
             }
         }
 
@@ -93,6 +82,26 @@ impl Accumulator {
         Runner::default().run(programs)?;
         touched.into_iter().for_each(|current| *current = true);
         self.total_weight = total;
+        Ok(())
+    }
+
+    fn make_room(&mut self, name: &str, grad: &Tensor<'_>) -> Result<()> {
+        let (shape, place) = (grad.shape(), grad.place());
+        ensure!(place == cpu().id(), Unsupported, "its gradient is on {place}, not on the CPU");
+        if let Some(Mean { values, current }) = self.means.get(name) {
+            let held = values.tensor();
+            if held.shape() == shape {
+                return Ok(());
+            }
+            ensure!(
+                !current,
+                InvalidInput,
+                "its gradient was {:?}, and is now {shape:?}",
+                held.shape()
+            );
+        }
+        let values = Buffer::zeros(cpu(), Dtype::F32, shape)?;
+        self.means.insert(name.to_owned(), Mean { values, current: false });
         Ok(())
     }
 

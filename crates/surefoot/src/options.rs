@@ -1,8 +1,6 @@
 //! Declares an algorithm's options once: builder, defaults, validation and saved form.
 
-use std::fmt::Debug;
-
-use surefoot_kernels::{Result, ensure};
+use surefoot_kernels::{Result, error};
 
 /// What every algorithm's options can do.
 pub(crate) trait Options {
@@ -93,54 +91,54 @@ pub(crate) const DECAY: Range =
     Range { description: "0 or more and less than 1", contains: |x| (0.0..1.0).contains(&x) };
 
 impl Range {
-    pub fn check(&self, option: &str, value: &(impl Numbers + Debug)) -> Result<()> {
-        let description = self.description;
-        ensure!(
-            value.all(self.contains),
-            InvalidOption,
-            "{option} must be {description}, got {value:?}"
-        );
-        Ok(())
+    pub fn check(&self, option: &str, value: &impl Numbers) -> Result<()> {
+        match value.outside(self) {
+            Some(number) => {
+                Err(error!(InvalidOption, "{option} must be {}, got {number:?}", self.description))
+            }
+            None => Ok(()),
+        }
     }
 }
 
 /// An option that is made of numbers.
 pub(crate) trait Numbers {
-    fn all(&self, test: fn(f64) -> bool) -> bool;
+    /// The first of them that is out of range.
+    fn outside(&self, range: &Range) -> Option<f64>;
 }
 
 impl Numbers for f64 {
-    fn all(&self, test: fn(f64) -> bool) -> bool {
-        test(*self)
+    fn outside(&self, range: &Range) -> Option<f64> {
+        (!(range.contains)(*self)).then_some(*self)
     }
 }
 
 impl Numbers for u64 {
-    fn all(&self, test: fn(f64) -> bool) -> bool {
-        test(*self as f64)
+    fn outside(&self, range: &Range) -> Option<f64> {
+        (*self as f64).outside(range)
     }
 }
 
 impl Numbers for usize {
-    fn all(&self, test: fn(f64) -> bool) -> bool {
-        test(*self as f64)
+    fn outside(&self, range: &Range) -> Option<f64> {
+        (*self as f64).outside(range)
     }
 }
 
 impl<T: Numbers> Numbers for Option<T> {
-    fn all(&self, test: fn(f64) -> bool) -> bool {
-        self.as_ref().is_none_or(|value| value.all(test))
+    fn outside(&self, range: &Range) -> Option<f64> {
+        self.as_ref()?.outside(range)
     }
 }
 
 impl<A: Numbers, B: Numbers> Numbers for (A, B) {
-    fn all(&self, test: fn(f64) -> bool) -> bool {
-        self.0.all(test) && self.1.all(test)
+    fn outside(&self, range: &Range) -> Option<f64> {
+        self.0.outside(range).or(self.1.outside(range))
     }
 }
 
 impl<T: Numbers> Numbers for (T, T, T) {
-    fn all(&self, test: fn(f64) -> bool) -> bool {
-        self.0.all(test) && self.1.all(test) && self.2.all(test)
+    fn outside(&self, range: &Range) -> Option<f64> {
+        [&self.0, &self.1, &self.2].into_iter().find_map(|value| value.outside(range))
     }
 }

@@ -36,7 +36,8 @@ fn pointer<T>(address: usize) -> *mut T {
     std::ptr::with_exposed_provenance_mut(address)
 }
 
-impl Device for Cpu {
+// SAFETY: its addresses are the host's, and each job touches only its own regions.
+unsafe impl Device for Cpu {
     fn id(&self) -> DeviceId {
         DeviceId::Cpu
     }

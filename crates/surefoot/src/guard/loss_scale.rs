@@ -98,6 +98,10 @@ impl LossScale {
         Ok(())
     }
 
+    pub fn is_dynamic(&self) -> bool {
+        matches!(self, Self::Dynamic(_))
+    }
+
     pub fn initial(&self) -> f64 {
         match self {
             Self::Static(scale) => *scale,

@@ -5,8 +5,8 @@ mod state;
 mod stats;
 
 use serde::{Deserialize, Serialize};
-use surefoot_kernels::Result;
 use surefoot_kernels::program::Runner;
+use surefoot_kernels::{Result, ensure};
 
 pub use loss_scale::DynamicLossScale;
 pub(crate) use state::Verdict;
@@ -93,7 +93,8 @@ impl Guard {
         Self { nonfinite, ..self }
     }
 
-    /// Skips at most this many steps in a row, and refuses the next that is not finite.
+    /// Skips at most this many steps in a row, and refuses the next that is not finite. Leave a
+    /// dynamic loss scale room to shrink: by default it takes 16 skips to reach its floor.
     pub fn max_skips(self, max_skips: u64) -> Self {
         Self { max_skips: Some(max_skips), ..self }
     }
@@ -112,6 +113,11 @@ impl Guard {
     fn validate(&self) -> Result<()> {
         LIMIT.check("max_norm", &self.max_norm)?;
         EPS.check("the guard's eps", &self.eps)?;
+        ensure!(
+            !(self.loss_scale.is_dynamic() && self.nonfinite == NonFinite::Raise),
+            InvalidOption,
+            "a dynamic loss_scale shrinks by skipping steps, so nonfinite cannot be \"raise\""
+        );
         self.loss_scale.validate()
     }
 }

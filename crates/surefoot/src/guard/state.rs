@@ -57,6 +57,11 @@ impl GuardState {
         Ok(Self { options: self.options.clone(), counters: GuardCounters { loss_scale, ..saved } })
     }
 
+    /// Whether the loss scale is state, and not an option.
+    pub(crate) fn has_dynamic_scale(&self) -> bool {
+        self.options.loss_scale.is_dynamic()
+    }
+
     /// What to save.
     pub fn counters(&self) -> GuardCounters {
         self.counters

@@ -135,25 +135,36 @@ impl Optimizer {
         self
     }
 
-    /// Changes the options of a group from the next step on. Its algorithm must stay the same.
+    /// Changes all options of a group from the next step on. Its algorithm must stay the same.
     pub fn set_options(&mut self, group: usize, options: impl Into<Algorithm>) -> Result<()> {
-        let (new, count) = (options.into().validated()?, self.groups.len());
-        ensure!(
-            group < count,
-            InvalidOption,
-            "there is no group {group}; the last is {}",
-            count - 1
-        );
-        let old = &mut self.groups[group].algorithm;
-        ensure!(
-            old.name() == new.name(),
-            Mismatch,
-            "group {group} uses {}, not {}",
-            old.name(),
-            new.name()
-        );
-        *old = new;
+        let (old, new) = (self.algorithm(group)?.name(), options.into().validated()?);
+        ensure!(old == new.name(), Mismatch, "group {group} uses {old}, not {}", new.name());
+        self.groups[group].algorithm = new;
         Ok(())
+    }
+
+    /// Changes a group's learning rate, and none of its other options.
+    pub fn set_lr(&mut self, group: usize, lr: f64) -> Result<()> {
+        NON_NEGATIVE.check("lr", &lr)?;
+        let (name, mut options) = self.algorithm(group).map(|old| (old.name(), old.options()))?;
+        options["lr"] = lr.into();
+        self.set_options(group, Algorithm::from_options(name, options)?)
+    }
+
+    /// A group's learning rate, before [`lr_factor`](Self::lr_factor).
+    pub fn lr(&self, group: usize) -> Result<f64> {
+        Ok(self.algorithm(group)?.options()["lr"].as_f64().expect("every algorithm has a rate"))
+    }
+
+    fn algorithm(&self, group: usize) -> Result<&Algorithm> {
+        let last = self.groups.len() - 1;
+        ensure!(group <= last, InvalidOption, "there is no group {group}; the last is {last}");
+        Ok(&self.groups[group].algorithm)
+    }
+
+    /// The names of the parameters that have state, in no particular order.
+    pub fn parameter_names(&self) -> impl Iterator<Item = &str> {
+        self.store.states.keys().map(String::as_str)
     }
 
     /// Multiplies every group's learning rate by this, on top of any schedule. It starts at 1.
@@ -205,7 +216,15 @@ impl Optimizer {
         stats: &GradStats,
     ) -> Result<Report> {
         ensure!(self.guard.is_some(), InvalidInput, "statistics need a guard to judge them");
-        self.run(check(params)?, Action::Step, Some(stats))
+        let params = check(params)?;
+        let elements: usize = params.iter().map(|param| param.weight.region().layout.len()).sum();
+        ensure!(
+            stats.tensors() >= params.len() as u64 && stats.elements() >= elements as u64,
+            InvalidInput,
+            "the statistics cover {} elements, but these parameters alone have {elements}",
+            stats.elements()
+        );
+        self.run(params, Action::Step, Some(stats))
     }
 
     /// Gives [`Sophia`](crate::Sophia) an estimate of the Hessian's diagonal, passed in place of

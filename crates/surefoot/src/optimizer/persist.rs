@@ -11,7 +11,7 @@ use surefoot_kernels::{Result, ensure, error};
 use super::store::State;
 use super::{Group, Optimizer};
 use crate::checkpoint::{self, Attachments, Checkpoint};
-use crate::engine::{Counters, GuardCounters, Precision};
+use crate::engine::{Counters, GuardCounters, GuardState, Precision};
 use crate::options::NON_NEGATIVE;
 
 const KIND: &str = "optimizer";
@@ -23,6 +23,7 @@ struct Contents {
     lr_scale: f64,
     steps: u64,
     guard: Option<GuardCounters>,
+    dynamic_loss_scale: bool,
     parameters: BTreeMap<String, SavedParameter>,
 }
 
@@ -58,6 +59,7 @@ impl Optimizer {
             lr_scale: self.lr_scale,
             steps: self.steps,
             guard: self.guard.as_ref().map(|guard| guard.counters()),
+            dynamic_loss_scale: self.guard.as_ref().is_some_and(GuardState::has_dynamic_scale),
             parameters,
         };
         checkpoint::write(path.as_ref(), KIND, &contents, tensors, attachments)
@@ -77,8 +79,17 @@ impl Optimizer {
         let contents: Contents = checkpoint.contents(KIND)?;
         contents.check().map_err(|cause| checkpoint.damaged(cause))?;
         self.check_groups(&contents.groups)?;
+        let (own, saved) = (&self.store.states, &contents.parameters);
+        ensure!(
+            own.is_empty() || saved.is_empty() || saved.keys().any(|name| own.contains_key(name)),
+            Mismatch,
+            "the checkpoint has none of this optimizer's parameters, so it is another model's"
+        );
         let guard = match (&self.guard, contents.guard) {
-            (Some(guard), Some(saved)) => {
+            (Some(guard), Some(mut saved)) => {
+                if !contents.dynamic_loss_scale {
+                    saved.loss_scale = guard.loss_scale();
+                }
                 Some(guard.resumed(saved).map_err(|cause| checkpoint.damaged(cause))?)
             }
             (guard, _) => guard.clone(),

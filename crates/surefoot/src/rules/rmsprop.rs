@@ -46,6 +46,11 @@ impl Rule for RmsProp {
         }
     }
 
+    /// The variance is a small difference of the two averages, which `bf16` would round to nothing.
+    fn is_delicate(&self, slot: &str) -> bool {
+        self.centered && slot != "momentum_buffer"
+    }
+
     fn coefficients(&self, clock: &mut Clock) -> Coefficients<f64> {
         let &Self { alpha, eps, momentum, .. } = self;
         let (rate, lr) = (1.0 - alpha, clock.rate(self.lr));

@@ -27,6 +27,11 @@ pub(crate) trait Rule: Options + 'static {
         true
     }
 
+    /// Whether a slot must keep the arithmetic's precision even if the user asked for `bf16` state.
+    fn is_delicate(&self, _slot: &str) -> bool {
+        false
+    }
+
     /// This step's coefficients, computed in `f64` with `libm`.
     fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64>;
 
@@ -68,10 +73,10 @@ impl<R: Rule> Method for R {
     }
 
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
-        R::State::from_fn(|field| {
-            if self.keeps(field.name) {
-                slots.moment(field.name);
-            }
+        R::State::from_fn(|field| match field.name {
+            name if !self.keeps(name) => {}
+            name if self.is_delicate(name) => slots.exact(name, slots.shape),
+            name => slots.moment(name),
         });
         Ok(())
     }

@@ -8,7 +8,8 @@
 //! ```
 //!
 //! The weight holds `y` and a slot holds `z`, from which `x` follows. Going from `y` to `x` and back
-//! would round twice, so while `x` is being evaluated, `y` is parked in a slot of its own.
+//! would round twice, so while `x` is being evaluated, `y` is parked in a slot of its own. Since
+//! `z` is a weight and not a moment, it keeps its precision under `bf16` state.
 
 use super::prelude::*;
 
@@ -58,7 +59,7 @@ impl Method for AdamWScheduleFree {
             InvalidInput,
             "it holds the averaged weights; call train() before a step"
         );
-        slots.moment("z");
+        slots.exact("z", slots.shape);
         slots.moment("exp_avg_sq");
         Ok(())
     }
@@ -89,7 +90,7 @@ impl Method for AdamWScheduleFree {
     fn action_slots(&self, action: Action, slots: &mut SlotList<'_>) -> Result<()> {
         match (action, is_evaluating(slots)) {
             (Action::Eval, false) if slots.counters.step > 0 => {
-                slots.moment("z");
+                slots.exact("z", slots.shape);
                 slots.push(PARKED, slots.shape, slots.dtype);
             }
             (Action::Train, true) => slots.push(PARKED, slots.shape, slots.dtype).consumed = true,

@@ -7,10 +7,12 @@ use crate::{matrix_cases, references};
 /// One tensor's optimizer in plain `f64`: takes the step from 1, the weight and the gradient.
 pub type Reference = Box<dyn FnMut(i32, &mut [f64], &[f64])>;
 
+type MakeReference = dyn Fn(&[usize]) -> Reference;
+
 pub struct Case {
     pub algorithm: Algorithm,
     /// Makes the reference for a tensor of this shape.
-    pub reference: Box<dyn Fn(&[usize]) -> Reference>,
+    pub reference: Box<MakeReference>,
     /// The shapes on which the reference is followed.
     pub shapes: &'static [&'static [usize]],
     /// The shapes on which bits are compared: awkward ones, and enough work to use threads.
@@ -78,7 +80,7 @@ pub fn all() -> Vec<Case> {
         Case::new(rms_options.clone(), 0x990937f682bf2d9c, rmsprop(0.9, 0.0, false)),
         Case::new(
             rms_options.momentum(0.5).centered(true),
-            0x735df2cae0a19229,
+            0x7049642c622a2e3e,
             rmsprop(0.9, 0.5, true),
         ),
         Case::new(
@@ -116,7 +118,7 @@ pub fn all() -> Vec<Case> {
         ),
         Case::new(
             usual!(AdamWScheduleFree).warmup_steps(4).r(0.5),
-            0x8bbba726961272cd,
+            0x8ac738610576d079,
             schedule_free(4.0, 0.5),
         ),
         Case::new(usual!(Lamb), 0x78cad5322b51eded, lamb()),

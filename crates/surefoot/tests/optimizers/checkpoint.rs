@@ -123,7 +123,11 @@ fn each_kind_of_bad_file_is_named() {
 fn another_optimizers_file_is_a_mismatch() {
     let mut reshaped = Optimizer::new(AdamW::new()).unwrap();
     Model::<f32>::new(&[&[2, 3]]).run(&mut reshaped, 1..=1);
+    let mut renamed = Optimizer::new(AdamW::new()).unwrap();
+    step(&mut renamed, &mut [0.0_f32], &[1.0_f32]).unwrap();
+    assert!(renamed.parameter_names().eq(["w"]));
     let others = [
+        renamed,
         Optimizer::new(Sgd::new()).unwrap(),
         trained(0).with_group(["x"], Sgd::new()).unwrap(),
         reshaped,

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use surefoot::*;
 use surefoot_kernels::testing::{fingerprint, same_on_every_path, uniform};
 
-use crate::model::{saved, seeded, step};
+use crate::model::{load, saved, seeded, step};
 
 fn descent(guard: Guard) -> Optimizer {
     Optimizer::new(Sgd::new().lr(1.0)).unwrap().with_guard(guard).unwrap()
@@ -89,6 +89,7 @@ fn bad_options_are_refused() {
         Guard::new().loss_scale(1e-39),
         Guard::new().loss_scale(1e39),
         dynamic(DynamicLossScale::new().backoff(1.0)),
+        dynamic(DynamicLossScale::new()).nonfinite(NonFinite::Raise),
         dynamic(DynamicLossScale::new().growth(2.0, 0)),
         dynamic(DynamicLossScale::new().bounds(4.0, 2.0)),
     ];
@@ -140,12 +141,22 @@ fn a_dynamic_scale_moves_between_its_bounds() {
 }
 
 #[test]
+fn a_dynamic_scale_does_not_resume_from_a_fixed_one() {
+    let mut optimizer = descent(Guard::new().dynamic_loss_scale(DynamicLossScale::new()));
+    load(&mut optimizer, &saved(&descent(Guard::new()))).unwrap();
+    assert_eq!(optimizer.loss_scale(), 65536.0);
+}
+
+#[test]
 fn merged_statistics_decide_a_step() {
     let mut total = stats(1.0, &[[3.0_f32]]);
     total.merge(&GradStats::from_summary(&stats(1.0, &[[4.0_f64]]).to_summary()).unwrap());
     let (mut optimizer, mut weight) = (descent(Guard::new().max_norm(1.0)), [0.0_f32]);
     optimizer.step_with_stats([Param::new("w", &[1], &mut weight, &[3.0_f32])], &total).unwrap();
     assert!((weight[0] + 0.6).abs() < 1e-6);
+
+    let forgotten = [Param::new("w", &[1], &mut weight, &[f32::NAN])];
+    assert!(optimizer.step_with_stats(forgotten, &GradStats::default()).is_err());
 
     total.merge(&GradStats::from_summary(&stats(1.0, &[[f32::NAN]]).to_summary()).unwrap());
     assert!(

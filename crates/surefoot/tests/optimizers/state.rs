@@ -62,7 +62,8 @@ fn groups_have_their_own_algorithms_under_one_schedule() {
     assert_eq!(step(&mut optimizer, 8.0), [-8.0, -0.25]);
     assert_eq!(step(&mut optimizer, f32::NAN), [0.0, 0.0]);
     assert_eq!(step(&mut optimizer, 8.0), [-4.0, -0.125]);
-    optimizer.set_options(1, Lion::new().lr(1.0)).unwrap();
+    optimizer.set_lr(1, 1.0).unwrap();
+    assert_eq!((optimizer.lr(1), optimizer.lr(2).is_err()), (Ok(1.0), true));
     optimizer.set_lr_scale(0.5).unwrap();
     assert_eq!(step(&mut optimizer, 8.0), [-1.0, -0.125]);
 

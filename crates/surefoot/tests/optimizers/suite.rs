@@ -216,6 +216,34 @@ fn extreme_gradients_leave_finite_weights() {
 }
 
 #[test]
+fn bf16_state_stays_close_to_f32_state() {
+    for case in all() {
+        // Steady gradients, where a variance is a small difference, and steps far below a bf16's spacing.
+        let algorithm = case.with("lr", 1e-5);
+        let start = Model::<f32>::new(&case.shapes[..1]);
+        let [wide, narrow] = [Dtype::F32, Dtype::Bf16].map(|dtype| {
+            let mut optimizer =
+                Optimizer::new(algorithm.clone()).unwrap().with_state_dtype(dtype).unwrap();
+            let mut model = start.clone();
+            for step in 1..=200 {
+                let mut grads = model.grads(step);
+                grads[0]
+                    .iter_mut()
+                    .zip(&start.weights[0])
+                    .for_each(|(grad, mean)| *grad = mean + 0.1 * *grad);
+                optimizer.step(model.params(&grads)).unwrap();
+            }
+            model.weights.remove(0)
+        });
+        let distance = |other: &[f32]| {
+            wide.iter().zip(other).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
+        };
+        let error = distance(&narrow) / distance(&start.weights[0]);
+        assert!(error < 0.1, "{error} of the distance moved, for {algorithm:?}");
+    }
+}
+
+#[test]
 fn state_never_decays_into_subnormals() {
     for case in all() {
         let mut model = Model::<f32>::new(&case.shapes[..1]);
