@@ -58,7 +58,7 @@ impl Lbfgs {
     }
 
     /// Stops once a whole step lowers `f` by no more than this times `max(|f|, 1)`. The default is
-    /// about `2.2e-9`.
+    /// about `2.2e-9`. Less than four times the dtype's epsilon counts as that much.
     ///
     /// With 0 the test is off, and the solver goes on by the gradient alone where changes in `f`
     /// drown in rounding. `f` may then rise by as much as that rounding.
@@ -99,6 +99,14 @@ impl Lbfgs {
         NON_NEGATIVE.check("lr", &self.torch.map(|torch| torch.lr))
     }
 
+    /// Raises a relative value tolerance to one that values of this precision can meet.
+    pub(super) fn within_precision(self, epsilon: f64) -> Self {
+        if self.torch.is_some() || self.value_tolerance == 0.0 {
+            return self;
+        }
+        Self { value_tolerance: self.value_tolerance.max(4.0 * epsilon), ..self }
+    }
+
     pub(super) fn searches(&self) -> bool {
         self.torch.is_none_or(|torch| torch.line_search)
     }
@@ -129,7 +137,7 @@ pub enum Reason {
     IterationLimit,
     /// The evaluations are used up.
     EvaluationLimit,
-    /// No lower value was found, even straight downhill.
+    /// No lower value was found, even straight downhill, though the slope promised one.
     Stalled,
     /// No lower value was found, and the search met values or gradients that are not finite.
     NonFinite,

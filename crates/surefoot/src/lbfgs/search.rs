@@ -102,6 +102,11 @@ impl Search {
         self.ceiling.is_some()
     }
 
+    /// How far a convex `φ` can fall, to judge by the bracket.
+    pub fn most_to_gain(&self) -> f64 {
+        self.high.map_or(f64::INFINITY, |high| -self.slope * high.step.max(self.low.step))
+    }
+
     /// Backs away from a trial that is not finite, faster each time: an overflow can be far off.
     pub fn retreat(&mut self) -> Verdict {
         (self.ceiling, self.high, self.widths) = (Some(self.step), None, [None; 2]);

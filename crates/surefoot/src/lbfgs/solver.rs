@@ -85,6 +85,29 @@ impl<T: Real> Solver<T> {
         }
     }
 
+    /// Goes on from [`x`](Self::x) with new options, for instance after a limit was reached.
+    ///
+    /// The pairs, bounds and penalty stay, and the counts start from 0. The first point asked for
+    /// is `x` again, so the objective may have changed.
+    ///
+    /// ```
+    /// use surefoot::lbfgs::{Lbfgs, Reason, Solver};
+    ///
+    /// let cosh = |x: &[f64], gradient: &mut [f64]| {
+    ///     gradient[0] = x[0].sinh();
+    ///     x[0].cosh()
+    /// };
+    /// let mut solver = Solver::new(Lbfgs::new().max_iterations(2), &[5.5])?;
+    /// assert_eq!(solver.minimize(cosh)?, Reason::IterationLimit);
+    /// solver.restart(Lbfgs::new())?;
+    /// assert!(solver.minimize(cosh)?.converged());
+    /// # Ok::<(), surefoot::Error>(())
+    /// ```
+    pub fn restart(&mut self, options: Lbfgs) -> Result<()> {
+        let start = self.x().to_vec();
+        self.driver.restart(options, vector(&start)?)
+    }
+
     /// Why the run ended, if it has.
     pub fn reason(&self) -> Option<Reason> {
         self.driver.reason()

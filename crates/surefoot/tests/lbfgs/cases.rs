@@ -88,6 +88,39 @@ fn no_false_success() {
 }
 
 #[test]
+fn a_pair_across_a_steep_wall_is_not_trusted() {
+    for bounds in [EVERYWHERE, [-2.0, f64::INFINITY]] {
+        for scale in [50.0_f64, 100.0, 200.0] {
+            for start in [0.2, 0.3, 0.4, 0.45, 0.6, 0.7] {
+                let wall = |x: f64| ((scale * x).cosh(), scale * (scale * x).sinh());
+                assert_reaches(&minimize(start, bounds, wall), 0.0);
+            }
+        }
+    }
+}
+
+#[test]
+fn single_precision_converges_with_the_default_options() {
+    for seed in 0..100 {
+        let weight = |index: usize| 1.0 + ((7 * index + 13 * seed) % 31) as f32;
+        let centre = |index: usize| 0.37 * weight(49 - index);
+        let mut solver = Solver::new(Lbfgs::new(), &[0.0_f32; 50]).unwrap();
+        let reason = solver.minimize(|x, gradient| {
+            let terms = gradient.iter_mut().enumerate().map(|(index, slope)| {
+                let gap = x[index] - centre(index);
+                *slope = weight(index) * gap.tanh();
+                weight(index) * (gap.abs() + (-2.0 * gap.abs()).exp().ln_1p())
+            });
+            terms.sum()
+        });
+        assert!(reason.unwrap().converged(), "{:?} with seed {seed}", solver.reason());
+        let errors = solver.x().iter().enumerate().map(|(index, x)| (x - centre(index)).abs());
+        let error = errors.fold(0.0, f32::max);
+        assert!(error < 0.1, "{error} with seed {seed}");
+    }
+}
+
+#[test]
 fn bad_input_is_an_error_that_changes_nothing() {
     let new = || Solver::new(Lbfgs::new(), &[1.0, 2.0]).unwrap();
     let message = |result: surefoot::Result<Solver<f64>>| result.unwrap_err().to_string();

@@ -1,8 +1,8 @@
 use surefoot::ErrorKind;
-use surefoot::lbfgs::{Lbfgs, Solver};
+use surefoot::lbfgs::{Lbfgs, Reason, Solver};
 use surefoot_kernels::vector::Real;
 
-use crate::{KINDS, Setup, evaluate, widened};
+use crate::{KINDS, Setup, evaluate, rosenbrock, widened};
 
 fn resumes_after_every_evaluation<T: Real>() {
     let folder = tempfile::tempdir().unwrap();
@@ -30,6 +30,21 @@ fn resumes_after_every_evaluation<T: Real>() {
 fn resume_is_exact() {
     resumes_after_every_evaluation::<f32>();
     resumes_after_every_evaluation::<f64>();
+}
+
+#[test]
+fn a_restart_goes_on_from_a_limit() {
+    for kind in KINDS {
+        let setup = Setup::<f64>::new(kind, 5, 30);
+        let [mut steady, mut halted] =
+            [15_000, 5].map(|limit| setup.solver(Lbfgs::new().max_iterations(limit)));
+        assert_eq!(halted.minimize(rosenbrock), Ok(Reason::IterationLimit));
+        halted.restart(Lbfgs::new()).unwrap();
+        for solver in [&mut steady, &mut halted] {
+            assert!(solver.minimize(rosenbrock).unwrap().converged());
+        }
+        assert_eq!((halted.x(), halted.iterations() + 5), (steady.x(), steady.iterations()));
+    }
 }
 
 #[test]

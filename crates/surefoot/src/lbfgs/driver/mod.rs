@@ -25,6 +25,8 @@ use crate::{Dtype, Result, Tensor};
 
 /// The most iterations in a row that set no record for either the value or the gradient.
 const PATIENCE: u32 = 50;
+/// The rounding error that a value may carry, in units of its last place.
+const ROUNDING: f64 = 64.0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) enum Phase {
@@ -62,6 +64,10 @@ struct Carried {
     unchecked: bool,
     /// Some trial was not finite, so fixed steps are evaluated whenever the budget allows.
     wary: bool,
+    /// A trial since the last step was not finite, so a fixed step must not raise the value.
+    backing_off: bool,
+    /// The pairs promised next to nothing, and a search straight downhill is testing that.
+    confirming: bool,
     /// The next trial of a search that ran out of evaluations before it found anything.
     next_step: Option<f64>,
 }
@@ -116,6 +122,7 @@ impl Driver {
             "bounds and penalties cannot change after the first evaluation"
         );
         self.adopt(Limits::new(self.space.extent(), lower, upper, l1)?)?;
+        self.forget();
         self.geometry.confine(&mut self.trial.x);
         Ok(())
     }
@@ -148,7 +155,7 @@ impl Driver {
         let finite = self.space.norms(start.share())?.sum.is_finite();
         ensure!(finite, NonFinite, "the starting point is not finite");
         self.ring.resize(options.history_size);
-        self.options = options;
+        self.options = options.within_precision(self.epsilon());
         (self.progress.iterations, self.progress.evaluations) = (0, 0);
 
         if self.progress.carried.unchecked && !self.options.searches() {
@@ -228,8 +235,9 @@ impl Driver {
         let spent = progress.evaluations >= options.max_evaluations;
         // PyTorch does not evaluate the last of its fixed steps, so even one evaluation buys a step.
         let last = progress.iterations + 1 == options.max_iterations;
-        let unchecked = !options.searches()
-            && if spent { progress.iterations == 0 } else { last && !progress.carried.wary };
+        let careful = progress.carried.wary || progress.carried.confirming;
+        let unchecked =
+            !options.searches() && if spent { progress.iterations == 0 } else { last && !careful };
 
         let reason = (progress.stationarity <= options.gradient_tolerance)
             .then_some(Reason::GradientTolerance)
@@ -243,11 +251,12 @@ impl Driver {
 
         let Some(ray) = self.descent()? else { return self.stop(Reason::Stalled) };
         if self.options.torch.is_some() && self.options.is_negligible(ray.slope, 0.0) {
-            return self.stop(Reason::ValueTolerance);
+            let doubtful = !self.ring.is_empty() && self.is_steep();
+            return if doubtful { self.confirm() } else { self.stop(Reason::ValueTolerance) };
         }
         let step = self.first_step(ray)?;
         if step == 0.0 {
-            return self.stop(Reason::StepTolerance);
+            return self.stop(Reason::Stalled);
         }
         let progress = &mut self.progress;
         (progress.phase, progress.search) =
@@ -278,7 +287,40 @@ impl Driver {
 
     fn forget(&mut self) {
         self.ring.clear();
-        self.progress.carried.under_way = false;
+        (self.progress.carried.under_way, self.progress.carried.next_step) = (false, None);
+    }
+
+    /// Searches straight downhill, since one pair across a steep wall can make the pairs promise
+    /// nothing however far off the minimum is.
+    fn confirm(&mut self) -> Result<()> {
+        self.forget();
+        self.progress.carried.confirming = true;
+        self.iterate(None)
+    }
+
+    /// Whether this iteration's step must meet the Wolfe conditions.
+    fn searches(&self) -> bool {
+        self.options.searches() || self.progress.carried.confirming
+    }
+
+    fn epsilon(&self) -> f64 {
+        self.space.extent().dtype.limits().epsilon
+    }
+
+    /// The change of value that rounding may hide.
+    fn noise(&self) -> f64 {
+        ROUNDING * self.epsilon() * self.progress.value.abs()
+    }
+
+    /// Whether there is a value tolerance, and a change is within it or too small to be seen.
+    fn is_slight(&self, change: f64) -> bool {
+        self.options.is_negligible(change, self.progress.value)
+            || (self.options.value_tolerance > 0.0 && change.abs() <= self.noise())
+    }
+
+    /// Whether the gradient alone, without the pairs, promises more than a slight gain.
+    fn is_steep(&self) -> bool {
+        !self.is_slight(self.progress.stationarity * self.progress.stationarity)
     }
 
     fn first_step(&mut self, ray: Ray) -> Result<f64> {
@@ -293,16 +335,26 @@ impl Driver {
 
     /// Ends an iteration at the trial. Only a `whole` step can show that little is left to gain.
     fn take_step(&mut self, value: f64, whole: bool) -> Result<()> {
-        let Self { options, progress, .. } = self;
+        let Self { options, progress, .. } = &*self;
         let flat = options.is_negligible(value - progress.value, progress.value);
         let short = options.torch.is_some() && {
             let longest = self.space.norms(self.direction.tensor())?.max;
             options.is_negligible(progress.search.step * longest, 0.0)
         };
         let met = short.then_some(Reason::StepTolerance).or(flat.then_some(Reason::ValueTolerance));
+        let met = met.filter(|_| whole);
+
+        // A fixed step can also be flat by jumping across a valley, and any step short by scale.
+        let (searched, Search { step, slope, .. }) = (self.searches(), &progress.search);
+        let promised = 0.5 * slope * if searched { *step } else { step.max(1.0) };
+        let settled = (searched && flat) || self.is_slight(promised);
         self.accept(value)?;
         self.progress.iterations += 1;
-        self.iterate(met.filter(|_| whole))
+        match met {
+            Some(_) if !settled => self.iterate(Some(Reason::Stalled)),
+            Some(_) if !searched && self.is_steep() => self.confirm(),
+            _ => self.iterate(met),
+        }
     }
 
     /// Moves to the trial, and keeps the pair that leads there.
@@ -310,7 +362,8 @@ impl Driver {
         self.move_to_trial(value)?;
         // Should the pair not fit in memory, the run has a consistent end.
         self.progress.phase = Phase::Done(Reason::Stalled);
-        self.progress.carried.under_way = true;
+        let carried = &mut self.progress.carried;
+        (carried.under_way, carried.backing_off, carried.confirming) = (true, false, false);
 
         let Self { space, accepted, trial: previous, direction: s, lowest_gradient: y, .. } = self;
         subtract(space, s, accepted.x.tensor(), previous.x.tensor())?;

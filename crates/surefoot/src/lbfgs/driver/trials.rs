@@ -7,9 +7,6 @@ use crate::Result;
 use crate::lbfgs::options::Reason;
 use crate::lbfgs::search::Verdict;
 
-/// The rounding error that a value may carry, in units of its last place.
-const ROUNDING: f64 = 64.0;
-
 impl Driver {
     /// Writes the search's trial point, backing away from one that overflows. Tells if it could.
     pub(super) fn propose(&mut self) -> Result<bool> {
@@ -33,25 +30,27 @@ impl Driver {
     pub(super) fn judge(&mut self, value: f64) -> Result<()> {
         // Any element of the gradient that is not finite shows in its product with the direction.
         let slope = self.space.dot(self.trial.gradient.tensor(), self.direction.tensor())?;
-        let (epsilon, progress) = (self.space.extent().dtype.limits().epsilon, &mut self.progress);
+        let (noise, searches, progress) = (self.noise(), self.searches(), &mut self.progress);
         let (slope, change) = (slope + progress.penalty_slope, value - progress.value);
         let (search, overdue) = (&mut progress.search, take(&mut progress.carried.unchecked));
         progress.evaluations += 1;
         search.trials += 1;
 
         let step = search.step;
+        let must_fall = progress.carried.backing_off || progress.carried.confirming;
         let verdict = if !(slope.is_finite() && change.is_finite()) {
-            progress.carried.wary = true;
+            (progress.carried.wary, progress.carried.backing_off) = (true, true);
+            search.retreat()
+        } else if (overdue || !searches) && must_fall && change > 0.0 {
             search.retreat()
         } else if overdue {
             self.accept(value)?;
             return self.iterate(None);
-        } else if !self.options.searches() {
-            let whole = !search.met_non_finite();
+        } else if !searches {
+            let whole = !must_fall && !search.met_non_finite();
             return self.take_step(value, whole);
         } else {
             // Where the change drowns in rounding, the slopes at both ends still tell it.
-            let noise = ROUNDING * epsilon * progress.value.abs();
             let estimate = step * search.slope.midpoint(slope);
             let drowned = change.abs() <= noise && estimate.abs() <= noise;
             let verdict = search.advance(if drowned { estimate } else { change }, slope);
@@ -60,9 +59,10 @@ impl Driver {
             if verdict == Verdict::Wolfe && (change < 0.0 || may_rise) {
                 return self.take_step(value, true);
             }
-            if verdict == Verdict::Wolfe && self.options.is_negligible(estimate, progress.value) {
+            if verdict == Verdict::Wolfe && self.is_slight(estimate) {
                 return self.stop(Reason::ValueTolerance);
             }
+            let progress = &mut self.progress;
             if value < progress.lowest.map_or(progress.value, |(_, lowest)| lowest) {
                 progress.lowest = Some((step, value));
                 swap(&mut self.lowest_gradient, &mut self.trial.gradient);
@@ -88,15 +88,22 @@ impl Driver {
     }
 
     /// Ends a search that found no Wolfe step. That it made little progress then proves nothing,
-    /// unless the pairs too promised little.
+    /// unless it went straight downhill and its bracket leaves no room for more.
     fn give_up(&mut self) -> Result<()> {
-        let Progress { search, value, .. } = &self.progress;
-        let blocked = search.met_non_finite();
+        let Progress { search, value, carried, .. } = &self.progress;
+        let (blocked, before) = (search.met_non_finite(), *value);
         let modelled = !blocked && !self.ring.is_empty();
-        let little_left = modelled && self.options.is_negligible(search.slope, *value);
+        let little_left = modelled && self.options.is_negligible(search.slope, before);
+        let confirmed = carried.confirming && self.is_slight(search.most_to_gain());
         match self.return_to_lowest()? {
-            Some(value) => self.take_step(value, little_left),
-            None if little_left => self.stop(Reason::ValueTolerance),
+            Some(value) if little_left && self.options.is_negligible(value - before, before) => {
+                self.accept(value)?;
+                self.progress.iterations += 1;
+                self.confirm()
+            }
+            Some(value) => self.take_step(value, confirmed),
+            None if little_left => self.confirm(),
+            None if confirmed => self.stop(Reason::ValueTolerance),
             None if self.ring.is_empty() => {
                 self.stop(if blocked { Reason::NonFinite } else { Reason::Stalled })
             }
