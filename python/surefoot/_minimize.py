@@ -23,7 +23,7 @@ _DEFAULTS: dict[str, Any] = {
     "maxcor": 10,
     "ftol": 1e7 * float(np.finfo(np.float64).eps),
     "gtol": 1e-5,
-    "eps": 1e-8,
+    "eps": None,
     "maxfun": 15000,
     "maxiter": 15000,
     "maxls": 20,
@@ -59,9 +59,11 @@ def minimize(
     fun: Callable[..., Any],
     x0: ArrayLike,
     args: Any = (),
+    method: str | None = None,
     *,
     jac: Callable[..., ArrayLike] | bool | str | None = None,
     bounds: Any = None,
+    constraints: Any = (),
     l1: ArrayLike = 0,
     tol: float | None = None,
     callback: Callable[..., object] | None = None,
@@ -77,10 +79,12 @@ def minimize(
         fun: Returns a number. Where that is not finite, the solver backs off.
         x0: The start, which is moved inside the bounds.
         args: Further arguments of `fun` and `jac`.
+        method: `"L-BFGS-B"`, or `None` for the same.
         jac: The gradient of `fun`; `True` if `fun` returns `(value, gradient)`; or, for finite
             differences, `None`, `"2-point"`, `"3-point"` or `"cs"`.
         bounds: A `scipy.optimize.Bounds`, or a `(lower, upper)` for each variable with `None` for
             no bound. `fun` is never called outside them.
+        constraints: Must be empty.
         l1: The penalty's weight, for all variables or for each.
         tol: The default of both `ftol` and `gtol`.
         callback: Called after each iteration as `callback(x)`, or as
@@ -94,7 +98,11 @@ def minimize(
         `success`, `message`, `reason`, and `status`: 0 if a tolerance was met, 1 if a limit was
         reached, else 2.
     """
-    start = vector("x0", real("x0", np.atleast_1d(x0), ndim=1))
+    if method is not None and str(method).upper() != "L-BFGS-B":
+        raise ValueError(f"method must be 'L-BFGS-B' or None, got {method!r}")
+    _refuse(constraints)
+    x0 = real("x0", np.atleast_1d(x0), ndim=1)
+    start = vector("x0", x0)
     settings = _settings(options or {}, tol)
     limits = [*_bounds(bounds, len(start)), _per_variable("l1", l1, len(start))]
     with _mapper(settings["workers"]) as map_:
@@ -106,7 +114,7 @@ def minimize(
         else:
             lower, upper = (np.broadcast_to(bound, start.shape) for bound in limits[:2])
             steps = settings["eps"], settings["finite_diff_rel_step"]
-            gradient = Differences(jac or None, (lower, upper), *steps, map_)
+            gradient = Differences(jac or None, (lower, upper), *steps, map_, x0.dtype)
         objective = Objective(fun, args if isinstance(args, tuple) else (args,), gradient)
         return _solve(objective, start, limits, settings, _observer(callback))
 
@@ -132,14 +140,18 @@ def lbfgsb(
     """
     from scipy import optimize  # type: ignore[import-untyped, unused-ignore]
 
-    if constraints:
-        raise ValueError("L-BFGS-B takes bounds but no constraints")
+    _refuse(constraints)
     if hess is not None or hessp is not None:
         warnings.warn("L-BFGS-B does not use hess or hessp", RuntimeWarning, stacklevel=3)
     result = minimize(
         fun, x0, args, jac=jac, bounds=bounds, l1=l1, tol=tol, callback=callback, options=options
     )
     return optimize.OptimizeResult(result)
+
+
+def _refuse(constraints: Any) -> None:
+    if constraints:
+        raise ValueError("L-BFGS-B takes bounds but no constraints")
 
 
 def _solve(
@@ -182,7 +194,7 @@ def _solve(
         return result(("non_finite", str(error), False), start.copy())
     if points == 0:
         x = solver.x()
-        value = objective.value(x) + float((limits[2] * abs(x)).sum())
+        value = float(objective.value(x)) + float((limits[2] * abs(x)).sum())
         return result(
             ("evaluation_limit", "maxfun is too small for a gradient", False), x, fun=value
         )

@@ -18,10 +18,17 @@ Map: TypeAlias = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 # For each scheme: the calls per variable, and the power of the machine's precision at which the
 # errors of truncation and rounding balance.
 _SCHEMES = {"2-point": (1, 1 / 2), "3-point": (2, 1 / 3), "cs": (1, 1 / 2)}
+_EPSILON = float(np.finfo(np.float64).eps)
+# SciPy's default for `eps`, which suits `float64` alone.
+_ABSOLUTE_STEP = 1e-8
 
 
 def vector(name: str, values: ArrayLike) -> Vector:
     return contiguous(real(name, values), np.float64).reshape(-1)
+
+
+def _epsilon(dtype: np.dtype[Any]) -> float:
+    return max(float(np.finfo(dtype).eps), _EPSILON) if dtype.kind == "f" else _EPSILON
 
 
 def _scalar(value: Any) -> Any:
@@ -29,7 +36,7 @@ def _scalar(value: Any) -> Any:
         return value
     if np.size(value) != 1:
         raise ValueError(f"fun must return one number, not an array of shape {np.shape(value)}")
-    return np.asarray(value).item()
+    return np.asarray(value).flat[0]
 
 
 @dataclass
@@ -53,28 +60,36 @@ class Differences:
         absolute: ArrayLike | None,
         relative: ArrayLike | None,
         map_: Map,
+        dtype: np.dtype[Any],
     ) -> None:
+        """`dtype` is that of the user's start, and so perhaps of the function's arithmetic."""
         if scheme is not None and scheme not in _SCHEMES:
             raise ValueError(f"jac must be callable, True, None or one of {list(_SCHEMES)}")
         self._scheme, self._map = scheme or "2-point", map_
-        calls, power = _SCHEMES[self._scheme]
-        self._usual = float(np.finfo(np.float64).eps) ** power
+        calls, self._power = _SCHEMES[self._scheme]
+        self._epsilon = _epsilon(dtype)
         # As in SciPy, naming a scheme asks for relative steps.
-        self._absolute = absolute if scheme is None else None
-        self._relative = relative
+        self._named = scheme is not None
+        self._absolute, self._relative = None if self._named else absolute, relative
         self._lower, self._upper = bounds
         self._movable = np.flatnonzero(self._lower < self._upper)
         self.calls = calls * len(self._movable)
 
-    def _steps(self, x: Vector) -> Vector:
-        usual: Vector = np.where(x < 0, -self._usual, self._usual) * np.maximum(1, abs(x))
+    def _steps(self, x: Vector, epsilon: float) -> Vector:
+        size = epsilon**self._power
+        usual: Vector = np.where(x < 0, -size, size) * np.maximum(1, abs(x))
         if self._absolute is not None:
             steps = vector("eps", self._absolute)
+        elif not self._named and epsilon == _EPSILON:
+            steps = vector("eps", _ABSOLUTE_STEP)
         elif self._relative is not None:
             steps = vector("finite_diff_rel_step", self._relative) * x
         else:
             return usual
-        return np.where(x + steps == x, usual, steps)
+        # A step that rounding would swallow gives a slope of 0, and so a false minimum.
+        lost = (x + steps == x) | (2 * abs(steps) < epsilon * abs(x))
+        chosen: Vector = np.where(lost, usual, steps)
+        return chosen
 
     def _inside(self, x: Vector, steps: Vector) -> Vector:
         """`x + steps`, turned round where that leaves the bounds, or else the farther bound."""
@@ -84,12 +99,16 @@ class Differences:
             moved = np.where((lower <= choice) & (choice <= upper), choice, moved)
         return moved
 
-    def __call__(self, fun: _Bound, x: Vector, value: float) -> Vector:
-        movable, steps = self._movable, self._steps(x)
+    def __call__(self, fun: _Bound, x: Vector, value: Any) -> Vector:
+        """`value` is as `fun` returned it at `x`. The narrower dtype sizes the steps."""
+        epsilon = max(self._epsilon, _epsilon(np.asarray(value).dtype))
+        # A complex step subtracts nothing, so it need not be longer.
+        steps = self._steps(x, _EPSILON if self._scheme == "cs" else epsilon)
+        movable, value = self._movable, np.float64(value)
 
         def values_at(moved: NDArray[Any]) -> NDArray[Any]:
             def point(index: np.integer[Any]) -> NDArray[Any]:
-                point = x.astype(moved.dtype)
+                point: NDArray[Any] = x.astype(moved.dtype)
                 point[index] = moved[index]
                 return point
 
@@ -132,10 +151,11 @@ class Objective:
         self.calls_per_point = 1 + jac.calls if isinstance(jac, Differences) else 1
         self.nfev = self.njev = 0
 
-    def value(self, x: Vector) -> float:
+    def value(self, x: Vector) -> Any:
+        """One number, in the dtype that `fun` gave it."""
         self.nfev += 1
         # A copy, since `fun` may change or keep what it is given.
-        return float(self._fun(x.copy()))
+        return self._fun(x.copy())
 
     def __call__(self, x: Vector) -> tuple[float, Vector]:
         """May change or keep `x`."""
@@ -147,13 +167,13 @@ class Objective:
                 value, gradient = both
             except (TypeError, ValueError):
                 raise TypeError("with jac=True, fun must return (value, gradient)") from None
-            value = float(_scalar(value))
+            value = _scalar(value)
         elif not isfinite(value := self.value(x)):
-            return value, np.full_like(x, np.nan)
+            return float(value), np.full_like(x, np.nan)
         elif isinstance(jac, Differences):
             self.nfev += jac.calls
             gradient = jac(fun, x, value)
         else:
             gradient = jac(x, *fun.args)
         self.njev += 1
-        return value, vector("the gradient", gradient)
+        return float(value), vector("the gradient", gradient)

@@ -77,6 +77,49 @@ def test_backs_off_from_non_finite_losses(search, max_iter, bounds):
     assert optimizer.last_step.converged
 
 
+@pytest.mark.parametrize("start", [0.3, 0.4, 0.45, 0.7])
+def test_a_pair_across_a_steep_wall_is_not_trusted(start):
+    x = parameter([start], dtype=torch.float64)
+    optimizer = LBFGS([x], line_search_fn="strong_wolfe", max_iter=200)
+    run(optimizer, lambda x: (200 * x).cosh().sum(), 3)
+    assert abs(x.item()) < 1e-6
+    assert optimizer.last_step.converged
+
+
+@pytest.mark.parametrize("max_iter", [1, 2, 20])
+def test_fixed_steps_recover_from_an_overflow(max_iter):
+    x = parameter([-10.0], dtype=torch.float64)
+    optimizer = LBFGS([x], max_iter=max_iter)
+    for _ in range(200):
+        run(optimizer, lambda x: (x.exp() - x).sum())
+        assert abs(x.item()) < 1e-3 or not optimizer.last_step.converged
+    assert abs(x.item()) < 1e-3
+
+
+@pytest.mark.parametrize(("lr", "end"), [(1, -0.5), (0, 0.5), (1e-20, 0.5)])
+def test_a_step_that_changes_nothing_is_not_convergence(lr, end):
+    x = parameter([0.5])
+    optimizer = LBFGS([x], lr=lr)
+    run(optimizer, lambda x: (x**2).sum())
+    assert (x.item(), optimizer.last_step.reason) == (end, "stalled")
+    assert not optimizer.last_step.converged
+
+
+@both_searches
+def test_coarse_rounding_is_not_convergence(search):
+    x = parameter([-1.2, 1], dtype=torch.bfloat16)
+    optimizer = LBFGS([x], line_search_fn=search)
+    for _ in range(10):
+        run(optimizer, lambda x: 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2)
+        assert (x - 1).abs().max() < 0.05 or not optimizer.last_step.converged
+
+
+def test_a_closure_must_call_backward():
+    x = parameter([0.5])
+    with pytest.raises(RuntimeError, match="backward"):
+        LBFGS([x]).step(lambda: (x**2).sum())
+
+
 @both_searches
 def test_the_budget_holds(search):
     for budget in range(1, 12):
@@ -113,6 +156,46 @@ def test_bounds_for_each_parameter(search):
     assert all((a <= upper).all() and (b >= 1.3).all() and (b <= 2).all() for a, b, _ in seen)
     assert_same([a[1, :2], b], [upper[:2], torch.full([4], 1.3)])
     torch.testing.assert_close([a[0, 2], c], [torch.tensor(1.0)] * 2)
+
+
+def distance_from_five(*params):
+    return sum(((param - 5) ** 2).sum() for param in params)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "expected"),
+    [(((0, 1), (2, 3)), [[2, 3], [2, 3]]), ([(0, 1), (2, 3)], [[1, 1], [3, 3]])],
+)
+def test_only_a_list_has_bounds_for_each_parameter(bounds, expected):
+    params = weights(shapes=[(2,), (2,)])
+    run(LBFGS(params, bounds=bounds), distance_from_five)
+    assert [param.tolist() for param in params] == expected
+
+
+def test_bounds_may_be_edited_in_place():
+    x, upper = parameter([0.0]), torch.tensor(1.0)
+    optimizer = LBFGS([x], bounds=[(None, upper)])
+    run(optimizer, distance_from_five)
+    upper += 1
+    run(optimizer, distance_from_five)
+    assert x.item() == 2
+    optimizer.param_groups[0]["bounds"][0] = (None, 3)
+    run(optimizer, distance_from_five)
+    assert x.item() == 3
+
+
+def test_bounds_leave_frozen_parameters_alone():
+    x, frozen = parameter([0.0]), parameter([7.0]).requires_grad_(False)
+    optimizer, loaded = (LBFGS([x, frozen], bounds=(0, 1)) for _ in range(2))
+    run(optimizer, distance_from_five)
+    assert (x.item(), frozen.item()) == (1, 7)
+    saved = optimizer.state_dict()
+    assert_same(copy.deepcopy(optimizer).state_dict()["state"], saved["state"])
+    frozen.requires_grad_()
+    loaded.load_state_dict(saved)
+    for thawed in (loaded, optimizer):
+        run(thawed, distance_from_five)
+        assert frozen.item() == 1
 
 
 @both_searches
@@ -172,7 +255,13 @@ def test_odd_parameters():
 
 @pytest.mark.parametrize(
     "options",
-    [{"lr": -1}, {"history_size": 0}, {"line_search_fn": "armijo"}, {"bounds": (1, 0)}],
+    [
+        {"lr": -1},
+        {"history_size": 0},
+        {"line_search_fn": "armijo"},
+        {"bounds": (1, 0)},
+        {"bounds": [0, 1]},
+    ],
     ids=str,
 )
 def test_bad_options_are_named(options):

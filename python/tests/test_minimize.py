@@ -73,6 +73,31 @@ def test_finite_differences_stay_inside_the_bounds(jac):
     assert_allclose(result.jac, [-1, 0, 1e5, 0], rtol=1e-5, atol=1e-5)
 
 
+@both_fronts
+@pytest.mark.parametrize("jac", [None, "2-point", "3-point"])
+@pytest.mark.parametrize(("start", "returned"), ["ff", "df", "fd"])
+def test_finite_differences_in_single_precision(minimize, jac, start, returned):
+    def fun(x):
+        return ((x.astype("f") - 3) ** 2).sum().astype(returned)
+
+    assert_allclose(minimize(fun, np.ones(2, start), jac=jac).x, 3, atol=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_poisson_regression_with_unscaled_features():
+    def loss(w, features, counts):
+        z = features @ w
+        return np.sum(np.exp(z) - counts * z), (np.exp(z) - counts) @ features
+
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        data = rng.normal(size=(50, 3)) * rng.choice([1, 10, 100]), rng.poisson(3, 50)
+        result = surefoot.minimize(loss, 0.3 * rng.normal(size=3), data, jac=True)
+        best = optimize.minimize(loss, np.zeros(3), data, jac=True, method="BFGS")
+        assert result.success
+        assert_allclose(result.fun, best.fun, atol=1e-4)
+
+
 def test_three_points_are_exact_on_a_parabola_even_at_a_bound():
     options = {"maxiter": 0, "finite_diff_rel_step": 0.1}
     bounds = [(1, 9), (0, 2), (0, 9)]
@@ -169,6 +194,8 @@ def test_a_failure_is_a_result(fun, x0):
         ({"jac": "4-point"}, "jac must be"),
         ({"options": {"maxcor": 0}}, "maxcor"),
         ({"l1": -1}, "L1 weight"),
+        ({"method": "BFGS"}, "method"),
+        ({"constraints": {"type": "eq", "fun": sum}}, "constraints"),
     ],
 )
 def test_bad_input_is_named(keywords, message):
@@ -177,6 +204,8 @@ def test_bad_input_is_named(keywords, message):
 
 
 def test_scipys_other_arguments():
+    for method in ("L-BFGS-B", "l-bfgs-b"):
+        assert surefoot.minimize(rosen, START, method=method, jac=rosen_der, constraints=[]).success
     with pytest.raises(ValueError, match="constraints"):
         through_scipy(rosen, START, constraints={"type": "eq", "fun": sum})
     with pytest.warns(UserWarning, match="maxitr"):

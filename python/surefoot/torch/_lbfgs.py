@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
 from math import inf, isfinite
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,15 +16,19 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from surefoot._minimize import count
 from surefoot._native.lbfgs import Options, Stepper
+from surefoot.torch._untraced import untraced
 
 __all__ = ["LBFGS"]
 
 _Loss = TypeVar("_Loss", bound=Tensor | float)
-_Pair: TypeAlias = Sequence[Tensor | float | None]
+_Pair: TypeAlias = tuple[Tensor | float | None, Tensor | float | None]
+# A lower and an upper bound for each parameter, or nothing if there are no bounds.
+_Boxes: TypeAlias = list[tuple[Tensor, Tensor]]
 
 _MAX_TRIALS = 25
 # Starts the keys of the solver's own state in a state dict.
 _SAVED = "solver_"
+_FROZEN = f"{_SAVED}frozen"
 
 
 @dataclass(frozen=True)
@@ -59,9 +64,10 @@ class LBFGS(torch.optim.Optimizer):
         history_size: The most pairs kept. Each takes twice the parameters' memory.
         line_search_fn: `"strong_wolfe"`, or `None` for fixed steps.
         maximize: Climbs the gradient instead of descending it.
-        bounds: `(lower, upper)` for all parameters, or a list with such a pair or `None` for each.
-            A bound is `None`, a number, or a tensor that broadcasts to the parameter. With bounds
-            the solver works on the CPU, wherever the parameters are.
+        bounds: A tuple `(lower, upper)` for all parameters, or a list with such a pair or `None`
+            for each. A bound is `None`, a number, or a tensor that broadcasts to the parameter.
+            Frozen parameters are left alone. With bounds the solver works on the CPU, wherever the
+            parameters are.
 
     Attributes:
         last_step: The report of the latest step.
@@ -79,7 +85,7 @@ class LBFGS(torch.optim.Optimizer):
         line_search_fn: str | None = None,
         *,
         maximize: bool = False,
-        bounds: _Pair | Sequence[_Pair | None] | None = None,
+        bounds: _Pair | list[_Pair | None] | None = None,
     ) -> None:
         if max_eval is None:
             max_eval = max(count("max_iter", max_iter, 0) * 5 // 4, 2 if line_search_fn else 1)
@@ -115,7 +121,7 @@ class LBFGS(torch.optim.Optimizer):
         with self._lock:
             self._run = None
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     @torch.no_grad()
     def step(self, closure: Callable[[], _Loss]) -> _Loss:  # type: ignore[override, unused-ignore]
         """Runs up to `max_iter` iterations, and returns the first finite loss.
@@ -148,7 +154,7 @@ class LBFGS(torch.optim.Optimizer):
 
     def _begin(self, group: dict[str, Any]) -> _Run:
         options, run = _options(group), self._run
-        if run is None or run.bounds is not group["bounds"]:
+        if run is None or not run.has_bounds_of(group):
             run = _Run(group)
         elif run.form != _form(group):
             raise ValueError(
@@ -165,7 +171,7 @@ class LBFGS(torch.optim.Optimizer):
         """The options, the counters, and a copy on the CPU of all that the solver has learnt."""
 
         def add(_: torch.optim.Optimizer, saved: StateDict) -> None:
-            if self._run is not None and self._run.bounds is self.param_groups[0]["bounds"]:
+            if self._run is not None and self._run.has_bounds_of(self.param_groups[0]):
                 saved["state"][0] = saved["state"].get(0, {}) | self._run.save()
 
         with self._lock, self.register_state_dict_post_hook(add, prepend=True):
@@ -189,8 +195,6 @@ class LBFGS(torch.optim.Optimizer):
 
         def install(_: torch.optim.Optimizer) -> None:
             (self._run,) = runs
-            if self._run is not None:
-                self._run.bounds = self.param_groups[0]["bounds"]
 
         with (
             self._lock,
@@ -214,7 +218,9 @@ class _Run:
     """The solver, and the flat tensor through which points and gradients pass to and from it."""
 
     def __init__(self, group: dict[str, Any], saved: dict[str, Tensor] | None = None) -> None:
-        self.bounds, self.form = group["bounds"], _form(group)
+        # A copy, by which edits in place are noticed.
+        self._boxes = [(lower.clone(), upper.clone()) for lower, upper in _boxes(group)]
+        self._frozen, self.form = _frozen(group), _form(group)
         params = [_real(param) for param in group["params"]]
         dtype = reduce(torch.promote_types, (param.dtype for param in params), torch.float32)
         sizes = [param.numel() for param in params]
@@ -233,13 +239,20 @@ class _Run:
     @classmethod
     def revive(cls, group: dict[str, Any], entry: dict[str, Any]) -> _Run | None:
         saved = {key: value for key, value in entry.items() if key.startswith(_SAVED)}
-        return cls(group, saved) if f"{_SAVED}json" in saved else None
+        # The saved solver has no bounds for parameters that were frozen then.
+        frozen = saved[_FROZEN].tolist() if _FROZEN in saved else []
+        return cls(group, saved) if f"{_SAVED}json" in saved and frozen == _frozen(group) else None
+
+    def has_bounds_of(self, group: dict[str, Any]) -> bool:
+        own, theirs = ([*chain(*boxes)] for boxes in (self._boxes, _boxes(group)))
+        return len(own) == len(theirs) and all(map(torch.equal, own, theirs))
 
     def save(self) -> dict[str, Tensor]:
         json, arrays = self.solver.save()
         tensors = {name: torch.from_numpy(array) for name, array in sorted(arrays.items())}
         tensors["json"] = torch.frombuffer(bytearray(json, "utf-8"), dtype=torch.uint8)
-        return {_SAVED + name: tensor for name, tensor in tensors.items()}
+        frozen = {_FROZEN: torch.tensor(self._frozen)} if self._frozen else {}
+        return {_SAVED + name: tensor for name, tensor in tensors.items()} | frozen
 
     def gather(self, tensors: Sequence[Tensor]) -> None:
         torch._foreach_copy_(self._parts, [_real(tensor) for tensor in tensors])
@@ -252,11 +265,13 @@ class _Run:
     ) -> tuple[_Loss, tuple[str, str, bool]]:
         """Evaluates what the solver asks for until it ends."""
         params, first = group["params"], None
-        if self.bounds is not None:
+        if self._boxes:
             self.scatter(params)
         while True:
             loss = closure()
             value = float(loss)
+            if isfinite(value) and all(param.grad is None for param in params):
+                raise RuntimeError("no parameter has a gradient: the closure must call backward()")
             if first is None and isfinite(value):
                 first = loss
             self.gather([_gradient(param) for param in params])
@@ -304,26 +319,51 @@ def _options(group: dict[str, Any]) -> Options:
     )
 
 
-def _flat_bounds(group: dict[str, Any]) -> list[Any] | None:
-    """The lower and the upper bound of every variable, as each parameter's dtype has them."""
+def _frozen(group: dict[str, Any]) -> list[int]:
+    """The parameters that bounds must not move."""
+    params = group["params"]
+    # If none requires a gradient, the closure sets the gradients by hand.
+    if group["bounds"] is None or not any(param.requires_grad for param in params):
+        return []
+    return [i for i, param in enumerate(params) if not param.requires_grad and param.grad is None]
+
+
+def _boxes(group: dict[str, Any]) -> _Boxes:
+    """The bounds on the CPU, as each parameter's dtype has them, and not yet broadcast."""
     bounds, params = group["bounds"], group["params"]
     if bounds is None or not params:
-        return None
-    if len(bounds) == 2 and not any(isinstance(entry, Sequence) for entry in bounds):
-        bounds = [bounds] * len(params)
-    if len(bounds) != len(params) or any(pair is not None and len(pair) != 2 for pair in bounds):
+        return []
+    pairs = [bounds] * len(params) if isinstance(bounds, tuple) else bounds
+    if not (
+        isinstance(pairs, list)
+        and len(pairs) == len(params)
+        and all(pair is None or (isinstance(pair, Sequence) and len(pair) == 2) for pair in pairs)
+    ):
         raise ValueError(
-            f"bounds must be (lower, upper), or a list of {len(params)}: such a pair or None for "
-            "each parameter"
+            f"bounds must be a tuple (lower, upper), or a list of {len(params)}: such a pair or "
+            "None for each parameter"
         )
-    sides: tuple[list[Tensor], list[Tensor]] = ([], [])
-    for index, (param, pair) in enumerate(zip(map(_real, params), bounds, strict=True)):
-        for side, bound, missing in zip(sides, pair or (None, None), (-inf, inf), strict=True):
-            bound = torch.as_tensor(missing if bound is None else bound, dtype=param.dtype)
-            try:
-                side.append(bound.detach().cpu().expand(param.shape).double().reshape(-1))
-            except RuntimeError as error:
-                raise ValueError(f"a bound does not fit parameter {index}: {error}") from None
-        if not (sides[0][-1] <= sides[1][-1]).all():
+    frozen, boxes = set(_frozen(group)), []
+    for index, (param, pair) in enumerate(zip(params, pairs, strict=True)):
+        given = (None, None) if pair is None or index in frozen else pair
+        lower, upper = (
+            torch.as_tensor(missing if bound is None else bound, dtype=_real(param).dtype)
+            for bound, missing in zip(given, (-inf, inf), strict=True)
+        )
+        boxes.append((lower.detach().cpu(), upper.detach().cpu()))
+    return boxes
+
+
+def _flat_bounds(group: dict[str, Any]) -> list[Any] | None:
+    """The lower and the upper bound of every variable."""
+    flat = []
+    for index, box in enumerate(_boxes(group)):
+        shape = _real(group["params"][index]).shape
+        try:
+            lower, upper = (bound.expand(shape).double().reshape(-1) for bound in box)
+        except RuntimeError as error:
+            raise ValueError(f"a bound does not fit parameter {index}: {error}") from None
+        if not (lower <= upper).all():
             raise ValueError(f"the bounds of parameter {index} are crossed or NaN")
-    return [torch.cat(side).numpy() for side in sides]
+        flat.append((lower, upper))
+    return [torch.cat(side).numpy() for side in zip(*flat, strict=True)] or None
