@@ -36,6 +36,20 @@ fn pointer<T>(address: usize) -> *mut T {
     std::ptr::with_exposed_provenance_mut(address)
 }
 
+/// A stream through small pages misses the address cache every 4 KiB, which is costly in a virtual
+/// machine. Only whole huge pages are asked for, so no memory is added.
+#[cfg(target_os = "linux")]
+fn prefer_huge_pages(memory: *mut u8, bytes: usize) {
+    const HUGE: usize = 2 << 20;
+    let skipped = memory.align_offset(HUGE).min(bytes);
+    let whole = (bytes - skipped) / HUGE * HUGE;
+    if whole > 0 {
+        // SAFETY: the range lies in the allocation, and the advice changes no contents. It may be
+        // declined, which only costs speed.
+        unsafe { libc::madvise(memory.add(skipped).cast(), whole, libc::MADV_HUGEPAGE) };
+    }
+}
+
 // SAFETY: its addresses are the host's, and each job touches only its own regions.
 unsafe impl Device for Cpu {
     fn id(&self) -> DeviceId {
@@ -45,11 +59,14 @@ unsafe impl Device for Cpu {
     fn allocate(&self, bytes: usize) -> Result<usize> {
         let layout = alloc::Layout::from_size_align(bytes, LINE).ok().filter(|_| bytes > 0);
         // SAFETY: the size is not zero.
-        let address =
-            layout.map(|layout| unsafe { alloc::alloc_zeroed(layout) }.expose_provenance());
-        address
-            .filter(|&address| address != 0)
-            .ok_or_else(|| error!(OutOfMemory, "cannot allocate {bytes} bytes"))
+        let memory =
+            layout.map(|layout| unsafe { alloc::alloc(layout) }).filter(|memory| !memory.is_null());
+        let memory = memory.ok_or_else(|| error!(OutOfMemory, "cannot allocate {bytes} bytes"))?;
+        #[cfg(target_os = "linux")]
+        prefer_huge_pages(memory, bytes);
+        // SAFETY: these bytes were just allocated.
+        unsafe { memory.write_bytes(0, bytes) };
+        Ok(memory.expose_provenance())
     }
 
     unsafe fn free(&self, address: usize, bytes: usize) {

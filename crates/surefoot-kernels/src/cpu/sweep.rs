@@ -175,7 +175,10 @@ impl<T: Real> Worker<T> {
                     Some(first) if region.dtype == T::DTYPE => first.cast(),
                     _ => {
                         staged[index] = true;
-                        if role.reads() {
+                        // A tile of one repeated element is still there from the chunk's first piece.
+                        let is_loaded =
+                            region.layout.strides() == [0] && !piece.start.is_multiple_of(CHUNK);
+                        if role.reads() && !is_loaded {
                             // SAFETY: the job's regions have `job.len` elements.
                             unsafe { self.stage.load(region, narrowing, &mut buffer.0) };
                         }
