@@ -253,10 +253,11 @@ fn state_never_decays_into_subnormals() {
         let mut optimizer = Optimizer::new(algorithm).unwrap();
         model.step(&mut optimizer, 1).unwrap();
         let zeros = [vec![0.0; model.weights[0].len()]];
-        for step in 1..=2000 {
-            optimizer.step(model.params(&zeros)).unwrap();
-            for (name, _, bytes) in (step % 100 == 0).then(|| slots(&optimizer)).unwrap_or_default()
-            {
+        for step in (100..=2000).step_by(100) {
+            for _ in 0..100 {
+                optimizer.step(model.params(&zeros)).unwrap();
+            }
+            for (name, _, bytes) in slots(&optimizer) {
                 let subnormal = bytes
                     .as_chunks()
                     .0
