@@ -25,7 +25,9 @@ pub fn heading(title: &str) {
     let isa = surefoot_kernels::settings::isa().name();
     let threads = surefoot_kernels::settings::num_threads();
     println!("\n## {title} ({isa}, {threads} threads)\n");
-    println!("| Work | Surefoot | Peer | Peer's time | Ratio | Target |\n|---|---|---|---|---|---|");
+    println!(
+        "| Work | Surefoot | Peer | Peer's time | Ratio | Target |\n|---|---|---|---|---|---|"
+    );
 }
 
 /// Prints one comparison. The ratio is the peer's time over ours, so more is better.

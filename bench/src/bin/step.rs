@@ -3,7 +3,9 @@
 //! Arguments choose the rows: `targets`, `halves`, `rules`, or a rule's name. The default is all.
 
 use rayon::prelude::*;
-use surefoot::{AdamW, Algorithm, Dtype, Element, Guard, Optimizer, Param, Rounding, Sgd, bf16, f16};
+use surefoot::{
+    AdamW, Algorithm, Dtype, Element, Guard, Optimizer, Param, Rounding, Sgd, bf16, f16,
+};
 use surefoot_bench::{heading, medians, row};
 use surefoot_kernels::testing::uniform;
 use surefoot_kernels::{dispatch, settings};
@@ -60,18 +62,40 @@ fn main() {
         let narrow = || guarded().with_state_dtype(Dtype::Bf16).unwrap();
         let passes = &[(0, 1), (3, 1)];
         let mut model = Model::new(bf16::from_f32);
-        against_bare("AdamW, guarded, bf16 with bf16 state", &mut model.stepper(narrow()), passes, None);
+        against_bare(
+            "AdamW, guarded, bf16 with bf16 state",
+            &mut model.stepper(narrow()),
+            passes,
+            None,
+        );
         against_bare("AdamW, guarded, bf16", &mut model.stepper(guarded()), passes, None);
         let master = guarded().with_rounding(Rounding::Master);
-        against_bare("AdamW, guarded, bf16 with a master copy", &mut model.stepper(master), passes, None);
-        against_bare("AdamW, guarded, f16", &mut Model::new(f16::from_f32).stepper(guarded()), passes, None);
+        against_bare(
+            "AdamW, guarded, bf16 with a master copy",
+            &mut model.stepper(master),
+            passes,
+            None,
+        );
+        against_bare(
+            "AdamW, guarded, f16",
+            &mut Model::new(f16::from_f32).stepper(guarded()),
+            passes,
+            None,
+        );
     }
     for &(name, passes) in TRAFFIC.iter().filter(|(name, _)| wants("rules") || wants(name)) {
         let algorithm = match name {
             "sgd" => Sgd::new().momentum(0.9).into(),
-            _ => Algorithm::from_options(name, [("maximize", false)].into_iter().collect()).unwrap(),
+            _ => {
+                Algorithm::from_options(name, [("maximize", false)].into_iter().collect()).unwrap()
+            }
         };
-        against_bare(name, &mut model.stepper(Optimizer::new(algorithm).unwrap()), passes, Some(0.8));
+        against_bare(
+            name,
+            &mut model.stepper(Optimizer::new(algorithm).unwrap()),
+            passes,
+            Some(0.8),
+        );
     }
 }
 
@@ -87,12 +111,19 @@ impl<T: Element> Model<T> {
     fn new(convert: fn(f32) -> T) -> Self {
         let layer = |rows, columns| [vec![rows, columns], vec![rows]];
         let norm = || [vec![768], vec![768]];
-        let block = || [norm(), layer(2304, 768), layer(768, 768), norm(), layer(3072, 768), layer(768, 3072)].concat();
+        let block = || {
+            [norm(), layer(2304, 768), layer(768, 768), norm(), layer(3072, 768), layer(768, 3072)]
+                .concat()
+        };
         let mut shapes = vec![vec![50257, 768], vec![1024, 768]];
         shapes.extend((0..12).flat_map(|_| block()).chain(norm()));
         let fill = |seed| {
-            let pattern: Vec<T> = uniform::<f32>(seed, 100_003).into_iter().map(|x| convert(0.02 * x)).collect();
-            shapes.iter().map(|shape| pattern.iter().copied().cycle().take(shape.iter().product()).collect()).collect()
+            let pattern: Vec<T> =
+                uniform::<f32>(seed, 100_003).into_iter().map(|x| convert(0.02 * x)).collect();
+            shapes
+                .iter()
+                .map(|shape| pattern.iter().copied().cycle().take(shape.iter().product()).collect())
+                .collect()
         };
         let names = (0..shapes.len()).map(|index| index.to_string()).collect();
         Self { names, weights: fill(1), grads: fill(2), shapes }
@@ -100,8 +131,10 @@ impl<T: Element> Model<T> {
 
     fn stepper(&mut self, mut optimizer: Optimizer) -> impl FnMut() {
         move || {
-            let tensors = self.names.iter().zip(&self.shapes).zip(self.weights.iter_mut().zip(&self.grads));
-            let params = tensors.map(|((name, shape), (weight, grad))| Param::new(name, shape, weight, grad));
+            let tensors =
+                self.names.iter().zip(&self.shapes).zip(self.weights.iter_mut().zip(&self.grads));
+            let params = tensors
+                .map(|((name, shape), (weight, grad))| Param::new(name, shape, weight, grad));
             assert!(!optimizer.step(params).unwrap().skipped());
         }
     }
@@ -115,8 +148,15 @@ fn against_rlx(model: &mut Model<f32>, optimizer: Optimizer) {
     let mut step = || {
         let scale = rlx_optim::global_grad_clip_scale(theirs.grads.iter().map(Vec::as_slice), 1.0);
         // A step on clipped gradients would find nothing to clip the next time, so always scale.
-        theirs.grads.iter_mut().for_each(|grad| grad.par_chunks_mut(1 << 16).for_each(|part| part.iter_mut().for_each(|x| *x *= scale)));
-        for ((name, shape), (weight, grad)) in theirs.names.iter().zip(&theirs.shapes).zip(theirs.weights.iter_mut().zip(&theirs.grads)) {
+        theirs.grads.iter_mut().for_each(|grad| {
+            grad.par_chunks_mut(1 << 16).for_each(|part| part.iter_mut().for_each(|x| *x *= scale))
+        });
+        for ((name, shape), (weight, grad)) in theirs
+            .names
+            .iter()
+            .zip(&theirs.shapes)
+            .zip(theirs.weights.iter_mut().zip(&theirs.grads))
+        {
             peer.step(name, shape, weight, grad);
         }
         peer.end_iteration();
@@ -154,11 +194,18 @@ impl Bare {
 
     fn pass<const UPDATED: usize, const READ: usize>(&mut self) {
         const LINES: usize = 1 << 14;
-        let mut streams: Vec<_> = self.streams.iter_mut().map(|stream| stream.as_chunks_mut::<16>().0.chunks_mut(LINES)).collect();
+        let mut streams: Vec<_> = self
+            .streams
+            .iter_mut()
+            .map(|stream| stream.as_chunks_mut::<16>().0.chunks_mut(LINES))
+            .collect();
         let tasks: Vec<([_; UPDATED], [_; READ])> = (0..(self.len / 16).div_ceil(LINES))
             .map(|_| {
                 let mut parts = streams.iter_mut().map(|stream| stream.next().unwrap());
-                (std::array::from_fn(|_| parts.next().unwrap()), std::array::from_fn(|_| parts.next().unwrap()))
+                (
+                    std::array::from_fn(|_| parts.next().unwrap()),
+                    std::array::from_fn(|_| parts.next().unwrap()),
+                )
             })
             .collect();
         tasks.into_par_iter().for_each(|(mut updated, read)| {

@@ -41,7 +41,7 @@ impl Role {
     }
 }
 
-/// One field of a struct made by [`fields!`](crate::fields).
+/// One field of a struct made by [`fields!`](crate::fields!).
 #[derive(Clone, Copy, Debug)]
 pub struct Field {
     /// How many fields come before it.
