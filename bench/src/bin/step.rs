@@ -10,7 +10,7 @@ use surefoot_bench::{heading, medians, row};
 use surefoot_kernels::testing::uniform;
 use surefoot_kernels::{dispatch, settings};
 
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 11;
 
 /// A pass over memory: how many `f32` streams it updates, and how many more it only reads.
 type Pass = (usize, usize);
