@@ -3,7 +3,7 @@
 use std::any::{TypeId, type_name};
 use std::hash::{Hash, Hasher};
 
-use crate::cpu::tile::{self, Tile};
+use crate::cpu::tile::{Compiled, Tile};
 use crate::dtype::Dtype;
 use crate::fields::{Field, Fields, Role};
 use crate::isa::Isa;
@@ -115,14 +115,14 @@ impl Kernel {
                 name,
                 precision,
                 trace: trace::formula::<F, f64>,
-                run: tile::run::<F, f64>,
+                run: F::run::<f64>,
             },
             _ => Self {
                 formula,
                 name,
                 precision,
                 trace: trace::formula::<F, f32>,
-                run: tile::run::<F, f32>,
+                run: F::run::<f32>,
             },
         }
     }

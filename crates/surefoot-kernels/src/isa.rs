@@ -55,11 +55,20 @@ impl Isa {
 /// Only what is inlined into the expression gets the instruction set. A function or closure on the
 /// way that lacks `#[inline(always)]` gives the same bits many times slower, so no test notices.
 /// For the same reason, dispatch inside each parallel task and never around them.
+///
+/// An `else` gives the scalar path an expression of its own.
 #[macro_export]
 macro_rules! dispatch {
+    (@with $simd:ident, $body:expr) => {
+        $crate::isa::Simd::vectorize($simd, #[inline(always)] || $body)
+    };
     ($isa:expr, $simd:ident => $body:expr) => {
+        $crate::dispatch!($isa, $simd => $body, else $crate::dispatch!(@with $simd, $body))
+    };
+    ($isa:expr, $simd:ident => $body:expr, else $scalar:expr) => {
         match $isa {
-            $crate::isa::Isa::Scalar($simd) => $crate::dispatch!(@with $simd, $body),
+            #[allow(unused_variables)]
+            $crate::isa::Isa::Scalar($simd) => $scalar,
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Isa::Avx2($simd) => $crate::dispatch!(@with $simd, $body),
             #[cfg(target_arch = "x86_64")]
@@ -67,9 +76,6 @@ macro_rules! dispatch {
             #[cfg(target_arch = "aarch64")]
             $crate::isa::Isa::Neon($simd) => $crate::dispatch!(@with $simd, $body),
         }
-    };
-    (@with $simd:ident, $body:expr) => {
-        $crate::isa::Simd::vectorize($simd, #[inline(always)] || $body)
     };
 }
 

@@ -23,6 +23,8 @@ pub trait Real: Element + SimdFloatElement {
     fn from_f64(value: f64) -> Self;
     /// Exact.
     fn to_f64(self) -> f64;
+    /// `value * factor + addend`, rounded once on any CPU.
+    fn fused(value: Self, factor: Self, addend: Self) -> Self;
     /// Hands `sink` the elements as `f64` vectors, each with the position of its first element.
     fn widen<S: Simd>(vector: Vector<Self, S>, sink: impl FnMut(usize, Vector<f64, S>));
     /// [`Lane::zero_unless`] in one instruction, which needs the concrete type.
@@ -44,6 +46,10 @@ impl Real for f32 {
     #[inline(always)]
     fn to_f64(self) -> f64 {
         self.into()
+    }
+
+    fn fused(value: Self, factor: Self, addend: Self) -> Self {
+        libm::fmaf(value, factor, addend)
     }
 
     #[inline(always)]
@@ -71,6 +77,10 @@ impl Real for f64 {
     #[inline(always)]
     fn to_f64(self) -> f64 {
         self
+    }
+
+    fn fused(value: Self, factor: Self, addend: Self) -> Self {
+        libm::fma(value, factor, addend)
     }
 
     #[inline(always)]

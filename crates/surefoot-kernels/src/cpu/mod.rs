@@ -5,6 +5,7 @@ mod inverse;
 mod margins;
 mod pair;
 mod product;
+mod single;
 mod stage;
 mod sweep;
 pub(crate) mod tile;

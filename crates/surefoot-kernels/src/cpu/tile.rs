@@ -2,6 +2,7 @@
 
 use super::LINE;
 use super::pair::Pair;
+use super::single::Single;
 use crate::dispatch;
 use crate::fields::{Fields, Role};
 use crate::formula::{Formula, GradientScale, MAX_OPERANDS, evaluate};
@@ -27,25 +28,88 @@ pub struct Tile<'a> {
     pub(super) len: usize,
 }
 
-/// Applies the formula to a tile.
-///
-/// # Safety
-/// The tile's pointers must be valid for what [`Tile::operands`] describes, with `T` as the precision.
-pub(crate) unsafe fn run<F: Formula, T: Real>(isa: Isa, tile: &Tile<'_>) {
-    // SAFETY: as for this function.
-    dispatch!(isa, simd => unsafe { run_with::<F, T, _>(simd, tile) })
+/// A formula's machine code. As methods, the loops are compiled with the formula's own module, so in
+/// parallel and incrementally; free functions would all share one codegen unit.
+pub(crate) trait Compiled {
+    /// Applies the formula to a tile.
+    ///
+    /// # Safety
+    /// The tile's pointers must be valid for what [`Tile::operands`] describes, with `T` as the precision.
+    unsafe fn run<T: Real>(isa: Isa, tile: &Tile<'_>);
+}
+
+impl<F: Formula> Compiled for F {
+    unsafe fn run<T: Real>(isa: Isa, tile: &Tile<'_>) {
+        // SAFETY: as for this function.
+        unsafe {
+            dispatch!(isa, simd => run_with::<F, T, _>(simd, tile), else run_singly::<F, T>(tile))
+        }
+    }
+}
+
+impl Tile<'_> {
+    #[inline(always)]
+    fn constants<F: Formula, L: Lane>(&self, kind: L) -> (F::Coefficients<L>, GradientScale<L>) {
+        let k = F::Coefficients::from_fn(
+            #[inline(always)]
+            |field| kind.lit(self.coefficients[field.position]),
+        );
+        (
+            k,
+            GradientScale {
+                unscale: kind.lit(self.scale.unscale),
+                clip: kind.lit(self.scale.clip),
+            },
+        )
+    }
+
+    /// Out of line, as is `write`, which keeps the scalar loops small and quick to compile.
+    #[inline(never)]
+    unsafe fn read<T: Real>(&self, operand: usize, position: usize) -> Single<T> {
+        let first = self.operands[operand].cast::<T>();
+        // SAFETY: an operand that is present has `len` elements.
+        Single(if first.is_null() { T::default() } else { unsafe { *first.add(position) } })
+    }
+
+    #[inline(never)]
+    unsafe fn write<T: Real>(&self, operand: usize, position: usize, role: Role, value: T) {
+        let (first, wide) = (self.operands[operand], value.to_f64());
+        // SAFETY: the pointer leads to what the role says, and a sum has a lane for this position.
+        unsafe {
+            match role {
+                _ if first.is_null() => {}
+                Role::Max => *first.cast() = wide.max(*first.cast()),
+                Role::SumOfSquares => {
+                    let lane = first.cast::<f64>().add(position % LANES);
+                    *lane = f64::fused(wide, wide, *lane);
+                }
+                Role::Sum => *first.cast::<f64>().add(position % LANES) += wide,
+                _ => *first.cast::<T>().add(position) = value,
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn run_singly<F: Formula, T: Real>(tile: &Tile<'_>) {
+    let (k, scale) = tile.constants::<F, _>(Single(T::default()));
+    for position in 0..tile.len {
+        evaluate::<F, _>(
+            &k,
+            scale,
+            // SAFETY: the position lies in the tile.
+            |operand| unsafe { tile.read::<T>(operand, position) },
+            // SAFETY: the same.
+            |operand, role, value| unsafe { tile.write(operand, position, role, value.0) },
+        );
+    }
 }
 
 #[inline(always)]
 unsafe fn run_with<F: Formula, T: Real, S: Simd>(simd: S, tile: &Tile<'_>) {
     let mut maxima = [Vector::splat(simd, T::default()); MAX_OPERANDS];
     let zero = Pair(maxima[0], maxima[0]);
-    let scale =
-        GradientScale { unscale: zero.lit(tile.scale.unscale), clip: zero.lit(tile.scale.clip) };
-    let k = F::Coefficients::from_fn(
-        #[inline(always)]
-        |field| zero.lit(tile.coefficients[field.position]),
-    );
+    let (k, scale) = tile.constants::<F, _>(zero);
     // A copy, so that stores through the pointers cannot be thought to change them.
     let (operands, upcoming) = (tile.operands, tile.upcoming);
 
