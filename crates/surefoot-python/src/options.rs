@@ -5,7 +5,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use serde_json::{Map, Value};
-use surefoot::engine::Precision;
+use surefoot::engine::{Precision, Reach};
 use surefoot::{Algorithm, Rounding};
 
 use crate::error::raise;
@@ -49,6 +49,21 @@ impl Method {
     fn check(&self, options: &Bound<'_, PyDict>) -> PyResult<()> {
         self.algorithm(options)?;
         precision(options).map(drop)
+    }
+
+    /// For tensors of these shapes, what a step needs of each, and its arithmetic if that is all.
+    fn reach(
+        &self,
+        options: &Bound<'_, PyDict>,
+        shapes: Vec<Vec<usize>>,
+    ) -> PyResult<Vec<(&'static str, f64)>> {
+        let algorithm = self.algorithm(options)?;
+        let reach = |shape: &Vec<usize>| match algorithm.reach(shape) {
+            Reach::Element => ("element", 0.0),
+            Reach::Sums => ("sums", 0.0),
+            Reach::Whole { flops } => ("whole", flops),
+        };
+        Ok(shapes.iter().map(reach).collect())
     }
 }
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use surefoot_kernels::{Result, error};
 
-use crate::method::Method;
+use crate::method::{Method, Reach};
 use crate::{matrix, rules};
 
 /// An algorithm with its options. Every options struct, such as [`AdamW`](crate::AdamW), converts into one.
@@ -91,6 +91,12 @@ impl Algorithm {
     #[doc(hidden)]
     pub fn scalar_names(&self) -> &'static [&'static str] {
         self.method().scalar_names()
+    }
+
+    /// What it needs of a tensor of this shape.
+    #[doc(hidden)]
+    pub fn reach(&self, shape: &[usize]) -> Reach {
+        self.method().reach(shape)
     }
 
     pub(crate) fn validated(self) -> Result<Self> {

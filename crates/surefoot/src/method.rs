@@ -14,6 +14,7 @@ use surefoot_kernels::program::{Operand, Program, View};
 use surefoot_kernels::{Result, error};
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::engine::Shard;
 use crate::options::Options;
 use crate::{Dtype, Rounding};
 
@@ -29,10 +30,15 @@ pub(crate) trait Method: Options {
         &[]
     }
 
+    /// How much of a tensor of this shape it takes to update one element.
+    fn reach(&self, _shape: &[usize]) -> Reach {
+        Reach::Element
+    }
+
     /// Lists the slots that a step needs, or refuses the tensor.
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()>;
 
-    /// Records one step of a tensor that has elements.
+    /// Records one step of a tensor that has elements, though its shard may have none.
     fn record(&self, step: &mut Step<'_>);
 
     /// As `slots`, for an action other than a step. By default there is nothing to do, and the
@@ -43,6 +49,20 @@ pub(crate) trait Method: Options {
 
     /// As `record`, for an action other than a step.
     fn record_action(&self, _action: Action, _step: &mut Step<'_>) {}
+}
+
+/// What a method needs of a tensor, and so how the tensor can be spread over processes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reach {
+    /// Each element is updated alone.
+    Element,
+    /// A few sums over the tensor, which shards can add up.
+    Sums,
+    /// All of it in one place.
+    Whole {
+        /// Roughly the arithmetic of a step, for sharing out the work.
+        flops: f64,
+    },
 }
 
 /// What an optimizer is asked to do with its parameters.
@@ -71,6 +91,8 @@ pub struct SlotSpec {
     pub dtype: Dtype,
     /// Whether the action uses it up, so that its owner drops it afterwards.
     pub consumed: bool,
+    /// Whether each shard of the weight keeps all of it, and not just its own elements.
+    pub replicated: bool,
 }
 
 /// The slots of one parameter.
@@ -113,6 +135,7 @@ impl SlotList<'_> {
             shape: shape.into(),
             dtype,
             consumed: false,
+            replicated: false,
         });
         &mut self.specs[index]
     }
@@ -190,6 +213,7 @@ pub(crate) struct Step<'a> {
     pub slots: SmallVec<[(&'a str, View); 4]>,
     pub rounding: Rounding,
     pub seed: u64,
+    pub shard: Option<&'a Shard>,
 }
 
 impl Step<'_> {

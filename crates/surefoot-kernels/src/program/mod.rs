@@ -9,6 +9,7 @@
 
 mod blocks;
 mod host;
+mod meeting;
 mod runner;
 mod sweep;
 mod view;
@@ -27,6 +28,7 @@ use crate::order::BAND;
 use crate::region::Region;
 use crate::tensor::Tensor;
 use host::HostJob;
+use meeting::Meeting;
 
 /// A list of operations on tensors of one device.
 pub struct Program<'a> {
@@ -36,6 +38,8 @@ pub struct Program<'a> {
     ops: Vec<Op>,
     scratch_bytes: usize,
     outputs: usize,
+    /// Whether it has a meeting.
+    meets: bool,
     scale: GradientScale<f64>,
     numbering: Option<Numbering>,
 }
@@ -46,6 +50,7 @@ enum Op {
     Product(ProductJob),
     Inverse(InverseJob),
     Host(HostJob),
+    Meeting(Meeting),
 }
 
 /// Scratch and outputs get their memory only when the program is about to run. Until then their
@@ -67,6 +72,7 @@ impl<'a> Program<'a> {
             ops: Vec::with_capacity(1),
             scratch_bytes: 0,
             outputs: 0,
+            meets: false,
             scale,
             numbering: None,
         }

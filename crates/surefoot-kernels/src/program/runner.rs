@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::host::{self, HostJob};
+use super::meeting::{self, Meeting, SumOverPeers};
 use super::{Op, Program, SCRATCH_ALIGNMENT, UNPLACED_OUTPUTS, UNPLACED_SCRATCH};
-use crate::Result;
 use crate::device::{Batch, Binding, Device, Launch, Narrowing};
 use crate::dtype::Dtype;
 use crate::region::Region;
 use crate::tensor::Buffer;
+use crate::{Result, error};
 
 /// Programs share a launch until their scratch adds up to this. Later ones wait and reuse it, so
 /// scratch does not grow with the number of layers.
@@ -40,6 +41,7 @@ pub struct Prepared<'a> {
 enum Phase<'a> {
     Device(Launch<'a>),
     Host(&'a dyn Device, Vec<&'a HostJob>),
+    Meetings(Vec<Meeting>),
 }
 
 struct ReadBack<'a> {
@@ -48,6 +50,9 @@ struct ReadBack<'a> {
     /// Where each program's outputs go among those of all devices.
     targets: Vec<Range<usize>>,
 }
+
+/// A program, and where its outputs go among those of all programs.
+type Member<'a, 'p> = (&'a mut Program<'p>, Range<usize>);
 
 impl Runner {
     /// Prepares and runs programs.
@@ -58,39 +63,61 @@ impl Runner {
     /// Does everything that can be refused. Each program can be prepared once.
     pub fn prepare<'a>(&'a mut self, programs: &'a mut [Program<'_>]) -> Result<Prepared<'a>> {
         let mut prepared = Prepared { phases: Vec::new(), read_backs: Vec::new(), outputs: 0 };
-        let mut by_device: Vec<(Vec<&mut Program<'_>>, Vec<Range<usize>>)> = Vec::new();
+        let mut by_device: Vec<Vec<Member<'a, '_>>> = Vec::new();
         for program in programs {
             assert!(
                 std::mem::replace(&mut program.id, u64::MAX) != u64::MAX,
                 "a program runs once"
             );
-            let known = by_device
-                .iter()
-                .position(|(others, _)| Arc::ptr_eq(others[0].device, program.device));
-            let group = known.unwrap_or_else(|| {
-                by_device.push(Default::default());
-                by_device.len() - 1
-            });
-            by_device[group].1.push(prepared.outputs..prepared.outputs + program.outputs);
-            prepared.outputs += program.outputs;
-            by_device[group].0.push(program);
+            let target = prepared.outputs..prepared.outputs + program.outputs;
+            prepared.outputs = target.end;
+            match by_device
+                .iter_mut()
+                .find(|others| Arc::ptr_eq(others[0].0.device, program.device))
+            {
+                Some(others) => others.push((program, target)),
+                None => by_device.push(vec![(program, target)]),
+            }
         }
         // A GPU only queues its work, so it goes first and the CPU works meanwhile.
-        by_device.sort_by_key(|(programs, _)| std::cmp::Reverse(programs[0].device.id()));
+        by_device.sort_by_key(|members| std::cmp::Reverse(members[0].0.device.id()));
 
-        for (mut programs, targets) in by_device {
+        let mut waiting = Vec::new();
+        for mut members in by_device {
+            // Those that meet form the last wave, so that nothing reuses their scratch meanwhile.
+            members.sort_by_key(|(program, _)| program.meets);
+            let (mut programs, targets): (Vec<_>, Vec<_>) = members.into_iter().unzip();
             let device = programs[0].device;
             let (waves, address) = self.place(device, &mut programs)?;
-            let programs: Vec<&Program<'_>> =
-                programs.into_iter().map(|program| &*program).collect();
+            let mut pending: Vec<&[Op]> = programs.into_iter().map(|it| &it.ops[..]).collect();
             for wave in waves {
-                batch(&**device, &programs[wave], &mut prepared.phases)?;
+                batch(&**device, &mut pending[wave], &mut prepared.phases)?;
+            }
+            if pending.iter().any(|ops| !ops.is_empty()) {
+                waiting.push((&**device, pending, targets.clone()));
             }
             if targets.iter().any(|target| !target.is_empty()) {
                 prepared.read_backs.push(ReadBack { device: &**device, address, targets });
             }
         }
-        Ok(prepared)
+
+        loop {
+            let mut meetings = Vec::new();
+            for (_, pending, targets) in &mut waiting {
+                for (ops, target) in pending.iter_mut().zip(targets) {
+                    if let Some(Op::Meeting(meeting)) = ops.split_off_first() {
+                        meetings.push(meeting.after(target.start));
+                    }
+                }
+            }
+            if meetings.is_empty() {
+                return Ok(prepared);
+            }
+            prepared.phases.push(Phase::Meetings(meetings));
+            for (device, pending, _) in &mut waiting {
+                batch(*device, pending, &mut prepared.phases)?;
+            }
+        }
     }
 
     /// Gives scratch and outputs their addresses. Returns the waves, and where the outputs start.
@@ -106,12 +133,9 @@ impl Runner {
             (Vec::<Range<usize>>::new(), Vec::with_capacity(programs.len()));
         let (mut used, mut most) = (0, 0);
         for (index, program) in programs.iter().enumerate() {
+            let fits = program.scratch_bytes == 0 || used + program.scratch_bytes <= WAVE_BYTES;
             match waves.last_mut() {
-                Some(wave)
-                    if program.scratch_bytes == 0 || used + program.scratch_bytes <= WAVE_BYTES =>
-                {
-                    wave.end += 1
-                }
+                Some(wave) if fits || programs[index - 1].meets => wave.end += 1,
                 _ => {
                     waves.push(index..index + 1);
                     used = 0;
@@ -162,13 +186,12 @@ impl Runner {
 }
 
 /// Takes the next operation of the first unfinished program, along with that of every program
-/// that is about to do the same, until all are done.
+/// that is about to do the same, until each is done or has come to a meeting.
 fn batch<'a>(
     device: &'a dyn Device,
-    programs: &[&'a Program<'_>],
+    pending: &mut [&'a [Op]],
     phases: &mut Vec<Phase<'a>>,
 ) -> Result<()> {
-    let mut pending: Vec<&[Op]> = programs.iter().map(|program| &program.ops[..]).collect();
     macro_rules! take {
         ($pattern:pat $(if $guard:expr)? => $job:ident) => {
             pending.iter_mut().filter_map(|ops| match *ops {
@@ -180,7 +203,8 @@ fn batch<'a>(
             }).collect()
         };
     }
-    while let Some(next) = pending.iter().find_map(|&ops| ops.first()) {
+    let is_work = |op: &&Op| !matches!(op, Op::Meeting(_));
+    while let Some(next) = pending.iter().find_map(|&ops| ops.first().filter(is_work)) {
         let batch = match next {
             Op::Sweep(kernel, _) => {
                 Batch::Sweep(*kernel, take!(Op::Sweep(other, job) if other == kernel => job))
@@ -192,6 +216,7 @@ fn batch<'a>(
                 phases.push(Phase::Host(device, take!(Op::Host(job) => job)));
                 continue;
             }
+            Op::Meeting(_) => unreachable!("a meeting is not work"),
         };
         // SAFETY: each job comes from another program. Programs hold their written tensors
         // exclusively, have scratch of their own within a wave, and checked each job's views.
@@ -226,6 +251,7 @@ impl Op {
                 [&mut job.out, &mut job.blocks, &mut job.statuses].into_iter().for_each(visit)
             }
             Op::Host(job) => job.regions.iter_mut().for_each(visit),
+            Op::Meeting(_) => {}
         }
     }
 }
@@ -233,24 +259,46 @@ impl Op {
 impl Prepared<'_> {
     /// Runs the programs. After an error, their tensors may be half written.
     pub fn run(self) -> Result<Outcome> {
-        let mut outcome = Outcome { outputs: vec![0.0; self.outputs], fallbacks: 0 };
-        for phase in self.phases {
+        self.run_with_peers(&mut |_, _| Err(error!(InvalidInput, "a shard has no peers")))
+    }
+
+    /// The same, for programs that sum over shards.
+    pub fn run_with_peers(self, sum: SumOverPeers<'_>) -> Result<Outcome> {
+        let Self { phases, read_backs, outputs } = self;
+        let (mut outputs, mut fallbacks) = (vec![0.0; outputs], 0);
+        for phase in phases {
             match phase {
                 Phase::Device(launch) => launch()?,
-                Phase::Host(device, jobs) => {
-                    // SAFETY: as for the batches.
-                    outcome.fallbacks += unsafe { host::run_all(device, &jobs) }?
+                // SAFETY: as for the batches.
+                Phase::Host(device, jobs) => fallbacks += unsafe { host::run_all(device, &jobs) }?,
+                Phase::Meetings(meetings) => {
+                    read_backs.iter().try_for_each(|back| back.fetch(&mut outputs))?;
+                    meeting::hold(&meetings, &mut outputs, sum)?;
+                    read_backs.iter().try_for_each(|back| back.put_back(&outputs))?;
                 }
             }
         }
-        for ReadBack { device, address, targets } in self.read_backs {
-            let mut values = vec![0.0_f64; targets.iter().map(Range::len).sum()];
-            // SAFETY: `place` put that many outputs at the start of the arena, which is still borrowed.
-            unsafe { device.download(address, bytemuck::cast_slice_mut(&mut values)) }?;
-            for (target, value) in targets.into_iter().flatten().zip(values) {
-                outcome.outputs[target] = value;
-            }
-        }
-        Ok(outcome)
+        read_backs.iter().try_for_each(|back| back.fetch(&mut outputs))?;
+        Ok(Outcome { outputs, fallbacks })
+    }
+}
+
+impl ReadBack<'_> {
+    fn fetch(&self, outputs: &mut [f64]) -> Result<()> {
+        let mut values = vec![0.0_f64; self.targets.iter().map(Range::len).sum()];
+        // SAFETY: `place` put that many outputs at the start of the arena, which is still borrowed.
+        unsafe { self.device.download(self.address, bytemuck::cast_slice_mut(&mut values)) }?;
+        self.positions().zip(values).for_each(|(position, value)| outputs[position] = value);
+        Ok(())
+    }
+
+    fn put_back(&self, outputs: &[f64]) -> Result<()> {
+        let values: Vec<f64> = self.positions().map(|position| outputs[position]).collect();
+        // SAFETY: as in `fetch`.
+        unsafe { self.device.upload(self.address, bytemuck::cast_slice(&values)) }
+    }
+
+    fn positions(&self) -> impl Iterator<Item = usize> {
+        self.targets.iter().cloned().flatten()
     }
 }

@@ -3,11 +3,12 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use surefoot::engine::{self, Action, GuardState, Request, Task};
-use surefoot::{Report, Result};
+use pyo3::types::{PyDict, PyList};
+use surefoot::engine::{self, Action, Collective, GuardState, Request, Task};
+use surefoot::{GradStats, Report, Result};
 use surefoot_kernels::ensure;
 
+use super::job::Job;
 use super::state::Group;
 use super::tensor::Reader;
 use crate::error::{raise, raise_in};
@@ -40,17 +41,19 @@ impl Engine {
     }
 
     /// Applies an action to all groups, or to none. The first of `guarded` gives the guard, and all
-    /// of them get its new counters. `unscaled` says that its loss scale was not applied.
-    #[pyo3(signature = (action, groups, guarded, unscaled, factor=1.0))]
+    /// of them get its new counters. `unscaled` says that its loss scale was not applied. `job`
+    /// reaches the other processes, if they take part.
+    #[pyo3(signature = (action, groups, guarded, unscaled, factor=1.0, job=None))]
     fn run(
         &mut self,
-        py: Python<'_>,
         action: &str,
-        groups: Vec<Bound<'_, PyAny>>,
+        groups: Bound<'_, PyList>,
         guarded: Vec<Bound<'_, PyDict>>,
         unscaled: bool,
         factor: f64,
+        job: Option<Py<PyAny>>,
     ) -> PyResult<Outcome> {
+        let py = groups.py();
         let action = match action {
             "step" => Action::Step,
             "hessian" => Action::Hessian,
@@ -60,7 +63,8 @@ impl Engine {
             _ => return Err(PyValueError::new_err(format!("there is no action {action:?}"))),
         };
         let mut guard = guarded.first().map(read_guard).transpose()?;
-        let groups = groups.iter().map(Group::read).collect::<PyResult<Vec<_>>>()?;
+        let groups =
+            groups.iter().map(|group| Group::read(&group)).collect::<PyResult<Vec<_>>>()?;
         let (mut reader, mut loans) = (Reader::new(py)?, Vec::new());
         for group in &groups {
             group.borrow(&mut reader, action, &mut loans)?;
@@ -69,8 +73,15 @@ impl Engine {
         // SAFETY: the tasks go to the engine. As with any operation of PyTorch's, a program must
         // not use the tensors from another thread meanwhile.
         let tasks = loans.iter_mut().map(|loan| unsafe { loan.task() }).collect::<PyResult<_>>()?;
-        let request = Request { action, guard: guard.as_mut(), stats: None, lr_scale: 1.0 };
-        let report = py.detach(|| self.apply(tasks, request, unscaled)).map_err(raise)?;
+        let mut job = job.map(|conference| Job::new(conference, unscaled));
+        let report = py.detach(|| {
+            let job = job.as_mut().map(|job| job as &mut dyn Collective);
+            let request =
+                Request { action, guard: guard.as_mut(), stats: None, job, lr_scale: 1.0 };
+            self.apply(tasks, request, unscaled)
+        });
+        let report =
+            report.map_err(|error| job.and_then(Job::exception).unwrap_or(raise(error)))?;
 
         if !report.skipped() {
             loans.iter().try_for_each(|loan| loan.commit())?;
@@ -95,41 +106,66 @@ impl Engine {
         py: Python<'_>,
         grads: Vec<Bound<'_, PyAny>>,
     ) -> PyResult<Option<(f64, f64)>> {
+        let named = grads.into_iter().enumerate().map(|(index, grad)| (index.to_string(), grad));
+        let stats = self.inspect(py, named.collect(), 1.0)?;
+        Ok(stats.is_finite().then(|| (stats.norm(), stats.max_abs())))
+    }
+
+    /// The summary of named gradients, and the names of those that are not finite.
+    fn summarize(
+        &mut self,
+        py: Python<'_>,
+        grads: Vec<(String, Bound<'_, PyAny>)>,
+        loss_scale: f64,
+    ) -> PyResult<([f64; GradStats::SUMMARY_LEN], Vec<String>)> {
+        let stats = self.inspect(py, grads, loss_scale)?;
+        Ok((stats.to_summary(), stats.nonfinite().to_vec()))
+    }
+}
+
+impl Engine {
+    fn inspect(
+        &mut self,
+        py: Python<'_>,
+        grads: Vec<(String, Bound<'_, PyAny>)>,
+        loss_scale: f64,
+    ) -> PyResult<GradStats> {
         let mut reader = Reader::new(py)?;
-        let held = grads.into_iter().enumerate().map(|(position, grad)| {
-            let name = position.to_string();
-            reader.input(&name, "gradient", grad).map(|grad| (name, grad))
-        });
+        let held = grads
+            .into_iter()
+            .map(|(name, grad)| reader.input(&name, "gradient", grad).map(|grad| (name, grad)));
         let held = held.collect::<PyResult<Vec<_>>>()?;
         let tensors = held.iter().map(|(name, grad)| {
             // SAFETY: they are only read, and as in `run` no other thread may write them.
             Ok((&**name, unsafe { grad.lend(false) }.map_err(raise_in(name))?))
         });
         let tensors = tensors.collect::<PyResult<Vec<_>>>()?;
-        let stats = py.detach(|| self.0.inspect(tensors, 1.0)).map_err(raise)?;
-        Ok(stats.is_finite().then(|| (stats.norm(), stats.max_abs())))
+        py.detach(|| self.0.inspect(tensors, loss_scale)).map_err(raise)
     }
-}
 
-impl Engine {
     fn apply(
         &mut self,
         tasks: Vec<Task<'_>>,
         request: Request<'_>,
         unscaled: bool,
     ) -> Result<Report> {
-        if unscaled {
-            // Zero is the same at any scale, and distributed checkpoints take a step with zeros.
+        if unscaled && request.job.is_none() {
             let grads =
                 tasks.iter().filter_map(|task| Some((task.name, task.grad.as_ref()?.share())));
-            ensure!(
-                self.0.inspect(grads, 1.0)?.norm() == 0.0,
-                InvalidInput,
-                "the guard has a loss scale, so gradients must come from optimizer.scale(loss).backward()"
-            );
+            check_unscaled(&self.0.inspect(grads, 1.0)?)?;
         }
         self.0.run(tasks, request)
     }
+}
+
+/// Zero is the same at any scale, and distributed checkpoints take a step with zeros.
+pub(super) fn check_unscaled(stats: &GradStats) -> Result<()> {
+    ensure!(
+        stats.norm() == 0.0,
+        InvalidInput,
+        "the guard has a loss scale, so gradients must come from optimizer.scale(loss).backward()"
+    );
+    Ok(())
 }
 
 fn read_guard(group: &Bound<'_, PyDict>) -> PyResult<GuardState> {

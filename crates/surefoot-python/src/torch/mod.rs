@@ -4,6 +4,7 @@ mod blocks;
 mod device;
 mod dlpack;
 mod engine;
+mod job;
 mod openmp;
 mod state;
 pub mod tensor;

@@ -5,8 +5,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 use smallvec::SmallVec;
 use surefoot::Algorithm;
-use surefoot::engine::{Action, Counters, Precision, Slot, SlotSpecs, Task, slot_specs};
+use surefoot::engine::{Action, Counters, Precision, Shard, Slot, SlotSpecs, Task, slot_specs};
 use surefoot_kernels::error;
+use surefoot_kernels::layout::Axes;
 
 use super::tensor::{Held, Reader};
 use crate::error::raise_in;
@@ -26,6 +27,8 @@ struct Given<'py>(
     String,
     /// What to use in place of each parameter's gradient.
     Option<Vec<Bound<'py, PyAny>>>,
+    /// For each parameter that is a shard, the fields of a [`Shard`].
+    Option<Vec<Option<(Axes, Axes, usize)>>>,
 );
 
 /// What the parameters of a group share.
@@ -35,6 +38,7 @@ pub struct Group<'py> {
     params: Vec<Bound<'py, PyAny>>,
     names: Vec<String>,
     grads: Option<Vec<Bound<'py, PyAny>>>,
+    shards: Vec<Option<Shard>>,
     state: Bound<'py, PyDict>,
     first: usize,
     prefix: String,
@@ -42,7 +46,8 @@ pub struct Group<'py> {
 
 impl<'py> Group<'py> {
     pub fn read(given: &Bound<'py, PyAny>) -> PyResult<Self> {
-        let Given(method, options, state, first, prefix, grads) = given.extract()?;
+        let Given(method, options, state, first, prefix, grads, shards) = given.extract()?;
+        let shard = |(whole, offsets, peers)| Shard { whole, offsets, peers };
         let names = options.get_item(intern!(given.py(), "param_names"))?;
         Ok(Self {
             algorithm: method.get().algorithm(&options)?,
@@ -50,6 +55,7 @@ impl<'py> Group<'py> {
             params: options.as_any().get_item(intern!(given.py(), "params"))?.extract()?,
             names: names.map_or(Ok(Vec::new()), |names| names.extract())?,
             grads,
+            shards: shards.into_iter().flatten().map(|fields| fields.map(shard)).collect(),
             state,
             first,
             prefix,
@@ -98,8 +104,14 @@ impl<'py> Group<'py> {
         let counters = read_counters(&entry, &self.algorithm, &name[self.prefix.len()..])?;
 
         let (shape, dtype) = (weight.region.layout.shape(), weight.region.dtype);
-        let specs = slot_specs(&self.algorithm, self.precision, action, shape, dtype, &counters)
-            .map_err(raise_in(&name))?;
+        let shard = self.shards.get(index).and_then(Option::as_ref);
+        let whole = shard.map_or(shape, |shard| &shard.whole);
+        let mut specs =
+            slot_specs(&self.algorithm, self.precision, action, whole, dtype, &counters)
+                .map_err(raise_in(&name))?;
+        if shard.is_some() {
+            Shard::localize(&mut specs, shape);
+        }
         let mut slots = SmallVec::new();
         for spec in &specs {
             let found = entry.get_item(reader.key(&spec.name))?.filter(|slot| !slot.is_none());
@@ -113,7 +125,18 @@ impl<'py> Group<'py> {
             };
             slots.push((reader.output(&name, "state", slot)?, fresh));
         }
-        Ok(Loan { group: self, name, weight, grad, entry, is_stored, counters, specs, slots })
+        Ok(Loan {
+            group: self,
+            name,
+            weight,
+            grad,
+            shard,
+            entry,
+            is_stored,
+            counters,
+            specs,
+            slots,
+        })
     }
 }
 
@@ -123,6 +146,7 @@ pub struct Loan<'g, 'py> {
     name: String,
     weight: Held<'py>,
     grad: Option<Held<'py>>,
+    shard: Option<&'g Shard>,
     entry: Bound<'py, PyDict>,
     is_stored: bool,
     counters: Counters,
@@ -136,7 +160,7 @@ impl<'py> Loan<'_, 'py> {
     /// The task must go to the engine, which refuses tensors that overlap, and no other code may
     /// use the tensors meanwhile.
     pub unsafe fn task(&mut self) -> PyResult<Task<'_>> {
-        let Self { group, name, weight, grad, counters, specs, slots, .. } = self;
+        let Self { group, name, weight, grad, shard, counters, specs, slots, .. } = self;
         // SAFETY: the caller's promise.
         let lend = |held, writable| unsafe { Held::lend(held, writable) }.map_err(raise_in(name));
         let slots = specs.iter().zip(&*slots).map(|(spec, (held, fresh))| {
@@ -150,7 +174,7 @@ impl<'py> Loan<'_, 'py> {
             grad: grad.as_ref().map(|grad| lend(grad, false)).transpose()?,
             slots: slots.collect::<PyResult<_>>()?,
             counters,
-            numbering: None,
+            shard: *shard,
         })
     }
 
@@ -187,7 +211,7 @@ impl<'py> Loan<'_, 'py> {
 }
 
 /// Ours are plain numbers. PyTorch's are tensors, or missing, and its step count is a float.
-fn read_counters(
+pub fn read_counters(
     entry: &Bound<'_, PyDict>,
     algorithm: &Algorithm,
     name: &str,
@@ -214,8 +238,8 @@ fn whole(name: &str, key: &str, value: &Bound<'_, PyAny>) -> PyResult<u64> {
     number.map(|number| number as u64).ok_or_else(refuse)
 }
 
-/// A slot's name, shape and dtype.
-type TorchSpec = (String, Vec<usize>, &'static Py<PyAny>);
+/// A slot's name, shape and dtype, and whether each shard of the weight keeps all of it.
+type TorchSpec = (String, Vec<usize>, &'static Py<PyAny>, bool);
 
 /// The slots that the next step of a parameter needs.
 #[pyfunction]
@@ -234,5 +258,7 @@ pub fn slots<'py>(
         Counters { step: read_counters(entry, &algorithm, name)?.step, ..Counters::default() };
     let specs = slot_specs(&algorithm, precision(options)?, Action::Step, &shape, dtype, &counters);
     let specs = specs.map_err(raise_in(name))?.into_iter();
-    Ok(specs.map(|it| (it.name.into(), it.shape.to_vec(), reader.torch_dtype(it.dtype))).collect())
+    Ok(specs
+        .map(|it| (it.name.into(), it.shape.to_vec(), reader.torch_dtype(it.dtype), it.replicated))
+        .collect())
 }

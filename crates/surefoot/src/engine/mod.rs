@@ -4,17 +4,18 @@
 //! A front asks [`slot_specs`] what each parameter needs, makes the slots that are missing, and
 //! calls [`Engine::run`]. It keeps the new slots only if that succeeds and does not skip.
 
+mod shard;
 mod validate;
 
 use smallvec::SmallVec;
-use surefoot_kernels::device::Numbering;
 use surefoot_kernels::formula::GradientScale;
 use surefoot_kernels::program::{Program, Runner};
 use surefoot_kernels::{Result, ensure};
 
 pub use crate::guard::{GuardCounters, GuardState};
-pub use crate::method::{Action, Counters, SlotSpec, SlotSpecs};
+pub use crate::method::{Action, Counters, Reach, SlotSpec, SlotSpecs};
 pub use crate::precision::Precision;
+pub use shard::{Collective, Shard};
 
 use crate::guard::{Summing, Verdict};
 use crate::method::{Clock, MASTER, SlotList, Step};
@@ -37,7 +38,7 @@ pub struct Task<'a> {
     /// Changed only if the action is applied.
     pub counters: &'a mut Counters,
     /// Where the weight lies in the whole tensor, if it is a shard.
-    pub numbering: Option<Numbering>,
+    pub shard: Option<&'a Shard>,
 }
 
 /// One slot of a [`Task`].
@@ -81,6 +82,8 @@ pub struct Request<'a> {
     pub guard: Option<&'a mut GuardState>,
     /// What the guard judges by, if not by the tasks' own gradients.
     pub stats: Option<&'a GradStats>,
+    /// The other processes, if they take part. What they agree on stands in for `stats`.
+    pub job: Option<&'a mut dyn Collective>,
     /// Multiplies every learning rate.
     pub lr_scale: f64,
 }
@@ -104,9 +107,11 @@ impl Engine {
 
     /// Applies an action to every task, or to none.
     pub fn run(&mut self, tasks: Vec<Task<'_>>, request: Request<'_>) -> Result<Report> {
-        let Request { action, guard, stats, lr_scale } = request;
+        let Request { action, guard, stats, mut job, lr_scale } = request;
         self.check_whole()?;
         validate::tasks(&tasks, action)?;
+        let agreed = job.as_mut().map(|job| job.agree()).transpose()?;
+        let stats = agreed.as_ref().or(stats);
 
         let loss_scale = match action {
             Action::Step | Action::HessianFromGradient(_) => {
@@ -137,7 +142,9 @@ impl Engine {
         if !report.skipped() {
             let scale =
                 GradientScale { unscale: 1.0 / loss_scale, clip: report.clip().unwrap_or(1.0) };
-            report.fallbacks = self.apply(tasks, action, scale, lr_scale)?;
+            // The other processes go ahead, so from here on even a refusal leaves the job uneven.
+            self.interrupted = job.is_some();
+            report.fallbacks = self.apply(tasks, action, scale, lr_scale, job)?;
         }
         if let (Some(guard), Some(next)) = (guard, next_guard) {
             *guard = next;
@@ -151,6 +158,7 @@ impl Engine {
         action: Action,
         scale: GradientScale<f64>,
         lr_scale: f64,
+        job: Option<&mut dyn Collective>,
     ) -> Result<usize> {
         let (mut programs, mut commits) =
             (Vec::with_capacity(tasks.len()), Vec::with_capacity(tasks.len()));
@@ -163,7 +171,10 @@ impl Engine {
 
         // The first write is in here, so whatever cuts this short leaves the flag set.
         self.interrupted = true;
-        let outcome = prepared.run()?;
+        let outcome = match job {
+            Some(job) => prepared.run_with_peers(&mut |peers, numbers| job.sum(peers, numbers))?,
+            None => prepared.run()?,
+        };
         self.interrupted = false;
 
         commits.into_iter().for_each(|(counters, next)| *counters = next);
@@ -192,7 +203,7 @@ fn record<'a>(
     mut scale: GradientScale<f64>,
     lr_scale: f64,
 ) -> (Step<'a>, &'a mut Counters) {
-    let Task { algorithm, precision, weight, grad, slots, counters, numbering, .. } = task;
+    let Task { algorithm, precision, weight, grad, slots, counters, shard, .. } = task;
     let method = algorithm.method();
     let fresh = slots.iter().any(|slot| slot.fresh && slot.name != MASTER);
     let mut clock = Clock { counters: counters.clone(), fresh, lr_scale };
@@ -202,8 +213,8 @@ fn record<'a>(
     }
 
     let mut program = Program::new(weight.device(), scale);
-    if let Some(numbering) = numbering {
-        program.number_as(numbering);
+    if let Some(shard) = shard {
+        program.number_as(shard.numbering(weight.shape()));
     }
     let mut step = Step {
         weight: program.bind(weight),
@@ -211,11 +222,12 @@ fn record<'a>(
         slots: slots.into_iter().map(|slot| (slot.name, program.bind(slot.tensor))).collect(),
         rounding: precision.rounding,
         seed: precision.seed,
+        shard,
         program,
         clock,
     };
     match action {
-        _ if step.weight.is_empty() => {}
+        _ if step.whole_shape().contains(&0) => {}
         Action::Step => method.record(&mut step),
         _ if step.slots.is_empty() => {}
         _ => method.record_action(action, &mut step),

@@ -6,7 +6,7 @@ use surefoot_kernels::device::DeviceId;
 use surefoot_kernels::region::Region;
 use surefoot_kernels::{Result, ensure, error};
 
-use super::{Action, Task, slot_specs};
+use super::{Action, Shard, Task, slot_specs};
 use crate::options::POSITIVE;
 
 pub(super) fn tasks(tasks: &[Task<'_>], action: Action) -> Result<()> {
@@ -51,7 +51,13 @@ fn fits_together(task: &Task<'_>, action: Action) -> Result<()> {
         "there is no gradient"
     );
 
-    let specs = slot_specs(task.algorithm, task.precision, action, shape, dtype, task.counters)?;
+    task.shard.map_or(Ok(()), |shard| shard.check(task))?;
+    let whole = task.shard.map_or(shape, |shard| &shard.whole);
+    let mut specs =
+        slot_specs(task.algorithm, task.precision, action, whole, dtype, task.counters)?;
+    if task.shard.is_some() {
+        Shard::localize(&mut specs, shape);
+    }
     let names_match = specs.iter().map(|spec| &*spec.name).eq(slots.iter().map(|slot| slot.name));
     ensure!(names_match, Mismatch, "its state is not that of {}", task.algorithm.name());
     for (spec, slot) in specs.iter().zip(slots) {

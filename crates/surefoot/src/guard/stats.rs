@@ -138,6 +138,13 @@ impl GradStats {
         self.nonfinite.extend_from_slice(&other.nonfinite);
     }
 
+    /// Says which tensors are not finite, where that has been found out apart from the sums.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_nonfinite(self, names: Vec<String>) -> Self {
+        Self { nonfinite_count: names.len() as u64, nonfinite: names, ..self }
+    }
+
     /// Everything but the names, as plain numbers.
     pub fn to_summary(&self) -> [f64; Self::SUMMARY_LEN] {
         let [small, middling, large] = self.squares;

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use surefoot_kernels::layout::Axes;
 
-use crate::method::{SlotList, Step};
+use crate::method::{Reach, SlotList, Step};
 use surefoot_kernels::program::View;
 
 /// Merging makes no axis longer than this.
@@ -178,6 +178,16 @@ impl Blocking {
     /// The factors one at a time, in their packed order.
     pub fn singles(&self) -> impl Iterator<Item = Factors> {
         self.factors().flat_map(|factors| (0..factors.count).map(|block| factors.single(block)))
+    }
+
+    /// The arithmetic is SOAP's with a refresh every ten steps. The others' grows in the same way.
+    pub fn reach(&self) -> Reach {
+        let flops = |factors: &Factors| {
+            let side = if factors.is_diagonal { 1.0 } else { factors.side as f64 };
+            side * (5.0 * factors.elements.len() as f64 + 0.5 * factors.entries.len() as f64)
+        };
+        let sweeps = 100.0 * self.shape.iter().map(|&len| len as f64).product::<f64>();
+        Reach::Whole { flops: sweeps + self.factors().map(flops).sum::<f64>() }
     }
 
     /// Lists slots of packed factors, if there are any factors.

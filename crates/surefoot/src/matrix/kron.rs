@@ -69,6 +69,10 @@ options! {
 const PACKED: [&str; 2] = ["factors", "preconditioners"];
 
 impl Method for Kron {
+    fn reach(&self, shape: &[usize]) -> Reach {
+        self.blocking(shape).reach()
+    }
+
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
         slots.moment("momentum_buffer");
         self.blocking(slots.shape).list(slots, PACKED);

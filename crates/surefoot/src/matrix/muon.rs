@@ -96,6 +96,10 @@ impl Muon {
 }
 
 impl Method for Muon {
+    fn reach(&self, shape: &[usize]) -> Reach {
+        self.unfolding(shape).ok().flatten().map_or(Reach::Element, |it| it.reach())
+    }
+
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
         if self.unfolding(slots.shape)?.is_none() {
             return self.adamw().slots(slots);

@@ -94,6 +94,10 @@ impl Shampoo {
 }
 
 impl Method for Shampoo {
+    fn reach(&self, shape: &[usize]) -> Reach {
+        self.blocking(shape).reach()
+    }
+
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
         slots.moment("exp_avg");
         if self.grafting != Grafting::Sgd {

@@ -68,6 +68,10 @@ impl Soap {
 }
 
 impl Method for Soap {
+    fn reach(&self, shape: &[usize]) -> Reach {
+        self.blocking(shape).reach()
+    }
+
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
         slots.moment("exp_avg");
         slots.moment("exp_avg_sq");

@@ -51,6 +51,11 @@ impl Stiefel {
 }
 
 impl Method for Stiefel {
+    fn reach(&self, shape: &[usize]) -> Reach {
+        let unfolding = Unfolding::new(shape, self.stack_axes, 0);
+        unfolding.ok().flatten().map_or(Reach::Element, |it| it.reach())
+    }
+
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
         self.sgd().slots(slots)
     }

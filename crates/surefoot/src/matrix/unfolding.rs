@@ -36,6 +36,13 @@ impl Unfolding {
         self.before * self.after
     }
 
+    /// The arithmetic is that of five Newton-Schulz iterations, and a QR's grows in much the same way.
+    pub fn reach(&self) -> Reach {
+        let [short, long] =
+            [usize::min, usize::max].map(|pick| pick(self.outputs, self.inputs()) as f64);
+        Reach::Whole { flops: self.stack as f64 * short * short * (6.0 * long + 14.0 * short) }
+    }
+
     /// Row-major scratch for the matrices. They are transposed where that saves reordering the weight.
     pub fn scratch(&self, program: &mut Program<'_>, dtype: Dtype) -> View {
         match self.after {

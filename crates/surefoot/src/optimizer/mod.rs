@@ -268,7 +268,7 @@ impl Optimizer {
         NON_NEGATIVE.check("the schedule's factor", &lr_scale)?;
         let algorithm_of =
             |name: &str| &self.groups[self.group_of.get(name).copied().unwrap_or(0)].algorithm;
-        let request = Request { action, guard: self.guard.as_mut(), stats, lr_scale };
+        let request = Request { action, guard: self.guard.as_mut(), stats, job: None, lr_scale };
         let report =
             self.store.lend(&mut params, algorithm_of, self.precision, action, |tasks| {
                 self.engine.run(tasks, request)

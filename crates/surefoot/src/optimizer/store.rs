@@ -131,7 +131,7 @@ impl Loan {
             grad: param.grad.as_ref().map(|grad| grad.share()),
             slots,
             counters,
-            numbering: None,
+            shard: None,
         }
     }
 }

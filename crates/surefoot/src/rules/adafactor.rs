@@ -30,10 +30,16 @@ options! {
 }
 
 impl Method for Adafactor {
+    fn reach(&self, _: &[usize]) -> Reach {
+        Reach::Sums
+    }
+
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
         if let [outer @ .., rows, columns] = slots.shape {
-            slots.exact("row_var", &[outer, &[*rows, 1]].concat());
-            slots.exact("col_var", &[outer, &[1, *columns]].concat());
+            for (name, last) in [("row_var", [*rows, 1]), ("col_var", [1, *columns])] {
+                let (shape, dtype) = ([outer, &last].concat(), slots.dtype.computed_in());
+                slots.push(name, &shape, dtype).replicated = true;
+            }
         } else {
             slots.moment("variance");
         }
@@ -49,27 +55,19 @@ impl Method for Adafactor {
         let factors = if is_vector { unfactored(step, rate) } else { factored(step, rate, eps) };
         let scaling = Scaling { cap: 1.0 / eps, is_vector: flag(is_vector) };
 
-        let [weight, direction, stride] = [(); 3].map(|()| Operand::from(step.number()));
-        let x = Measured {
-            weight: step.weight(),
-            grad: step.grad(),
-            weight_square: weight.clone(),
-            direction_square: direction.clone(),
-        };
+        let (x, squares) = Measured::of(step);
         step.sweep::<Measure>(scaling, (x, factors.clone()));
+        let squares = Squares::of_whole(step, squares);
 
         let lr = step.clock.rate(self.lr);
         let k = Bounds {
-            len: step.weight.len() as f64,
+            len: step.whole_shape().iter().product::<usize>() as f64,
             least: self.eps.1,
             d: self.d,
             lr: lr.min(1.0 / step.clock.step().sqrt()),
         };
-        step.program.sweep::<Stride>(
-            Dtype::F64,
-            k,
-            Squares { weight, direction, stride: stride.clone() },
-        );
+        let stride = squares.stride.clone();
+        step.program.sweep::<Stride>(Dtype::F64, k, squares);
 
         let k = (scaling, Keep { keep: 1.0 - lr * self.weight_decay });
         step.sweep::<Update>(k, (Inputs::of(step), (factors, Length { stride })));
@@ -85,10 +83,10 @@ fn unfactored(step: &mut Step<'_>, rate: f64) -> Factors<Operand> {
 
 fn factored(step: &mut Step<'_>, rate: f64, eps: f64) -> Factors<Operand> {
     let (dtype, row_var, col_var) = (step.dtype(), step.view("row_var"), step.view("col_var"));
-    let (program, grad) = (&mut step.program, step.grad.as_ref().expect("a step has a gradient"));
-    let [.., rows, columns] = *grad.shape() else { unreachable!("the weight is a matrix") };
-    let (row, column) = program.margins(grad);
+    let [.., rows, columns] = *step.whole_shape() else { unreachable!("the weight is a matrix") };
+    let [row, column] = step.gradient_margins();
 
+    let program = &mut step.program;
     let multiplier = program.gradient_multiplier();
     for (variance, margin, count) in [(row_var, &row, columns), (col_var, &column, rows)] {
         let rates = Rates { beta: 1.0 - rate, rate: rate / count as f64 * multiplier * multiplier };
@@ -105,12 +103,12 @@ fn factored(step: &mut Step<'_>, rate: f64, eps: f64) -> Factors<Operand> {
     let (_, sum) = program.margins(&row);
     let [row, column] =
         [(row, sum.into(), eps), (column, Operand::Absent, 1.0)].map(|(root, sum, least)| {
-            let factor = Operand::from(program.scratch(dtype, root.shape()));
-            let x = Inverse { factor: factor.clone(), root: root.into(), sum };
+            let factor = program.scratch(dtype, root.shape());
+            let x = Inverse { factor: (&factor).into(), root: root.into(), sum };
             program.sweep::<Invert>(Dtype::F64, Mean { len: rows as f64, least }, x);
             factor
         });
-    Factors { row, column }
+    Factors { row: step.part(&row).into(), column: step.part(&column).into() }
 }
 
 fields! {

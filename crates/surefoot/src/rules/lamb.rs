@@ -7,6 +7,8 @@
 //!
 //! `u` is computed twice rather than stored, which moves as many bytes and needs no scratch.
 
+use surefoot_kernels::program::View;
+
 use super::prelude::*;
 
 options! {
@@ -24,6 +26,10 @@ options! {
 }
 
 impl Method for Lamb {
+    fn reach(&self, _: &[usize]) -> Reach {
+        Reach::Sums
+    }
+
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
         slots.moment("exp_avg");
         slots.moment("exp_avg_sq");
@@ -37,21 +43,11 @@ impl Method for Lamb {
             eps: self.eps,
             l2: self.weight_decay,
         };
-        let [weight, direction, stride] = [(); 3].map(|()| Operand::from(step.number()));
-
-        let x = Measured {
-            weight: step.weight(),
-            grad: step.grad(),
-            weight_square: weight.clone(),
-            direction_square: direction.clone(),
-        };
+        let (x, squares) = Measured::of(step);
         step.sweep::<Measure>((k, Averaging::new(self.betas)), (x, step.state()));
-        let rate = Rate { lr: step.clock.rate(self.lr) };
-        step.program.sweep::<Trust>(
-            Dtype::F64,
-            rate,
-            Squares { weight, direction, stride: stride.clone() },
-        );
+        let squares = Squares::of_whole(step, squares);
+        let (rate, stride) = (Rate { lr: step.clock.rate(self.lr) }, squares.stride.clone());
+        step.program.sweep::<Trust>(Dtype::F64, rate, squares);
         let x = Moved {
             weight: step.weight(),
             exp_avg: step.slot("exp_avg"),
@@ -69,6 +65,26 @@ fields! {
     struct Rate { lr }
     pub(super) struct Squares { weight: Read, direction: Read, stride: Write }
     struct Moved { weight: Update, exp_avg: Read, exp_avg_sq: Read, stride: Read }
+}
+
+impl Measured<Operand> {
+    /// The operands, and where the two sums of squares will be.
+    pub(super) fn of(step: &mut Step<'_>) -> (Self, [View; 2]) {
+        let squares = [step.number(), step.number()];
+        let [weight_square, direction_square] = squares.each_ref().map(Operand::from);
+        (
+            Self { weight: step.weight(), grad: step.grad(), weight_square, direction_square },
+            squares,
+        )
+    }
+}
+
+impl Squares<Operand> {
+    /// Those sums over all shards, and a place for the stride.
+    pub(super) fn of_whole(step: &mut Step<'_>, squares: [View; 2]) -> Self {
+        let [weight, direction] = step.totals(squares).map(Operand::from);
+        Self { weight, direction, stride: step.number().into() }
+    }
 }
 
 impl<L: Lane> Direction<L> {

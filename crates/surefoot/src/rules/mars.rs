@@ -27,6 +27,10 @@ options! {
 }
 
 impl Method for Mars {
+    fn reach(&self, _: &[usize]) -> Reach {
+        Reach::Sums
+    }
+
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
         ["exp_avg", "exp_avg_sq", "last_grad"].into_iter().for_each(|name| slots.moment(name));
         Ok(())
@@ -43,6 +47,7 @@ impl Method for Mars {
             corrected: (&square).into(),
         };
         step.sweep::<Measure>(Lookahead { lookahead }, x);
+        let [square] = step.totals([square]);
         step.program.sweep::<Shrink>(
             Dtype::F64,
             (),

@@ -1,9 +1,8 @@
 //! Tensors that are not plain row-major slices.
 
-use surefoot::engine::{Action, Counters, Engine, Precision, Request, Task};
+use surefoot::engine::{Action, Counters, Engine, Precision, Request, Shard, Task};
 use surefoot::*;
 use surefoot_kernels::cpu::cpu;
-use surefoot_kernels::device::Numbering;
 use surefoot_kernels::layout::Layout;
 use surefoot_kernels::region::Region;
 
@@ -128,7 +127,7 @@ fn impossible_shapes_are_refused() {
 #[test]
 fn a_shard_is_rounded_as_its_part_of_the_whole() {
     let algorithm = Sgd::new().lr(0.002).into();
-    let step = |shape: &[usize], numbering| {
+    let step = |shape: &[usize], shard: Option<&Shard>| {
         let (mut weight, counters) =
             (vec![bf16::ONE; shape.iter().product()], &mut Counters::new("w"));
         let grad = weight.clone();
@@ -140,24 +139,25 @@ fn a_shard_is_rounded_as_its_part_of_the_whole() {
             grad: Tensor::from_slice(shape, &grad).ok(),
             slots: Default::default(),
             counters,
-            numbering,
+            shard,
         };
         Engine::default()
             .run(
                 vec![task],
-                Request { action: Action::Step, guard: None, stats: None, lr_scale: 1.0 },
+                Request {
+                    action: Action::Step,
+                    guard: None,
+                    stats: None,
+                    job: None,
+                    lr_scale: 1.0,
+                },
             )
             .unwrap();
         weight
     };
     let whole = step(&[6, 50], None);
-    let shard = step(
-        &[4, 17],
-        Some(Numbering {
-            first: 2 * 50 + 33,
-            layout: Layout::strided(&[4, 17], &[50, 1]).unwrap(),
-        }),
-    );
+    let place = Shard { whole: [6, 50][..].into(), offsets: [2, 33][..].into(), peers: 0 };
+    let shard = step(&[4, 17], Some(&place));
     assert_eq!(
         shard,
         whole.chunks(50).skip(2).flat_map(|row| row[33..].to_vec()).collect::<Vec<_>>()
