@@ -61,7 +61,7 @@ def test_foreach_and_fused_change_nothing(make):
         ({"seed": -1}, ValueError, "seed"),
         ({"seed": 0.5}, TypeError, "seed"),
         ({"guard": 1.0}, TypeError, "guard"),
-        ({"process_group": object()}, NotImplementedError, "process_group"),
+        ({"process_group": object()}, TypeError, "process_group"),
         ({"momentum": 0.9}, TypeError, "momentum"),
     ],
 )

@@ -20,14 +20,6 @@ def join():
     distributed.destroy_process_group()
 
 
-def test_zero_takes_no_guard_on_several_ranks(join):
-    join(2)
-    with pytest.raises(ValueError, match="under ZeroRedundancyOptimizer"):
-        ZeroRedundancyOptimizer(weights(), optim.AdamW, guard=Guard())
-    assert ZeroRedundancyOptimizer(weights(), optim.AdamW).optim.guard is None
-    assert optim.AdamW(weights(), guard=Guard()).guard == Guard()
-
-
 def test_zero_takes_a_guard_on_one_rank(join):
     join(1)
     assert ZeroRedundancyOptimizer(weights(), optim.AdamW, guard=Guard()).optim.guard == Guard()

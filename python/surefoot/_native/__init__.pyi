@@ -10,10 +10,18 @@ from . import ops as ops
 __version__: str
 
 _Action: TypeAlias = Literal["step", "hessian", "hessian_from_gradient", "eval", "train"]
-# The method, the group, the state, the first position, a prefix for names, stand-ins for gradients.
+# The whole tensor's shape, the shard's offsets, and the number of its peers.
+_Shard: TypeAlias = tuple[Sequence[int], Sequence[int], int]
 _Group: TypeAlias = tuple[
-    Method, dict[str, Any], dict[torch.Tensor, Any], int, str, Sequence[torch.Tensor | None] | None
+    Method,
+    dict[str, Any],  # the group
+    dict[torch.Tensor, Any],  # the state
+    int,  # the first position
+    str,  # a prefix for names
+    Sequence[torch.Tensor | None] | None,  # stand-ins for the gradients
+    Sequence[_Shard | None] | None,
 ]
+_Reach: TypeAlias = Literal["element", "sums", "whole"]
 _Outcome: TypeAlias = tuple[float | None, float | None, bool, list[str], int]
 
 @final
@@ -21,6 +29,9 @@ class Method:
     def __init__(self, name: str) -> None: ...
     def defaults(self) -> str: ...
     def check(self, options: dict[str, Any]) -> None: ...
+    def reach(
+        self, options: dict[str, Any], shapes: Sequence[Sequence[int]]
+    ) -> list[tuple[_Reach, float]]: ...
 
 @final
 class Engine:
@@ -28,16 +39,20 @@ class Engine:
     def run(
         self,
         action: _Action,
-        groups: Sequence[_Group],
+        groups: list[_Group],
         guarded: Sequence[dict[str, Any]],
         unscaled: bool,
         factor: float = 1.0,
+        job: object = None,
     ) -> _Outcome: ...
     def measure(self, grads: Sequence[torch.Tensor]) -> tuple[float, float] | None: ...
+    def summarize(
+        self, grads: Sequence[tuple[str, torch.Tensor]], loss_scale: float
+    ) -> tuple[list[float], list[str]]: ...
 
 def slots(
     method: Method, options: dict[str, Any], name: str, param: torch.Tensor, entry: dict[str, Any]
-) -> list[tuple[str, list[int], torch.dtype]]: ...
+) -> list[tuple[str, list[int], torch.dtype, bool]]: ...
 def guard_counters(
     options: Mapping[str, Any], saved: Mapping[str, float] | None = None
 ) -> dict[str, float]: ...

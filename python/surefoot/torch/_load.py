@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import StateDict
@@ -25,25 +25,45 @@ _NOT_LOADED = {"params", "param_names", "foreach", "fused", "capturable", "diffe
 _OPTIONAL_SLOTS = {"master", "max_exp_avg_sq", "momentum_buffer"}
 
 
+class SavedSlot(NamedTuple):
+    """A saved tensor that has been checked, and is yet to be copied into an entry."""
+
+    param: torch.Tensor
+    name: str
+    value: torch.Tensor
+    dtype: torch.dtype
+    # Whether each shard of the parameter keeps all of it.
+    is_replicated: bool
+
+
 def adopt(optimizer: Optimizer, saved: StateDict) -> tuple[list[Group], dict[torch.Tensor, Any]]:
     """The options of each group and the state of each parameter, once `saved` is loaded."""
     ours = optimizer.param_groups
     _check_algorithm(optimizer._algorithm, saved["param_groups"])
     theirs, keys = _match(ours, saved["param_groups"])
-    groups, state, position = [], {}, 0
+    groups, state, slots, position = [], {}, [], 0
     for own_group, saved_group in zip(ours, theirs, strict=True):
         group = _merge(own_group, saved_group)
         optimizer._admit(group)
-        options, count = optimizer._options(group), len(group["params"])
-        names = group.get("param_names", range(position, position + count))
+        options, names = optimizer._options(group), optimizer._job.names(group, position)
         for param, name in zip(group["params"], names, strict=True):
             if entry := saved["state"].get(keys[position]):
-                slots = _native.slots(optimizer._method, options, str(name), param, entry)
-                state[param] = _copy_entry(entry, param, slots, f'parameter "{name}"')
+                wanted = _native.slots(optimizer._method, options, name, param, entry)
+                slots += _checked_slots(entry, param, wanted, f'parameter "{name}"')
+                state[param] = _counters(entry)
             position += 1
-        # The base class copies the groups, and must not copy the weights with them.
-        groups.append(group | {"params": list(range(count))})
-    return groups, state
+        groups.append(group)
+
+    if (plan := optimizer._plan(groups)) is None:
+        copies = [_empty(slot).copy_(slot.value.detach().to_dense()) for slot in slots]
+    else:
+        from surefoot.torch._distributed.state import take_in
+
+        copies = take_in(plan, slots)
+    for slot, tensor in zip(slots, copies, strict=True):
+        state[slot.param][slot.name] = tensor
+    # The base class copies the groups, and must not copy the weights with them.
+    return [group | {"params": list(range(len(group["params"])))} for group in groups], state
 
 
 def _check_algorithm(ours: str, groups: list[Group]) -> None:
@@ -107,32 +127,36 @@ def _merge(ours: Group, saved: Group) -> Group:
     return group
 
 
-def _copy_entry(
+def _counters(saved: dict[str, Any]) -> dict[str, Any]:
+    """A copy of all but the slots. PyTorch's step count is a tensor."""
+    plain = {name: it for name, it in saved.items() if not (it is None or torch.is_tensor(it))}
+    step = {"step": int(saved["step"])} if torch.is_tensor(saved.get("step")) else {}
+    return copy.deepcopy(plain) | step
+
+
+def _checked_slots(
     saved: dict[str, Any],
     param: torch.Tensor,
-    slots: list[tuple[str, list[int], torch.dtype]],
+    wanted: list[tuple[str, list[int], torch.dtype, bool]],
     label: str,
-) -> dict[str, Any]:
-    """A copy on the parameter's device, each slot in the dtype and layout that a step needs."""
-    wanted = {name: (torch.Size(shape), dtype) for name, shape, dtype in slots}
-    _check_slots(saved, set(wanted), label)
-
-    entry = {}
-    for name, value in saved.items():
-        if not torch.is_tensor(value):
-            if value is not None:
-                entry[name] = copy.deepcopy(value)
-        elif name == "step":
-            entry[name] = int(value)
-        else:
-            shape, dtype = wanted.get(name, (value.shape, value.dtype))
-            if value.shape != shape:
-                raise ValueError(
-                    f'{label}: its saved state "{name}" has shape {list(value.shape)}, '
-                    f"not {list(shape)}"
-                )
-            entry[name] = _empty(param, shape, dtype).copy_(value.detach().to_dense())
-    return entry
+) -> list[SavedSlot]:
+    """Each with the dtype that a step needs, in an order that is the same on every rank."""
+    specs = {
+        name: (torch.Size(shape), dtype, replicated) for name, shape, dtype, replicated in wanted
+    }
+    _check_slots(saved, set(specs), label)
+    slots = []
+    for name in sorted(name for name in saved if name != "step" and torch.is_tensor(saved[name])):
+        value = saved[name]
+        unknown = (value.shape, value.dtype, value.shape != param.shape)
+        shape, dtype, is_replicated = specs.get(name, unknown)
+        if value.shape != shape:
+            raise ValueError(
+                f'{label}: its saved state "{name}" has shape {list(value.shape)}, '
+                f"not {list(shape)}"
+            )
+        slots.append(SavedSlot(param, name, value, dtype, is_replicated))
+    return slots
 
 
 def _check_slots(saved: dict[str, Any], wanted: set[str], label: str) -> None:
@@ -150,7 +174,7 @@ def _check_slots(saved: dict[str, Any], wanted: set[str], label: str) -> None:
         )
 
 
-def _empty(param: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-    if shape == param.shape:
-        return torch.empty_like(param, dtype=dtype)
-    return torch.empty(shape, dtype=dtype, device=param.device)
+def _empty(slot: SavedSlot) -> torch.Tensor:
+    if slot.value.shape == slot.param.shape:
+        return torch.empty_like(slot.param, dtype=slot.dtype)
+    return torch.empty(slot.value.shape, dtype=slot.dtype, device=slot.param.device)

@@ -31,13 +31,14 @@ from torch.optim.optimizer import (
 
 from surefoot import _native
 from surefoot._guard import Guard
+from surefoot.torch._job import Job, has_begun, is_flattened
 from surefoot.torch._load import ALGORITHM, adopt
 from surefoot.torch._report import Report
-from surefoot.torch._shards import require_whole
 from surefoot.torch._untraced import untraced
 
 if TYPE_CHECKING:
     from surefoot._native import _Action, _Group, _Outcome
+    from surefoot.torch._distributed.plan import Plan
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -52,6 +53,7 @@ class OwnKeywords(TypedDict, total=False):
     state_dtype: torch.dtype | None
     seed: int
     process_group: torch.distributed.ProcessGroup | None
+    partitioned: bool
 
 
 class Keywords(OwnKeywords, total=False):
@@ -74,7 +76,9 @@ class Optimizer(torch.optim.Optimizer):
         state_dtype: `torch.bfloat16` halves the memory of moments. By default they are `float32`,
             or `float64` for such weights.
         seed: Of stochastic rounding and random probes. Replicas must share it.
-        process_group: Must be `None`.
+        process_group: The ranks that step together, with one verdict. Replicas among them share
+            out the work of matrix methods. `DTensor` parameters and ZeRO need none.
+        partitioned: Says that those ranks hold other parameters, as pipeline stages do.
         maximize: Climbs the gradient instead of descending it.
         foreach, fused: Accepted, with no effect.
         capturable, differentiable: Must be false.
@@ -96,15 +100,15 @@ class Optimizer(torch.optim.Optimizer):
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
         process_group: torch.distributed.ProcessGroup | None = None,
+        partitioned: bool = False,
         maximize: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
     ) -> None:
-        if process_group is not None:
-            raise NotImplementedError("process_group is not supported: it must be None")
         self._start()
+        self._job = Job.find(process_group, partitioned)
         defaults = options | {
             "maximize": maximize,
             "foreach": foreach,
@@ -124,11 +128,18 @@ class Optimizer(torch.optim.Optimizer):
         self._method = _native.Method(self._algorithm)
         self._engine = _native.Engine()
         self._lock = threading.RLock()
+        self._job = Job()
+        self._kept_plan: Plan | None = None
         # Whether `scale` has been called since the last step.
         self._scaled = False
         # Whether `step_together` is doing this optimizer's work.
         self._joined = False
         self.last_step = Report()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._job.process_group is not None:
+            raise TypeError("an optimizer with a process group cannot be copied; use state_dict()")
+        return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -183,11 +194,26 @@ class Optimizer(torch.optim.Optimizer):
             first = self.param_groups[0] if self.param_groups else self.defaults
             if group["guard"] != first["guard"]:
                 raise ValueError("a guard covers all groups, so give it to the optimizer")
+            self._check_flattened(group, is_guarded=group["guard"] is not None)
             if group["guard"] is not None:
-                require_whole(group["params"])
                 saved = first.get("guard_counters")
                 group["guard_counters"] = _native.guard_counters(group["guard"], saved)
             self.param_groups.append(group)
+
+    def _check_flattened(self, group: dict[str, Any], is_guarded: bool) -> None:
+        if not is_flattened(group["params"]):
+            return
+        [(reach, _)] = self._method.reach(self._options(group), [(2,) * 8])
+        if reach != "element":
+            raise ValueError(
+                f"{self._algorithm} needs the shapes that FullyShardedDataParallel flattens away; "
+                "use fully_shard"
+            )
+        if is_guarded and not self._job.partitioned:
+            raise ValueError(
+                "a guard under FullyShardedDataParallel would see only this rank's gradients; pass "
+                "the ranks that hold the shards as process_group, and partitioned=True"
+            )
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -227,7 +253,8 @@ class Optimizer(torch.optim.Optimizer):
             old = next(iter(self._guarded_groups()), {})
             counters: dict[str, float] = {}
             if options is not None:
-                require_whole(param for group in self.param_groups for param in group["params"])
+                for group in self.param_groups:
+                    self._check_flattened(group, is_guarded=True)
                 counters = _native.guard_counters(options, old.get("guard_counters"))
                 if old and old["guard"]["loss_scale"] != options["loss_scale"]:
                     counters["loss_scale"] = _native.guard_counters(options)["loss_scale"]
@@ -253,6 +280,20 @@ class Optimizer(torch.optim.Optimizer):
         scale = self.loss_scale
         return loss if scale == 1 else loss * scale
 
+    def state_dict(self) -> StateDict:
+        """As PyTorch's. Where ranks share out matrices, all of them must call it."""
+        with self._lock:
+            plan = self._plan()
+            if plan is None or not plan.has_owners:
+                return super().state_dict()
+            from surefoot.torch._distributed.state import spread_out
+
+            def complete(_: torch.optim.Optimizer, saved: StateDict) -> None:
+                saved["state"].update(spread_out(self, plan))
+
+            with self.register_state_dict_post_hook(complete, prepend=True):
+                return super().state_dict()
+
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Takes over a copy of saved state, from Surefoot or from `torch.optim`, or raises.
 
@@ -271,6 +312,7 @@ class Optimizer(torch.optim.Optimizer):
         def install(_: torch.optim.Optimizer) -> None:
             self.state.update(state)
             self._engine.interrupted = False
+            self._kept_plan = None
 
         with (
             self._lock,
@@ -283,6 +325,18 @@ class Optimizer(torch.optim.Optimizer):
         groups = self.param_groups
         return groups if groups and groups[0].get("guard") is not None else []
 
+    def _plan(self, groups: list[dict[str, Any]] | None = None) -> Plan | None:
+        """Where its parameters live, or those of other groups. `None` outside a distributed job."""
+        if not has_begun():
+            return None
+        from surefoot.torch._distributed.plan import Plan
+
+        if groups is not None:
+            return Plan(self, groups)
+        if self._kept_plan is None or not self._kept_plan.fits(self.param_groups):
+            self._kept_plan = Plan(self, self.param_groups)
+        return self._kept_plan
+
     def _native_groups(
         self, prefix: str = "", grads: Sequence[torch.Tensor | None] | None = None
     ) -> list[_Group]:
@@ -291,7 +345,8 @@ class Optimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             end = first + len(group["params"])
             own = None if grads is None else grads[first:end]
-            groups.append((self._method, self._options(group), self.state, first, prefix, own))
+            options = self._options(group)
+            groups.append((self._method, options, self.state, first, prefix, own, None))
             first = end
         return groups
 
@@ -305,13 +360,33 @@ class Optimizer(torch.optim.Optimizer):
             groups, guarded = self._native_groups(grads=grads), self._guarded_groups()
             reads_gradients = action in ("step", "hessian_from_gradient")
             unscaled = reads_gradients and not self._scaled and has_loss_scale(guarded)
-            return self._report(self._engine.run(action, groups, guarded, unscaled, factor))
+            outcome = run(self._engine, {"": self}, action, groups, guarded, unscaled, factor)
+            return self._report(outcome)
 
     def _report(self, outcome: _Outcome, prefix: str = "") -> Report:
         grad_norm, clip, skipped, offenders, fallbacks = outcome
         own = [name.removeprefix(prefix) for name in offenders if name.startswith(prefix)]
         label = str if own and "param_names" in self.param_groups[0] else int
         return Report(grad_norm, clip, skipped, [label(name) for name in own], fallbacks)
+
+
+def run(
+    engine: _native.Engine,
+    optimizers: dict[str, Optimizer],
+    action: _Action,
+    groups: list[_Group],
+    guarded: list[dict[str, Any]],
+    unscaled: bool,
+    factor: float = 1.0,
+) -> _Outcome:
+    """`Engine.run`, with the other ranks if need be. `optimizers` is keyed by their prefixes."""
+    if has_begun():
+        plans = {prefix: plan for prefix, it in optimizers.items() if (plan := it._plan())}
+        if not all(plan.is_local for plan in plans.values()):
+            from surefoot.torch._distributed.step import Step
+
+            return Step(engine, plans, action, guarded).run(groups, unscaled, factor)
+    return engine.run(action, groups, guarded, unscaled, factor)
 
 
 def _plain(guard: Guard | None) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from surefoot.torch._optimizer import Optimizer, has_loss_scale
+from surefoot.torch._optimizer import Optimizer, has_loss_scale, run
 from surefoot.torch._report import Report
 from surefoot.torch._untraced import untraced
 
@@ -56,7 +56,8 @@ def _step_all(optimizers: tuple[Optimizer, ...]) -> None:
     engine = max(engines, key=lambda engine: engine.interrupted)
     was_whole = not engine.interrupted
     try:
-        outcome = engine.run("step", groups, guarded, unscaled)
+        members = {prefix: optimizer for optimizer, prefix in prefixes.items()}
+        outcome = run(engine, members, "step", groups, guarded, unscaled)
     finally:
         for other in engines if was_whole else ():
             other.interrupted = engine.interrupted

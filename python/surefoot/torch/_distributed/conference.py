@@ -1,0 +1,105 @@
+"""What the ranks tell each other during one step. The engine calls `agree` and `sum`."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, distributed
+
+from surefoot import _native
+from surefoot.torch._distributed.exchange import Held
+from surefoot.torch._distributed.plan import Plan
+from surefoot.torch._distributed.spread import Spread
+
+Named = Sequence[tuple[str, Tensor]]
+
+
+class Conference:
+    """One verdict for the whole job from one collective, and then any sums over shards.
+
+    Attributes:
+        gathered: Filled once all ranks have agreed to a step, and before the engine reads them.
+    """
+
+    def __init__(self, plans: dict[str, Plan], engine: _native.Engine) -> None:
+        """The keys of `plans` are the prefixes of their parameters' names."""
+        leader = next(iter(plans.values()))
+        self.exchange, self._partitioned = leader.exchange, leader.partitioned
+        if any(plan.exchange.ranks != self.exchange.ranks for plan in plans.values()):
+            raise ValueError("optimizers that step together must have the same process_group")
+        self._names = [
+            [prefix + name for prefix, plan in plans.items() for name in plan.names_by_rank[index]]
+            for index in range(len(self.exchange.ranks))
+        ]
+        self._engine, self._peers, self._has_met = engine, list[Spread](), False
+        summary, _ = engine.summarize([], 1.0)
+        fields = [("refused", "?"), ("present", "u4"), ("summary", "f8", len(summary))]
+        bits = ("nonfinite", "u1", (max(map(len, self._names)) // 8 + 1,))
+        self._record = np.zeros(1, np.dtype([*fields, bits]))
+        self.gathered: list[Held] = []
+
+    def declare(self, names: Iterable[str]) -> None:
+        """Says which parameters have gradients. Ranks that differ in that would drift apart."""
+        self._record["present"] = 0 if self._partitioned else zlib.crc32(repr(list(names)).encode())
+
+    def measure(self, counted: Named, repeated: Named, loss_scale: float) -> None:
+        """Takes this rank's gradients. The norm leaves out those that another rank counts."""
+        self._record["summary"], offenders = self._engine.summarize(counted, loss_scale)
+        nonfinite = {*offenders, *self._engine.summarize(repeated, loss_scale)[1]}
+        if nonfinite:
+            own = self._names[self.exchange.ranks.index(self.exchange.rank)]
+            bits = np.packbits([name in nonfinite for name in own])
+            self._record["nonfinite"][0, : len(bits)] = bits
+
+    def agree(self) -> tuple[list[list[float]], list[str]]:
+        """Every rank's summary, and the names of the gradients that are not finite on any."""
+        records, ranks = self._meet(), np.array(self.exchange.ranks)
+        if records["refused"].any():
+            refusing = ranks[records["refused"]].tolist()
+            raise RuntimeError(f"the step was refused on the ranks {refusing}, which say why")
+        if (differs := records["present"] != records["present"][0]).any():
+            raise ValueError(
+                f"ranks {ranks[0]} and {ranks[differs][0]} have gradients for different parameters"
+            )
+        indices, positions = np.unpackbits(records["nonfinite"], axis=1).nonzero()
+        # In the order of the parameters, whichever rank found each.
+        found = sorted(zip(positions.tolist(), indices.tolist(), strict=True))
+        offenders = list(dict.fromkeys(self._names[index][position] for position, index in found))
+        if self.gathered and not offenders:
+            self.exchange.gather(self.gathered)
+        return records["summary"].tolist(), offenders
+
+    def refuse(self) -> None:
+        """Tells the others, who would wait for good, unless they have already been met."""
+        if not self._has_met:
+            self._record["refused"] = True
+            self._meet()
+
+    def peers(self, spread: Spread) -> int:
+        """The number by which `sum` knows the ranks that have a tensor's other shards."""
+        for number, known in enumerate(self._peers):
+            if known.mesh == spread.mesh and known.copies == spread.copies:
+                return number
+        self._peers.append(spread)
+        return len(self._peers) - 1
+
+    def sum(self, peers: int, numbers: NDArray[np.float64]) -> None:
+        """Adds up over the shards of the first copy, and hands the very same bits to the others."""
+        spread, host = self._peers[peers], torch.from_numpy(numbers)
+        total = host.to(self.exchange.device)
+        if any(spread.copy_on(self.exchange.rank)):
+            total.zero_()
+        for along in (*dict(spread.cuts), *spread.copies):
+            distributed.all_reduce(total, group=spread.mesh.get_group(along))
+        host.copy_(total)
+
+    def _meet(self) -> NDArray[np.void]:
+        self._has_met = True
+        own = torch.from_numpy(self._record.view(np.uint8)).to(self.exchange.device)
+        everyone = own.new_empty(len(self.exchange.ranks) * len(own))
+        distributed.all_gather(list(everyone.split(len(own))), own, self.exchange.group)
+        return everyone.cpu().numpy().view(self._record.dtype)

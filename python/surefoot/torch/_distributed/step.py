@@ -1,0 +1,182 @@
+"""One action across ranks: shows the engine plain tensors in place of each spread parameter."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from surefoot import _native
+from surefoot.torch._distributed.conference import Conference
+from surefoot.torch._distributed.exchange import Held
+from surefoot.torch._distributed.plan import Place, Plan
+from surefoot.torch._distributed.spread import local
+
+if TYPE_CHECKING:
+    from surefoot._native import _Action, _Group, _Outcome, _Shard
+
+
+@dataclass
+class _StandIn:
+    """What the engine updates for one parameter: its shard, all of it, or nothing."""
+
+    place: Place
+    group: _Group
+    weight: Tensor
+    entry: dict[str, Any]
+
+    def commit(self) -> None:
+        """Brings the parameter's state up to date with the stand-in's."""
+        place, (method, options, state, *_) = self.place, self.group
+        old = state.get(place.param, {})
+        entry = {
+            name: old.get(name, value) if isinstance(value, Tensor) else value
+            for name, value in self.entry.items()
+        }
+        if not entry:
+            return
+        if new := [name for name in entry if name not in old]:
+            slots = _native.slots(method, options, place.name, place.param, entry)
+            if place.owner is not None:
+                # Distributed checkpoints expect the same keys on every rank.
+                for name, _, dtype, _ in slots:
+                    entry.setdefault(name, self.weight.new_empty(0, dtype=dtype))
+            elif place.spread is not None:
+                replicated = {name for name, _, _, is_replicated in slots if is_replicated}
+                for name in new:
+                    if isinstance(entry[name], Tensor) and name not in replicated:
+                        entry[name] = place.spread.wrap(entry[name])
+        state[place.param] = old
+        old.clear()
+        old.update(entry)
+
+
+class Step:
+    """One action of one or more optimizers, whose plans are keyed by the prefix of their names."""
+
+    def __init__(
+        self,
+        engine: _native.Engine,
+        plans: dict[str, Plan],
+        action: _Action,
+        guarded: list[dict[str, Any]],
+    ) -> None:
+        self._engine, self._plans, self._action, self._guarded = engine, plans, action, guarded
+        self._is_judged = action.startswith("hessian") or (action == "step" and bool(guarded))
+        shares = action == "step" and any(it.has_owners or it.has_sums for it in plans.values())
+        self._conference = Conference(plans, engine) if self._is_judged or shares else None
+        self._stand_ins: list[_StandIn] = []
+        self._grads: list[tuple[str, Place, Tensor]] = []
+        self._weights: list[Held] = []
+        self._gathered_grads: list[Held] = []
+        self._replicas: list[tuple[Tensor, int]] = []
+
+    def run(self, groups: list[_Group], unscaled: bool, factor: float) -> _Outcome:
+        """As `Engine.run`. Every rank applies the action, or skips it, or raises."""
+        conference = self._conference
+        try:
+            places = [places for plan in self._plans.values() for places in plan.groups]
+            shown = [self._show(*pair) for pair in zip(groups, places, strict=True)]
+            if conference is not None:
+                self._prepare(conference)
+            outcome = self._engine.run(
+                self._action, shown, self._guarded, unscaled, factor, conference
+            )
+        except Exception:
+            if conference is not None:
+                conference.refuse()
+            raise
+        _, _, skipped, _, _ = outcome
+        if not skipped:
+            # Whatever cuts this short leaves the ranks at different steps.
+            self._engine.interrupted = True
+            self._finish()
+            self._engine.interrupted = False
+        return outcome
+
+    def _show(self, group: _Group, places: list[Place]) -> _Group:
+        method, options, state, first, prefix, given, _, *rest = group
+        weights, grads, shards, entries = [], [], [], {}
+        for index, place in enumerate(places):
+            grad = place.param.grad if given is None else given[index]
+            grad = None if self._action in ("eval", "train") else _own_part(place, grad)
+            if grad is not None:
+                self._grads.append((prefix + place.name, place, grad))
+            weight = local(place.param)
+            if place.owner is not None:
+                weight, grad = self._at_owner(place, weight, grad)
+            saved = state.get(place.param)
+            entry = {k: local(v) if isinstance(v, Tensor) else v for k, v in (saved or {}).items()}
+            if saved or grad is not None:
+                entries[weight] = entry
+                self._stand_ins.append(_StandIn(place, group, weight, entry))
+            weights.append(weight)
+            grads.append(grad)
+            shards.append(self._shard(place))
+        options = options | {"params": weights, "param_names": [place.name for place in places]}
+        return (method, options, entries, first, prefix, grads, shards, *rest)
+
+    def _shard(self, place: Place) -> _Shard | None:
+        spread, conference = place.spread, self._conference
+        if spread is None or not place.is_cut or place.owner is not None:
+            return None
+        peers = conference.peers(spread) if conference and place.reach == "sums" else 0
+        return spread.shape, [part.start for part in spread.own_box], peers
+
+    def _at_owner(
+        self, place: Place, weight: Tensor, grad: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The whole tensors on their owner. Empty ones elsewhere keep the counters in step."""
+        if grad is None or self._action != "step" or place.owner is None:
+            return weight.new_empty(0), None
+        is_owner = place.owner == torch.distributed.get_rank()
+        shape = place.param.shape if is_owner else [0] * max(weight.ndim, 1)
+        if place.spread is None:
+            self._replicas.append((weight, place.owner))
+            if is_owner:
+                return weight, grad
+        whole_weight, whole_grad = (
+            weight.new_empty(shape),
+            weight.new_empty(shape, dtype=grad.dtype),
+        )
+        if place.spread is not None:
+            self._weights.append(Held(place.spread, weight, place.owner, whole_weight))
+            self._gathered_grads.append(Held(place.spread, grad, place.owner, whole_grad))
+        return whole_weight, whole_grad
+
+    def _prepare(self, conference: Conference) -> None:
+        conference.declare(name for name, _, _ in self._grads)
+        conference.gathered = self._weights + self._gathered_grads
+        if self._is_judged:
+            is_scaled = self._guarded and self._action != "hessian"
+            conference.measure(
+                [(name, grad) for name, place, grad in self._grads if place.is_counted],
+                [(name, grad) for name, place, grad in self._grads if not place.is_counted],
+                self._guarded[0]["guard_counters"]["loss_scale"] if is_scaled else 1.0,
+            )
+
+    def _finish(self) -> None:
+        for stand_in in self._stand_ins:
+            stand_in.commit()
+        if self._conference is not None:
+            if self._weights:
+                self._conference.exchange.scatter(self._weights)
+            self._conference.exchange.broadcast(self._replicas)
+        if self._action == "step":
+            torch.autograd.graph.increment_version([place.param for _, place, _ in self._grads])
+
+
+def _own_part(place: Place, grad: Tensor | None) -> Tensor | None:
+    """The elements of a gradient that go with this rank's part of its parameter."""
+    spread = place.spread
+    if grad is None or spread is None:
+        return grad
+    if not isinstance(grad, DTensor):
+        raise TypeError(f"{place.label}: it is a DTensor, but its gradient is not")
+    if grad.placements != spread.placements or grad.device_mesh != spread.mesh:
+        # As under sequence parallelism, where each rank holds a partial sum.
+        grad = grad.detach().redistribute(spread.mesh, spread.placements)
+    return local(grad)
