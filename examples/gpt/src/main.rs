@@ -1,12 +1,13 @@
 //! Trains a small byte-level GPT with Surefoot, on its public interface alone.
 //!
 //! Start reading at `train.rs`, which holds the training step. `optimizers.rs` sets up each
-//! optimizer, and `model/` is the network with its backward passes.
+//! optimizer, and `model/` is the network with its backward passes. `race/` compares optimizers.
 
 mod checkpoint;
 mod model;
 mod optimizers;
 mod plot;
+mod race;
 mod text;
 mod train;
 
@@ -17,7 +18,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Parser, value_parser};
+use clap::{Parser, Subcommand, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use sha2::{Digest, Sha256};
 
@@ -33,8 +34,10 @@ const SAMPLE_BYTES: usize = 400;
 
 /// Trains a small byte-level GPT with Surefoot, then prints a sample.
 #[derive(Parser)]
-#[command(version, allow_negative_numbers = true)]
+#[command(version, allow_negative_numbers = true, args_conflicts_with_subcommands = true)]
 struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
     /// The text to learn; its last tenth is held out [default: Surefoot's own sources]
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
@@ -65,6 +68,12 @@ struct Args {
     json: bool,
 }
 
+#[derive(Subcommand)]
+enum Command {
+    /// Trains with several optimizers, each at several rates, and writes a table and a plot
+    Race(race::Args),
+}
+
 fn positive(text: &str) -> Result<f64> {
     let number = text.parse().ok().filter(|x: &f64| *x > 0.0 && x.is_finite());
     number.context("expected a positive number, such as 0.003 or 3e-3")
@@ -82,7 +91,11 @@ fn plot_path(text: &str) -> Result<PathBuf> {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    match in_thread_pool(|| run(&args)) {
+    let result = in_thread_pool(|| match &args.command {
+        Some(Command::Race(args)) => race::run(args, CONFIG, BATCH),
+        None => run(&args),
+    });
+    match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
@@ -117,8 +130,7 @@ fn train(trainer: &mut Trainer, args: &Args) -> Result<()> {
         eprintln!("resuming after step {} of {}", trainer.steps_done(), args.steps);
     }
 
-    let style = ProgressStyle::with_template("{bar:40} {pos}/{len}  {msg}  {eta} left")?;
-    let bar = ProgressBar::new(args.steps).with_style(style).with_position(trainer.steps_done());
+    let bar = progress_bar(args.steps)?.with_position(trainer.steps_done());
     for step in trainer.steps_done()..args.steps {
         let loss = trainer.step()?;
         bar.set_message(format!("loss {loss:.3}"));
@@ -130,6 +142,11 @@ fn train(trainer: &mut Trainer, args: &Args) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn progress_bar(steps: u64) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{bar:40} {pos}/{len}  {msg}  {eta} left")?;
+    Ok(ProgressBar::new(steps).with_style(style))
 }
 
 fn report(trainer: &Trainer, args: &Args, start: Instant) -> Result<()> {

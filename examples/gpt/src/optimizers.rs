@@ -57,7 +57,7 @@ pub struct Choice {
     pub name: &'static str,
     pub default_lr: f64,
     /// The algorithm and options for one parameter, given the peak rate.
-    algorithm: fn(f64, &Parameter) -> Algorithm,
+    pub algorithm: fn(f64, &Parameter) -> Algorithm,
     /// The steps between estimates of the Hessian, if it takes them.
     pub hessian_every: Option<u64>,
     /// Whether the rate falls to zero as the run ends.

@@ -1,10 +1,24 @@
-//! The loss curve, as SVG.
+//! Loss curves, as SVG. They have a white ground of their own, so they suit a page of any colour.
 
 use anyhow::Result;
+use plotters::coord::Shift;
 use plotters::prelude::*;
+
+use crate::race::Point;
 
 const TRAINING: RGBColor = RGBColor(31, 119, 180);
 const VALIDATION: RGBColor = RGBColor(217, 95, 2);
+/// Okabe and Ito's palette, which colour-blind readers can tell apart, without its faint yellow.
+const PALETTE: [RGBColor; 7] = [
+    RGBColor(0, 0, 0),
+    RGBColor(86, 180, 233),
+    RGBColor(213, 94, 0),
+    RGBColor(0, 114, 178),
+    RGBColor(0, 158, 115),
+    RGBColor(230, 159, 0),
+    RGBColor(204, 121, 167),
+];
+const FONT: (&str, u32) = ("sans-serif", 16);
 
 /// Draws the training loss of each step, and the validation loss at the end.
 pub fn loss_curve(title: &str, losses: &[f32], val_loss: f32) -> Result<String> {
@@ -26,7 +40,7 @@ pub fn loss_curve(title: &str, losses: &[f32], val_loss: f32) -> Result<String> 
         .configure_mesh()
         .x_desc("step")
         .y_desc("loss (nats per byte)")
-        .label_style(("sans-serif", 16))
+        .label_style(FONT)
         .light_line_style(TRANSPARENT)
         .bold_line_style(BLACK.mix(0.1))
         .draw()?;
@@ -41,10 +55,97 @@ pub fn loss_curve(title: &str, losses: &[f32], val_loss: f32) -> Result<String> 
     chart
         .configure_series_labels()
         .position(SeriesLabelPosition::UpperRight)
-        .label_font(("sans-serif", 16))
+        .label_font(FONT)
         .background_style(WHITE)
         .draw()?;
     area.present()?;
     drop((chart, area));
     Ok(svg)
+}
+
+/// A label for the legend, and the points of a run.
+type Curve<'a> = (String, &'a [Point]);
+
+/// Draws validation loss against steps and, beside that, against time.
+pub fn race(curves: &[Curve]) -> Result<String> {
+    let mut svg = String::new();
+    let height = 460.max(160 + 22 * curves.len() as u32);
+    let area = SVGBackend::with_string(&mut svg, (1000, height)).into_drawing_area();
+    area.fill(&WHITE)?;
+    let (left, right) = area.split_horizontally(500);
+    race_panel(&left, curves, "step", |point| point.step as f64, true)?;
+    race_panel(&right, curves, "seconds of training", |point| point.seconds, false)?;
+    area.present()?;
+    drop((left, right, area));
+    Ok(svg)
+}
+
+fn race_panel(
+    area: &DrawingArea<SVGBackend, Shift>,
+    curves: &[Curve],
+    x_name: &str,
+    x: fn(&Point) -> f64,
+    has_legend: bool,
+) -> Result<()> {
+    // The first quarter of a run is so steep that showing all of it would flatten the rest.
+    let shown = || curves.iter().flat_map(|(_, points)| &points[points.len() / 4..]);
+    let highest = shown().map(|point| point.loss).fold(0.0, f64::max);
+    let lowest = shown().map(|point| point.loss).fold(highest, f64::min);
+    let margin = 0.04 * (highest - lowest).max(0.1);
+    let (bottom, top) = (lowest - margin, highest + margin);
+    let end = shown().map(x).reduce(f64::max).unwrap_or(1.0);
+
+    let mut chart = ChartBuilder::on(area)
+        .margin(16)
+        .x_label_area_size(45)
+        .y_label_area_size(60)
+        .build_cartesian_2d(0.0..1.03 * end, bottom..top)?;
+    chart
+        .configure_mesh()
+        .x_desc(x_name)
+        .y_desc("validation loss (nats per byte)")
+        .x_labels(8)
+        .x_label_formatter(&|x| format!("{}", *x as f32))
+        .label_style(FONT)
+        .light_line_style(TRANSPARENT)
+        .bold_line_style(BLACK.mix(0.1))
+        .draw()?;
+    for (index, (label, points)) in curves.iter().enumerate() {
+        let colour = PALETTE.get(index).map_or(Palette99::pick(index).to_rgba(), Color::to_rgba);
+        let line = below(top, points.iter().map(|point| (x(point), point.loss)).collect());
+        chart.draw_series(line.last().map(|&finish| Circle::new(finish, 4, colour.filled())))?;
+        let style = colour.stroke_width(2);
+        chart
+            .draw_series(LineSeries::new(line, style))?
+            .label(label)
+            .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
+    }
+    if has_legend {
+        chart
+            .configure_series_labels()
+            .position(SeriesLabelPosition::UpperRight)
+            .label_font(FONT)
+            .background_style(WHITE.mix(0.85))
+            .draw()?;
+    }
+    Ok(())
+}
+
+/// The part of a line after it last falls through `top`. Plotters would bend it along the edge.
+fn below(top: f64, mut line: Vec<(f64, f64)>) -> Vec<(f64, f64)> {
+    if let Some(index) = line.windows(2).rposition(|pair| pair[0].1 > top) {
+        let [(x0, y0), (x1, y1)] = [line[index], line[index + 1]];
+        line.splice(..=index, [(x0 + (x1 - x0) * (y0 - top) / (y0 - y1), top)]);
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_line_enters_the_plot_where_it_crosses_the_top() {
+        let line = vec![(0.0, 9.0), (1.0, 5.0), (3.0, 1.0), (4.0, 0.5)];
+        assert_eq!(super::below(3.0, line.clone()), [(2.0, 3.0), (3.0, 1.0), (4.0, 0.5)]);
+        assert_eq!(super::below(9.0, line.clone()), line);
+    }
 }

@@ -1,5 +1,6 @@
 //! The training step, and the judging of its result.
 
+use std::fmt;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -42,6 +43,23 @@ pub struct Trainer<'a> {
     /// The time that those steps took.
     pub seconds: f64,
 }
+
+/// The error of a run whose loss or gradients are no longer finite.
+#[derive(Debug)]
+pub struct Diverged {
+    /// The last step that was taken.
+    pub step: u64,
+    lr: f64,
+}
+
+impl fmt::Display for Diverged {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { step, lr } = self;
+        write!(f, "training diverged after step {step}: try a lower --lr than {lr:e}")
+    }
+}
+
+impl std::error::Error for Diverged {}
 
 /// What the model's predictions are scored against.
 #[derive(Clone, Copy)]
@@ -150,8 +168,7 @@ impl<'a> Trainer<'a> {
     }
 
     fn diverged(&self) -> anyhow::Error {
-        let (step, lr) = (self.steps_done(), self.recipe.lr);
-        anyhow::anyhow!("training diverged after step {step}: try a lower --lr than {lr:e}")
+        Diverged { step: self.steps_done(), lr: self.recipe.lr }.into()
     }
 }
 

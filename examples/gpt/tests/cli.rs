@@ -72,6 +72,19 @@ fn it_learns_and_reports_as_json_and_as_a_plot() {
 }
 
 #[test]
+fn a_race_agrees_with_a_plain_run_and_is_not_run_twice() {
+    let folder = Folder::new();
+    let race = "race --text text --optimizers lion:2 --rates 1";
+    let (tables, _) = run(&mut folder.command(race));
+    let plain = report(&mut folder.command("--text text --optimizer lion --steps 2"));
+    assert!(tables.contains(&format!("| {:.4} |", plain["val_loss"].as_f64().unwrap())));
+    assert!(folder.read("race/race.svg").starts_with(b"<svg"));
+
+    let (again, progress) = run(&mut folder.command(race));
+    assert!(again == tables && progress.contains("done before"), "{progress}");
+}
+
+#[test]
 fn it_needs_no_text_and_prints_a_sample_that_is_safe_for_a_terminal() {
     let (out, _) = run(&mut Folder::new().command("--steps 1"));
     let (_, sample) = out.split_once("held-out text:\n").unwrap();
@@ -174,6 +187,11 @@ fn bad_input_gets_a_message_that_names_the_cause() {
         ("--plot loss.png", "end in .svg"),
         ("--plot missing/loss.svg", "directory does not exist"),
         ("--text text --lr 1e30", "diverged"),
+        ("race --text short", "too short"),
+        ("race --optimizers adamw,adamx", "one of sgd, adam"),
+        ("race --optimizers adamw:0", "1 or more steps"),
+        ("race --rates 1,-2", "positive number"),
+        ("race --out text", "cannot make the directory"),
     ] {
         folder.assert_fails(args, cause);
     }
