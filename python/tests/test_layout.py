@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.nn import Parameter
 
 import surefoot.torch as optim
@@ -161,17 +160,6 @@ def assert_refused(odd, message):
 )
 def test_an_unsupported_tensor_is_named_before_anything_changes(tensor, message):
     assert_refused(Parameter(tensor), message)
-
-
-def test_a_dtensor_is_refused():
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        sharded = distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,)), [Shard(0)])
-        assert_refused(Parameter(sharded), "a DTensor")
-    finally:
-        dist.destroy_process_group()
 
 
 def test_memory_that_moves_between_steps_is_followed():

@@ -33,16 +33,17 @@ def clip_grad_norm_(
 
     This is `torch.nn.utils.clip_grad_norm_`, except that no square overflows or underflows, the
     norm is at least `float32`, and if a gradient is not finite, the norm is infinite and none is
-    changed. Norms other than 2 and infinity are left to PyTorch. A guard is faster still.
+    changed. Norms other than 2 and infinity, and `DTensor`s, are left to PyTorch. A guard is
+    faster still.
     """
     max_norm, norm_type = float(max_norm), float(norm_type)
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be 0 or more, got {max_norm}")
-    if norm_type not in (2, math.inf):
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    if norm_type not in (2, math.inf) or any(hasattr(it, "device_mesh") for it in parameters):
         clip = torch.nn.utils.clip_grad_norm_
         return clip(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
-    parameters = [parameters] if isinstance(parameters, torch.Tensor) else parameters
     grads = [grad for parameter in parameters if (grad := parameter.grad) is not None]
     euclidean, largest = _local.engine.measure(grads) or (math.inf, math.inf)
     norm = euclidean if norm_type == 2 else largest

@@ -34,7 +34,7 @@ class Job:
     def find(process_group: distributed.ProcessGroup | None, partitioned: bool) -> Job:
         if not (process_group is None or isinstance(process_group, distributed.ProcessGroup)):
             raise TypeError(f"process_group must be a ProcessGroup or None, got {process_group!r}")
-        if (zero := _calling_zero()) is not None:
+        if has_begun() and (zero := _caller(_ZERO)) is not None:
             positions = {param: position for position, param in enumerate(zero._all_params)}
             return Job(process_group or zero.process_group, True, zero._default_device, positions)
         if partitioned and process_group is None:
@@ -48,21 +48,20 @@ class Job:
         return names or [str(self.positions.get(param, position)) for position, param in numbered]
 
 
-def is_flattened(params: Iterable[torch.Tensor]) -> bool:
-    """Whether these are slices of the flat parameters of `FullyShardedDataParallel`."""
+def flattener(params: Iterable[torch.Tensor]) -> str | None:
+    """The wrapper, if any, that has cut these parameters into flat slices for several ranks."""
+    if not has_begun() or distributed.get_world_size() == 1:
+        return None
     # It marks both its flat parameters and the original ones that are views of them.
-    return (
-        has_begun()
-        and distributed.get_world_size() > 1
-        and any(getattr(param, "_fsdp_flattened", False) for param in params)
-    )
+    if any(getattr(param, "_fsdp_flattened", False) for param in params):
+        return "FullyShardedDataParallel"
+    return "DeepSpeed's ZeRO" if _caller("deepspeed.runtime.zero") is not None else None
 
 
-def _calling_zero() -> Any:
-    """`ZeroRedundancyOptimizer` passes on no `process_group` and leaves no mark on the parameters,
-    so only the call stack shows it."""
-    frames = traceback.walk_stack(inspect.currentframe()) if has_begun() else ()
-    wrappers = (
-        it.f_locals.get("self") for it, _ in frames if it.f_globals.get("__name__") == _ZERO
-    )
-    return next(wrappers, None)
+def _caller(package: str) -> Any:
+    """The innermost object of a package whose method is being called. Some wrappers pass on no
+    process group and leave no mark on the parameters, so only the call stack shows them."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__", "").startswith(package) and "self" in frame.f_locals:
+            return frame.f_locals["self"]
+    return None

@@ -31,7 +31,7 @@ from torch.optim.optimizer import (
 
 from surefoot import _native
 from surefoot._guard import Guard
-from surefoot.torch._job import Job, has_begun, is_flattened
+from surefoot.torch._job import Job, flattener, has_begun
 from surefoot.torch._load import ALGORITHM, adopt
 from surefoot.torch._report import Report
 from surefoot.torch._untraced import untraced
@@ -201,18 +201,17 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups.append(group)
 
     def _check_flattened(self, group: dict[str, Any], is_guarded: bool) -> None:
-        if not is_flattened(group["params"]):
+        if (wrapper := flattener(group["params"])) is None:
             return
         [(reach, _)] = self._method.reach(self._options(group), [(2,) * 8])
         if reach != "element":
             raise ValueError(
-                f"{self._algorithm} needs the shapes that FullyShardedDataParallel flattens away; "
-                "use fully_shard"
+                f"{self._algorithm} needs the shapes that {wrapper} flattens away; use fully_shard"
             )
         if is_guarded and not self._job.partitioned:
             raise ValueError(
-                "a guard under FullyShardedDataParallel would see only this rank's gradients; pass "
-                "the ranks that hold the shards as process_group, and partitioned=True"
+                f"a guard under {wrapper} would see only this rank's gradients; pass the ranks "
+                "that hold the slices as process_group, and partitioned=True"
             )
 
     @overload
@@ -283,6 +282,10 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> StateDict:
         """As PyTorch's. Where ranks share out matrices, all of them must call it."""
         with self._lock:
+            if self._engine.interrupted:
+                raise RuntimeError(
+                    "an earlier failure left the state half written; load a checkpoint"
+                )
             plan = self._plan()
             if plan is None or not plan.has_owners:
                 return super().state_dict()
@@ -334,6 +337,9 @@ class Optimizer(torch.optim.Optimizer):
         if groups is not None:
             return Plan(self, groups)
         if self._kept_plan is None or not self._kept_plan.fits(self.param_groups):
+            # Wrappers put their own parameters in place after the groups have been added.
+            for group in self.param_groups:
+                self._check_flattened(group, is_guarded=bool(self._guarded_groups()))
             self._kept_plan = Plan(self, self.param_groups)
         return self._kept_plan
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -23,13 +24,14 @@ class Conference:
 
     Attributes:
         gathered: Filled once all ranks have agreed to a step, and before the engine reads them.
+        has_failed: Whether one of those collectives was cut short.
     """
 
     def __init__(self, plans: dict[str, Plan], engine: _native.Engine) -> None:
         """The keys of `plans` are the prefixes of their parameters' names."""
-        leader = next(iter(plans.values()))
+        leader = next(plan for plan in plans.values() if not plan.is_local)
         self.exchange, self._partitioned = leader.exchange, leader.partitioned
-        if any(plan.exchange.ranks != self.exchange.ranks for plan in plans.values()):
+        if any(it.is_local or it.exchange.ranks != self.exchange.ranks for it in plans.values()):
             raise ValueError("optimizers that step together must have the same process_group")
         self._names = [
             [prefix + name for prefix, plan in plans.items() for name in plan.names_by_rank[index]]
@@ -41,6 +43,7 @@ class Conference:
         bits = ("nonfinite", "u1", (max(map(len, self._names)) // 8 + 1,))
         self._record = np.zeros(1, np.dtype([*fields, bits]))
         self.gathered: list[Held] = []
+        self.has_failed = False
 
     def declare(self, names: Iterable[str]) -> None:
         """Says which parameters have gradients. Ranks that differ in that would drift apart."""
@@ -70,14 +73,16 @@ class Conference:
         found = sorted(zip(positions.tolist(), indices.tolist(), strict=True))
         offenders = list(dict.fromkeys(self._names[index][position] for position, index in found))
         if self.gathered and not offenders:
-            self.exchange.gather(self.gathered)
+            self._collectively(self.exchange.gather, self.gathered)
         return records["summary"].tolist(), offenders
 
     def refuse(self) -> None:
         """Tells the others, who would wait for good, unless they have already been met."""
         if not self._has_met:
             self._record["refused"] = True
-            self._meet()
+            # The caller is about to raise the cause, which matters more than a broken connection.
+            with contextlib.suppress(RuntimeError):
+                self._meet()
 
     def peers(self, spread: Spread) -> int:
         """The number by which `sum` knows the ranks that have a tensor's other shards."""
@@ -97,9 +102,15 @@ class Conference:
             distributed.all_reduce(total, group=spread.mesh.get_group(along))
         host.copy_(total)
 
+    def _collectively(self, collective: Callable[..., object], *arguments: object) -> None:
+        """One that fails here may have succeeded elsewhere, where the step then goes on."""
+        self.has_failed = True
+        collective(*arguments)
+        self.has_failed = False
+
     def _meet(self) -> NDArray[np.void]:
         self._has_met = True
         own = torch.from_numpy(self._record.view(np.uint8)).to(self.exchange.device)
-        everyone = own.new_empty(len(self.exchange.ranks) * len(own))
-        distributed.all_gather(list(everyone.split(len(own))), own, self.exchange.group)
-        return everyone.cpu().numpy().view(self._record.dtype)
+        everyone = own.new_empty(len(self.exchange.ranks), len(own))
+        self._collectively(distributed.all_gather, list(everyone), own, self.exchange.group)
+        return everyone.cpu().numpy().reshape(-1).view(self._record.dtype)

@@ -32,6 +32,20 @@ class Exchange:
         self.group, self.device = group, device
         self.rank = distributed.get_rank()
         self.ranks: list[int] = distributed.get_process_group_ranks(group)
+        self._kept: dict[object, Tensor] = {}
+
+    def scratch(self, purpose: object, size: int, device: torch.device) -> Tensor:
+        """Bytes that are good until the next call with this purpose.
+
+        A GPU's allocator lends them to the backward pass in between. The CPU's would return them to
+        the system, and faulting them in again takes longer than sending them.
+        """
+        kept = self._kept.get(purpose)
+        if kept is None or len(kept) < size or kept.device != device:
+            kept = torch.empty(size, dtype=torch.uint8, device=device)
+            if device.type == "cpu":
+                self._kept[purpose] = kept
+        return kept[:size]
 
     def gather(self, tensors: Sequence[Held]) -> None:
         """Fills each whole tensor, from the copy that its owner has a part of."""
@@ -48,7 +62,7 @@ class Exchange:
         """Copies each tensor from its owner. One owner at a time keeps the buffer small."""
         for owner in sorted({owner for _, owner in replicas}):
             tensors = [tensor for tensor, its_owner in replicas if its_owner == owner]
-            buffer, views = self._buffer(tensors)
+            buffer, views = self._buffer("out", tensors)
             if owner == self.rank:
                 _copy(views, tensors)
             distributed.broadcast(buffer, owner, self.group)
@@ -76,16 +90,17 @@ class Exchange:
         _copy(filled[self.rank], sent[self.rank])
         sent[self.rank], filled[self.rank] = [], []
         sources, targets = ([it for row in by.values() for it in row] for by in (sent, filled))
-        (outgoing, packed), (incoming, arrived) = self._buffer(sources), self._buffer(targets)
+        outgoing, packed = self._buffer("out", sources)
+        incoming, arrived = self._buffer("in", targets)
         _copy(packed, sources)
-        sizes = ([sum(map(_room, row)) for row in by.values()] for by in (filled, sent))
-        distributed.all_to_all_single(incoming, outgoing, *sizes, group=self.group)
+        ins, outs = ([sum(map(_room, row)) for row in by.values()] for by in (filled, sent))
+        distributed.all_to_all_single(incoming, outgoing, ins, outs, self.group)
         _copy(targets, arrived)
 
-    def _buffer(self, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def _buffer(self, purpose: str, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Bytes with room for the tensors, and a view like each of them."""
         rooms = [_room(tensor) for tensor in tensors]
-        buffer = torch.empty(sum(rooms), dtype=torch.uint8, device=self.device)
+        buffer = self.scratch(purpose, sum(rooms), self.device)
         pieces = zip(buffer.split_with_sizes(rooms), tensors, strict=True)
         return buffer, [it.view(like.dtype)[: like.numel()].view(like.shape) for it, like in pieces]
 

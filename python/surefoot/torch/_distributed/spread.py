@@ -84,7 +84,7 @@ class Spread:
         """Each rank's box, which may be empty."""
         return {rank: self._box(at) for rank, at in self.ranks.items()}
 
-    @property
+    @cached_property
     def own_box(self) -> Box:
         return self.boxes[self.mesh.get_rank()]
 

@@ -89,6 +89,9 @@ class Step:
             if conference is not None:
                 conference.refuse()
             raise
+        finally:
+            if conference is not None and conference.has_failed:
+                self._engine.interrupted = True
         _, _, skipped, _, _ = outcome
         if not skipped:
             # Whatever cuts this short leaves the ranks at different steps.
@@ -98,8 +101,8 @@ class Step:
         return outcome
 
     def _show(self, group: _Group, places: list[Place]) -> _Group:
-        method, options, state, first, prefix, given, _, *rest = group
-        weights, grads, shards, entries = [], [], [], {}
+        method, options, state, first, prefix, given = group[:6]
+        weights, grads, shards, entries = [], [], [], dict[Tensor, Any]()
         for index, place in enumerate(places):
             grad = place.param.grad if given is None else given[index]
             grad = None if self._action in ("eval", "train") else _own_part(place, grad)
@@ -117,7 +120,7 @@ class Step:
             grads.append(grad)
             shards.append(self._shard(place))
         options = options | {"params": weights, "param_names": [place.name for place in places]}
-        return (method, options, entries, first, prefix, grads, shards, *rest)
+        return (method, options, entries, first, prefix, grads, shards, *group[7:])
 
     def _shard(self, place: Place) -> _Shard | None:
         spread, conference = place.spread, self._conference
@@ -130,22 +133,25 @@ class Step:
         self, place: Place, weight: Tensor, grad: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """The whole tensors on their owner. Empty ones elsewhere keep the counters in step."""
-        if grad is None or self._action != "step" or place.owner is None:
+        spread, owner, conference = place.spread, place.owner, self._conference
+        if grad is None or self._action != "step" or owner is None or conference is None:
             return weight.new_empty(0), None
-        is_owner = place.owner == torch.distributed.get_rank()
-        shape = place.param.shape if is_owner else [0] * max(weight.ndim, 1)
-        if place.spread is None:
-            self._replicas.append((weight, place.owner))
+        is_owner = owner == conference.exchange.rank
+        if spread is None:
+            self._replicas.append((weight, owner))
             if is_owner:
                 return weight, grad
-        whole_weight, whole_grad = (
-            weight.new_empty(shape),
-            weight.new_empty(shape, dtype=grad.dtype),
-        )
-        if place.spread is not None:
-            self._weights.append(Held(place.spread, weight, place.owner, whole_weight))
-            self._gathered_grads.append(Held(place.spread, grad, place.owner, whole_grad))
-        return whole_weight, whole_grad
+        shape = place.param.shape if is_owner else torch.Size([0] * max(weight.ndim, 1))
+
+        def whole(part: Tensor, gathered: list[Held]) -> Tensor:
+            purpose, size = (id(place), gathered is self._weights), shape.numel() * part.itemsize
+            room = conference.exchange.scratch(purpose, size, weight.device)
+            tensor = room.view(part.dtype).view(shape)
+            if spread is not None:
+                gathered.append(Held(spread, part, owner, tensor))
+            return tensor
+
+        return whole(weight, self._weights), whole(grad, self._gathered_grads)
 
     def _prepare(self, conference: Conference) -> None:
         conference.declare(name for name, _, _ in self._grads)
@@ -176,7 +182,7 @@ def _own_part(place: Place, grad: Tensor | None) -> Tensor | None:
         return grad
     if not isinstance(grad, DTensor):
         raise TypeError(f"{place.label}: it is a DTensor, but its gradient is not")
-    if grad.placements != spread.placements or grad.device_mesh != spread.mesh:
+    if (grad.placements, grad.device_mesh) != (spread.placements, spread.mesh):
         # As under sequence parallelism, where each rank holds a partial sum.
-        grad = grad.detach().redistribute(spread.mesh, spread.placements)
+        grad = grad.redistribute(spread.mesh, spread.placements)
     return local(grad)

@@ -1,0 +1,94 @@
+"""Whatever goes wrong on one rank, all of them do the same, and none waits."""
+
+import copy
+
+import pytest
+import torch
+from torch import distributed
+
+import surefoot.torch as optim
+from ranks import SHAPES, give_grads, on_ranks, sharded, soap, train
+from support import assert_same, params_of, weights
+from surefoot import Guard
+
+
+def optimizers(**options):
+    for make in (optim.AdamW, optim.Lamb, soap):
+        yield make(sharded(), **options)
+        yield make(weights(shapes=SHAPES), process_group=distributed.group.WORLD, **options)
+
+
+def spoil(optimizer, rank, position):
+    params = params_of(optimizer)
+    give_grads(params, 99)
+    if distributed.get_rank() == rank:
+        grad = params[position].grad
+        getattr(grad, "_local_tensor", grad).view(-1)[0] = torch.nan
+
+
+def skipping():
+    for spoilt, clean in zip(optimizers(guard=Guard()), optimizers(guard=Guard()), strict=True):
+        train(spoilt, [0])
+        spoil(spoilt, rank=2, position=1)
+        spoilt.step()
+        assert (spoilt.last_step.skipped, spoilt.last_step.nonfinite) == (True, [1])
+        assert_same(train(spoilt, [1, 2]), train(clean, [0, 1, 2]))
+
+    for optimizer in optimizers(guard=Guard(nonfinite="raise")):
+        spoil(optimizer, rank=1, position=7)
+        with pytest.raises(FloatingPointError, match='parameter "7"'):
+            optimizer.step()
+
+    for optimizer in optimizers(guard=Guard(loss_scale="dynamic")):
+        scale = optimizer.loss_scale
+        spoil(optimizer, rank=1, position=0)
+        with pytest.raises(ValueError, match=r"scale\(loss\)"):
+            optimizer.step()
+        optimizer.scale(torch.ones(()))
+        optimizer.step()
+        assert optimizer.loss_scale == scale / 2
+
+
+def test_a_nan_on_one_rank_skips_or_raises_on_all():
+    on_ranks(3, skipping)
+
+
+def refusing():
+    is_odd = distributed.get_rank() == 1
+    for refused, clean in zip(optimizers(guard=Guard()), optimizers(guard=Guard()), strict=True):
+        train(refused, [0])
+        group = refused.param_groups[0]
+        lr, group["lr"] = group["lr"], -1.0 if is_odd else group["lr"]
+        with pytest.raises(ValueError if is_odd else RuntimeError, match=r"lr must|ranks \[1\]"):
+            refused.step()
+        group["lr"] = lr
+        if is_odd:
+            group["params"][0].grad = None
+        with pytest.raises(ValueError, match="gradients for different parameters"):
+            refused.step()
+        assert_same(train(refused, [1, 2]), train(clean, [0, 1, 2]))
+
+
+def test_a_step_that_one_rank_refuses_is_refused_by_all():
+    on_ranks(2, refusing)
+
+
+def misuse():
+    with pytest.raises(TypeError, match="process group cannot be copied"):
+        copy.deepcopy(optim.AdamW(weights(), process_group=distributed.group.WORLD))
+    with pytest.raises(ValueError, match="partitioned=True needs"):
+        optim.AdamW(weights(), partitioned=True)
+    with pytest.raises(ValueError, match="same process_group"):
+        optim.step_together(optim.AdamW(sharded(), guard=Guard()), optim.AdamW(weights()))
+    # A stand-in, since only the name of the calling module gives DeepSpeed away.
+    scope = {"__name__": "deepspeed.runtime.zero.stage_1_and_2"}
+    exec("def step(self): self.step()", scope)
+    with pytest.raises(ValueError, match="guard under DeepSpeed"):
+        scope["step"](optim.AdamW(weights(), guard=Guard()))
+    mesh = torch.distributed.init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "data"))
+    with pytest.raises(ValueError, match="pass the ranks that step together"):
+        train(optim.AdamW(sharded(mesh=mesh["data"]), guard=Guard()), [0])
+
+
+def test_what_cannot_be_right_is_refused():
+    on_ranks(2, misuse)
