@@ -183,6 +183,41 @@ def matrix_methods_follow_the_cpu() -> None:
                 assert error < tolerance, f"{make}, {dtype}: {error:.1e} of the distance moved"
 
 
+def kfac_follows_the_cpu_and_resumes() -> None:
+    def new(device: str, dtype: torch.dtype) -> tuple[nn.Module, optim.KFAC]:
+        torch.manual_seed(0)
+        # Factors below and above the largest side that the inverse kernel takes, and one in blocks.
+        convolution = [nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Flatten()]
+        rest = [nn.Linear(288, 140), nn.LayerNorm(140), nn.Tanh(), nn.Linear(140, 5)]
+        model = nn.Sequential(*convolution, *rest).to(device, dtype)
+        return model, optim.KFAC(model, damping=0.1, block_size=200, guard=surefoot.Guard())
+
+    def train(model: nn.Module, optimizer: optim.KFAC, steps: Iterable[int]) -> list[Tensor]:
+        params = [*model.parameters()]
+        for step in steps:
+            optimizer.zero_grad()
+            images = noise([32, 3, 8, 8], step).to(params[0]) * (torch.nan if step == 2 else 1)
+            (model(images) - 1).square().mean().backward()
+            optimizer.step()
+            assert (optimizer.last_step.skipped, optimizer.last_step.fallbacks) == (step == 2, 0)
+        return [param.detach().cpu().clone() for param in params]
+
+    # PyTorch's own convolutions must repeat too, and not round to TF32.
+    with torch.backends.cudnn.flags(enabled=False):
+        for dtype, tolerance in [(torch.float32, 2e-2), (torch.float64, 1e-8)]:
+            start = train(*new("cpu", dtype), [])
+            cpu, gpu = (train(*new(to, dtype), range(14)) for to in ("cpu", "cuda"))
+            for before, expected, found in zip(start, cpu, gpu, strict=True):
+                error = (found - expected).norm() / (expected - before).norm()
+                assert error < tolerance, f"{dtype}: {error:.1e} of the distance moved"
+
+            first, second = new("cuda", dtype), new("cuda", dtype)
+            train(*first, range(6))
+            for target, source in zip(second, first, strict=True):
+                target.load_state_dict(source.state_dict())
+            assert_same_bits(train(*second, range(6, 14)), gpu, dtype)
+
+
 def lbfgs_has_the_bits_of_the_cpu_and_resumes() -> None:
     for dtype in (torch.float32, torch.float64):
         outs = []
@@ -236,6 +271,7 @@ CHECKS = [
     odd_layouts_have_the_bits_of_the_cpu,
     resume_is_exact,
     matrix_methods_follow_the_cpu,
+    kfac_follows_the_cpu_and_resumes,
     lbfgs_has_the_bits_of_the_cpu_and_resumes,
     block_inverses_are_inverses_and_bad_blocks_are_named,
 ]

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use surefoot_kernels::{Result, error};
 
 use crate::method::{Method, Reach};
-use crate::{matrix, rules};
+use crate::{kfac, matrix, rules};
 
 /// An algorithm with its options. Every options struct, such as [`AdamW`](crate::AdamW), converts into one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,6 +70,7 @@ registry! {
     "shampoo" => matrix::Shampoo,
     "kron" => matrix::Kron,
     "stiefel" => matrix::Stiefel,
+    "kfac" => kfac::Kfac,
 }
 
 impl Algorithm {
@@ -97,6 +98,10 @@ impl Algorithm {
     #[doc(hidden)]
     pub fn reach(&self, shape: &[usize]) -> Reach {
         self.method().reach(shape)
+    }
+
+    pub(crate) fn as_kfac(&self) -> Option<&kfac::Kfac> {
+        if let Registered::Kfac(options) = &self.0 { Some(options) } else { None }
     }
 
     pub(crate) fn validated(self) -> Result<Self> {

@@ -227,6 +227,13 @@ impl Step<'_> {
         self.program.sweep::<F>(self.weight.dtype(), k, x);
     }
 
+    /// Calls `record` on the step of another tensor that is bound to this step's program.
+    pub fn lend_program(&mut self, other: &mut Self, record: impl FnOnce(&mut Self)) {
+        std::mem::swap(&mut self.program, &mut other.program);
+        record(other);
+        std::mem::swap(&mut self.program, &mut other.program);
+    }
+
     /// One `f64` of scratch, as a reduction needs.
     pub fn number(&mut self) -> View {
         self.program.scratch(Dtype::F64, &[])

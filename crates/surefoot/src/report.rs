@@ -9,11 +9,13 @@ pub struct Report {
     verdict: Option<Verdict>,
     stats: Option<GradStats>,
     pub(crate) fallbacks: usize,
+    pub(crate) raised_damping: Vec<(String, f64)>,
+    pub(crate) unobserved: Vec<String>,
 }
 
 impl Report {
     pub(crate) fn new(verdict: Option<Verdict>, stats: Option<GradStats>) -> Self {
-        Self { verdict, stats, fallbacks: 0 }
+        Self { verdict, stats, fallbacks: 0, raised_damping: Vec::new(), unobserved: Vec::new() }
     }
 
     /// Whether the guard skipped the step, which leaves weights and state as they were.
@@ -35,7 +37,7 @@ impl Report {
         })
     }
 
-    /// The parameters whose gradients were not finite.
+    /// The parameters whose gradients, or whose layers' observations, were not finite.
     pub fn nonfinite(&self) -> &[String] {
         self.stats.as_ref().map_or(&[], GradStats::nonfinite)
     }
@@ -48,5 +50,17 @@ impl Report {
     /// How many decompositions failed, so that a matrix method kept its last good one.
     pub fn fallbacks(&self) -> usize {
         self.fallbacks
+    }
+
+    /// The layers of [`Kfac`](crate::Kfac) in which that happened, each by the name of its weight
+    /// and with its damping from now on.
+    pub fn raised_damping(&self) -> &[(String, f64)] {
+        &self.raised_damping
+    }
+
+    /// The layers of [`Kfac`](crate::Kfac) that took AdamW's step, since nothing has ever been
+    /// observed of them.
+    pub fn unobserved(&self) -> &[String] {
+        &self.unobserved
     }
 }

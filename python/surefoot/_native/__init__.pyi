@@ -45,6 +45,14 @@ class Engine:
         factor: float = 1.0,
         job: object = None,
     ) -> _Outcome: ...
+    def observe(
+        self,
+        name: str,
+        sums: Sequence[torch.Tensor],
+        rows: Sequence[torch.Tensor],
+        has_bias: bool,
+        loss_scale: float,
+    ) -> None: ...
     def measure(self, grads: Sequence[torch.Tensor]) -> tuple[float, float] | None: ...
     def summarize(
         self, grads: Sequence[tuple[str, torch.Tensor]], loss_scale: float
@@ -53,6 +61,15 @@ class Engine:
 def slots(
     method: Method, options: dict[str, Any], name: str, param: torch.Tensor, entry: dict[str, Any]
 ) -> list[tuple[str, list[int], torch.dtype, bool]]: ...
+def wanted_sums(
+    method: Method,
+    options: dict[str, Any],
+    name: str,
+    weight: torch.Tensor,
+    entry: dict[str, Any],
+    has_bias: bool,
+    transposed: bool,
+) -> tuple[list[list[int]], torch.dtype] | None: ...
 def guard_counters(
     options: Mapping[str, Any], saved: Mapping[str, float] | None = None
 ) -> dict[str, float]: ...

@@ -18,6 +18,7 @@ from surefoot.torch import _first_order, _lbfgs, _matrix, _standard
 from surefoot.torch._blocks import block_inverse
 from surefoot.torch._clip import clip_grad_norm_
 from surefoot.torch._first_order import *
+from surefoot.torch._kfac import KFAC
 from surefoot.torch._lbfgs import *
 from surefoot.torch._matrix import *
 from surefoot.torch._report import Report
@@ -29,7 +30,7 @@ sys.modules[f"{__name__}.lr_scheduler"] = lr_scheduler
 sys.modules[f"{__name__}.swa_utils"] = swa_utils
 
 __all__ = ["Optimizer", "Report", "clip_grad_norm_", "lr_scheduler", "step_together", "swa_utils"]
-__all__ += ["block_inverse"]
+__all__ += ["KFAC", "block_inverse"]
 __all__ += _standard.__all__
 __all__ += _first_order.__all__
 __all__ += _matrix.__all__

@@ -16,6 +16,7 @@ class Report:
         nonfinite: The parameters whose gradients were not finite: their names if the optimizer
             was given names, else their positions, counted through all groups.
         fallbacks: How many decompositions failed, so that a matrix method kept its last good one.
+        raised_damping: The layers of `KFAC` in which that happened, each with its damping now.
     """
 
     grad_norm: float | None = None
@@ -23,3 +24,4 @@ class Report:
     skipped: bool = False
     nonfinite: list[str | int] = field(default_factory=list)
     fallbacks: int = 0
+    raised_damping: dict[str, float] = field(default_factory=dict)

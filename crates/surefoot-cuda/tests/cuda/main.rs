@@ -6,12 +6,16 @@
 mod compile;
 mod emulator;
 mod kernels;
+mod kfac;
+mod lbfgs;
 mod optimizers;
 
 // The table of optimizers that the CPU's suite goes through.
 #[allow(dead_code)]
 #[path = "../../../surefoot/tests/optimizers/cases.rs"]
 mod cases;
+#[path = "../../../surefoot/tests/optimizers/kfac_cases.rs"]
+mod kfac_cases;
 #[path = "../../../surefoot/tests/optimizers/matrix_cases.rs"]
 mod matrix_cases;
 #[allow(dead_code)]
@@ -26,11 +30,7 @@ use surefoot::Element;
 use surefoot_kernels::device::Device;
 use surefoot_kernels::tensor::Buffer;
 
-fn upload<T: Element>(device: &Arc<dyn Device>, shape: &[usize], values: &[T]) -> Buffer {
-    let mut buffer = Buffer::zeros(device, T::DTYPE, shape).unwrap();
-    buffer.tensor_mut().upload(0, bytemuck::cast_slice(values)).unwrap();
-    buffer
-}
+use model::upload;
 
 fn download<T: Element>(buffer: &Buffer) -> Vec<T> {
     let mut values = vec![T::zeroed(); buffer.tensor().shape().iter().product()];

@@ -10,19 +10,19 @@ use surefoot_kernels::layout::Layout;
 use surefoot_kernels::region::Region;
 use surefoot_kernels::tensor::Buffer;
 
-use crate::cases::all;
+use crate::cases::{Case, all};
 use crate::emulator::emulated;
 use crate::model::{Model, Number, load, saved};
 use crate::{download, same_on_every_device, upload};
 
 /// A model whose tensors take turns among some devices.
-struct Placed<T> {
-    model: Model<T>,
+pub struct Placed<T> {
+    pub model: Model<T>,
     weights: Vec<Buffer>,
 }
 
 impl<T: Number> Placed<T> {
-    fn new(devices: &[&Arc<dyn Device>], shapes: &[&[usize]]) -> Self {
+    pub fn new(devices: &[&Arc<dyn Device>], shapes: &[&[usize]]) -> Self {
         let model = Model::<T>::new(shapes);
         let tensors = shapes.iter().zip(&model.weights).zip(devices.iter().cycle());
         Self {
@@ -33,7 +33,17 @@ impl<T: Number> Placed<T> {
         }
     }
 
-    fn step_with(&mut self, optimizer: &mut Optimizer, grads: &[Vec<T>]) -> Result<Report> {
+    pub fn step_with(&mut self, optimizer: &mut Optimizer, grads: &[Vec<T>]) -> Result<Report> {
+        let devices: Vec<_> = self.weights.iter().map(|weight| weight.tensor().device()).collect();
+        self.model.show_layers(optimizer, &devices);
+        self.step_as_observed(optimizer, grads)
+    }
+
+    pub fn step_as_observed(
+        &mut self,
+        optimizer: &mut Optimizer,
+        grads: &[Vec<T>],
+    ) -> Result<Report> {
         let place = |(weight, grad): (&Buffer, &Vec<T>)| {
             upload(weight.tensor().device(), weight.tensor().shape(), grad)
         };
@@ -48,16 +58,21 @@ impl<T: Number> Placed<T> {
         self.step_with(optimizer, &self.model.grads(step))
     }
 
-    fn weights(&self) -> Vec<Vec<T>> {
+    pub fn weights(&self) -> Vec<Vec<T>> {
         self.weights.iter().map(download).collect()
     }
 }
 
-fn guarded(algorithm: impl Into<Algorithm>) -> Optimizer {
+pub fn guarded(algorithm: impl Into<Algorithm>) -> Optimizer {
     Optimizer::new(algorithm)
         .unwrap()
         .with_guard(Guard::new().max_norm(3.0).loss_scale(2.0))
         .unwrap()
+}
+
+/// All but K-FAC, which has tests of its own.
+fn exact_cases() -> impl Iterator<Item = Case> {
+    all().into_iter().filter(|case| case.algorithm.name() != "kfac")
 }
 
 /// Reports, weights and checkpoint must all be the CPU's, bit for bit.
@@ -72,7 +87,7 @@ fn matches_the_cpu<T: Number>(shapes: &[&[usize]], steps: u64, new: impl Fn() ->
 
 #[test]
 fn every_optimizer_matches_the_cpu_in_f32_and_f64() {
-    for case in all() {
+    for case in exact_cases() {
         matches_the_cpu::<f32>(case.shapes, 7, || guarded(case.algorithm.clone()));
         matches_the_cpu::<f64>(case.shapes, 7, || guarded(case.algorithm.clone()));
     }
@@ -80,7 +95,7 @@ fn every_optimizer_matches_the_cpu_in_f32_and_f64() {
 
 #[test]
 fn every_optimizer_matches_the_cpu_in_halves() {
-    for case in all() {
+    for case in exact_cases() {
         matches_the_cpu::<bf16>(case.shapes, 4, || {
             guarded(case.algorithm.clone()).with_state_dtype(Dtype::Bf16).unwrap()
         });

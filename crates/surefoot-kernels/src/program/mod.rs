@@ -115,6 +115,11 @@ impl<'a> Program<'a> {
         self.view(Region { address, dtype: Dtype::F64, layout }, true)
     }
 
+    /// How many numbers its outputs hold so far.
+    pub fn output_count(&self) -> usize {
+        self.outputs
+    }
+
     fn view(&mut self, region: Region, writable: bool) -> View {
         self.tensors += 1;
         View { program: self.id, tensor: self.tensors, writable, region }

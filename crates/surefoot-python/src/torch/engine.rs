@@ -4,13 +4,13 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
-use surefoot::engine::{self, Action, Collective, GuardState, Request, Task};
+use surefoot::engine::{self, Action, Collective, GuardState, Observation, Request, Task};
 use surefoot::{GradStats, Report, Result};
 use surefoot_kernels::ensure;
 
 use super::job::Job;
-use super::state::Group;
-use super::tensor::Reader;
+use super::state::{Group, link_biases};
+use super::tensor::{Held, Reader};
 use crate::error::{raise, raise_in};
 use crate::guard::{SavedCounters, guard_state};
 
@@ -69,6 +69,7 @@ impl Engine {
         for group in &groups {
             group.borrow(&mut reader, action, &mut loans)?;
         }
+        link_biases(&mut loans);
 
         // SAFETY: the tasks go to the engine. As with any operation of PyTorch's, a program must
         // not use the tensors from another thread meanwhile.
@@ -98,6 +99,28 @@ impl Engine {
         }
         let nonfinite = report.nonfinite().to_vec();
         Ok((report.grad_norm(), report.clip(), report.skipped(), nonfinite, report.fallbacks()))
+    }
+
+    /// Adds a layer's inputs and output gradients, as `rows`, to its two sums.
+    fn observe(
+        &mut self,
+        py: Python<'_>,
+        name: &str,
+        sums: [Bound<'_, PyAny>; 2],
+        rows: [Bound<'_, PyAny>; 2],
+        has_bias: bool,
+        loss_scale: f64,
+    ) -> PyResult<()> {
+        let mut reader = Reader::new(py)?;
+        let [first, second] = sums.map(|sum| reader.output(name, "sum", sum));
+        let [inputs, grads] = rows.map(|rows| reader.input(name, "observation", rows));
+        let (sums, rows) = ([first?, second?], [inputs?, grads?]);
+        // SAFETY: the package made the sums for this alone, and the rest is only read.
+        let lend = |held, writable| unsafe { Held::lend(held, writable) }.map_err(raise_in(name));
+        let sums = [lend(&sums[0], true)?, lend(&sums[1], true)?];
+        let (inputs, output_grads) = (lend(&rows[0], false)?, lend(&rows[1], false)?);
+        let observation = Observation { inputs, output_grads, has_bias, loss_scale };
+        py.detach(|| self.0.observe(sums, observation, false)).map_err(raise_in(name))
     }
 
     /// The Euclidean norm of gradients and their largest magnitude, or `None` if one is not finite.

@@ -5,6 +5,7 @@ mod device;
 mod dlpack;
 mod engine;
 mod job;
+mod kfac;
 mod openmp;
 mod state;
 pub mod tensor;
@@ -15,6 +16,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     std::sync::LazyLock::force(&openmp::PROCESS);
     module.add_class::<engine::Engine>()?;
     module.add_function(wrap_pyfunction!(blocks::block_inverse, module)?)?;
+    module.add_function(wrap_pyfunction!(kfac::wanted_sums, module)?)?;
     module.add_function(wrap_pyfunction!(state::slots, module)?)?;
     module.add_function(wrap_pyfunction!(engine::clip_multiplier, module)?)
 }

@@ -1,5 +1,7 @@
 //! A parameter's entry in `Optimizer.state`, lent to the engine for one call.
 
+use std::collections::HashMap;
+
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
@@ -9,6 +11,7 @@ use surefoot::engine::{Action, Counters, Precision, Shard, Slot, SlotSpecs, Task
 use surefoot_kernels::error;
 use surefoot_kernels::layout::Axes;
 
+use super::kfac::Layer;
 use super::tensor::{Held, Reader};
 use crate::error::raise_in;
 use crate::options::{Method, precision};
@@ -39,6 +42,8 @@ pub struct Group<'py> {
     names: Vec<String>,
     grads: Option<Vec<Bound<'py, PyAny>>>,
     shards: Vec<Option<Shard>>,
+    /// K-FAC's layers, by their weights.
+    layers: Option<Bound<'py, PyDict>>,
     state: Bound<'py, PyDict>,
     first: usize,
     prefix: String,
@@ -49,7 +54,9 @@ impl<'py> Group<'py> {
         let Given(method, options, state, first, prefix, grads, shards) = given.extract()?;
         let shard = |(whole, offsets, peers)| Shard { whole, offsets, peers };
         let names = options.get_item(intern!(given.py(), "param_names"))?;
+        let layers = options.get_item(intern!(given.py(), "kfac_layers"))?;
         Ok(Self {
+            layers: layers.map(Bound::cast_into).transpose()?,
             algorithm: method.get().algorithm(&options)?,
             precision: precision(&options)?,
             params: options.as_any().get_item(intern!(given.py(), "params"))?.extract()?,
@@ -112,6 +119,17 @@ impl<'py> Group<'py> {
         if shard.is_some() {
             Shard::localize(&mut specs, shape);
         }
+        let layer = match &self.layers {
+            Some(layers) if action == Action::Step => layers.get_item(&weight.object)?,
+            _ => None,
+        };
+        let layer = layer.map(|it| Layer::read(reader, &name, &it).map(Box::new)).transpose()?;
+        if let Some(layer) = &layer {
+            layer
+                .form
+                .list_slots(&self.algorithm, shape, dtype, &mut specs)
+                .map_err(raise_in(&name))?;
+        }
         let mut slots = SmallVec::new();
         for spec in &specs {
             let found = entry.get_item(reader.key(&spec.name))?.filter(|slot| !slot.is_none());
@@ -131,6 +149,7 @@ impl<'py> Group<'py> {
             weight,
             grad,
             shard,
+            layer,
             entry,
             is_stored,
             counters,
@@ -147,6 +166,7 @@ pub struct Loan<'g, 'py> {
     weight: Held<'py>,
     grad: Option<Held<'py>>,
     shard: Option<&'g Shard>,
+    layer: Option<Box<Layer<'py>>>,
     entry: Bound<'py, PyDict>,
     is_stored: bool,
     counters: Counters,
@@ -160,12 +180,14 @@ impl<'py> Loan<'_, 'py> {
     /// The task must go to the engine, which refuses tensors that overlap, and no other code may
     /// use the tensors meanwhile.
     pub unsafe fn task(&mut self) -> PyResult<Task<'_>> {
-        let Self { group, name, weight, grad, shard, counters, specs, slots, .. } = self;
+        let Self { group, name, weight, grad, shard, layer, counters, specs, slots, .. } = self;
         // SAFETY: the caller's promise.
         let lend = |held, writable| unsafe { Held::lend(held, writable) }.map_err(raise_in(name));
         let slots = specs.iter().zip(&*slots).map(|(spec, (held, fresh))| {
             Ok(Slot { name: &spec.name, tensor: lend(held, true)?, fresh: *fresh })
         });
+        // SAFETY: the same.
+        let layer = layer.as_ref().map(|it| unsafe { it.task(weight.region.layout.shape()) });
         Ok(Task {
             name,
             algorithm: &group.algorithm,
@@ -175,6 +197,7 @@ impl<'py> Loan<'_, 'py> {
             slots: slots.collect::<PyResult<_>>()?,
             counters,
             shard: *shard,
+            layer: layer.transpose().map_err(raise_in(name))?.map(Box::new),
         })
     }
 
@@ -207,6 +230,18 @@ impl<'py> Loan<'_, 'py> {
             }
         }
         if self.is_stored { Ok(()) } else { self.group.state.set_item(&self.weight.object, entry) }
+    }
+}
+
+/// Tells each layer where among the loans its bias is.
+pub fn link_biases(loans: &mut [Loan<'_, '_>]) {
+    if loans.iter().any(|loan| loan.layer.is_some()) {
+        let positions: HashMap<_, _> =
+            loans.iter().map(|loan| loan.weight.object.as_ptr()).zip(0..).collect();
+        for layer in loans.iter_mut().filter_map(|loan| loan.layer.as_mut()) {
+            let bias = layer.bias.as_ref().and_then(|bias| positions.get(&bias.as_ptr()));
+            layer.bias_position = bias.copied();
+        }
     }
 }
 

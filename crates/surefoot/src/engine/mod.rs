@@ -4,6 +4,7 @@
 //! A front asks [`slot_specs`] what each parameter needs, makes the slots that are missing, and
 //! calls [`Engine::run`]. It keeps the new slots only if that succeeds and does not skip.
 
+mod layers;
 mod shard;
 mod validate;
 
@@ -13,6 +14,7 @@ use surefoot_kernels::program::{Program, Runner};
 use surefoot_kernels::{Result, ensure};
 
 pub use crate::guard::{GuardCounters, GuardState};
+pub use crate::kfac::{Form, LayerTask, Observation, Sums};
 pub use crate::method::{Action, Counters, Reach, SlotSpec, SlotSpecs};
 pub use crate::precision::Precision;
 pub use shard::{Collective, Shard};
@@ -39,6 +41,8 @@ pub struct Task<'a> {
     pub counters: &'a mut Counters,
     /// Where the weight lies in the whole tensor, if it is a shard.
     pub shard: Option<&'a Shard>,
+    /// The layer that it is the weight of, in a step. [`Form::list_slots`] then adds to its slots.
+    pub layer: Option<Box<LayerTask<'a>>>,
 }
 
 /// One slot of a [`Task`].
@@ -119,6 +123,7 @@ impl Engine {
             }
             _ => 1.0,
         };
+        let spoilt = self.spoilt_sums(&tasks)?;
         let mut measure = || {
             let grads =
                 tasks.iter().filter_map(|task| Some((task.name, task.grad.as_ref()?.share())));
@@ -126,11 +131,17 @@ impl Engine {
         };
         let (mut report, next_guard) = match (action, guard.as_deref()) {
             (Action::Step, Some(guard)) => {
-                let stats = measure()?;
+                let mut stats = measure()?;
+                if let Some(spoilt) = spoilt.filter(|_| stats.is_finite()) {
+                    stats.merge(&spoilt);
+                }
                 let (verdict, next) = guard.judge(&stats)?;
                 (Report::new(Some(verdict), Some(stats)), Some(next))
             }
-            // A Hessian that is not finite would spoil every later step, so it is always looked at.
+            // Curvature that is not finite would spoil every later step, so it is always looked at.
+            (Action::Step, None) if spoilt.is_some() => {
+                (Report::new(Some(Verdict::Skip), spoilt), None)
+            }
             (Action::Hessian | Action::HessianFromGradient(_), _) => {
                 let stats = measure()?;
                 let verdict = if stats.is_finite() { Verdict::Apply(1.0) } else { Verdict::Skip };
@@ -144,7 +155,7 @@ impl Engine {
                 GradientScale { unscale: 1.0 / loss_scale, clip: report.clip().unwrap_or(1.0) };
             // The other processes go ahead, so from here on even a refusal leaves the job uneven.
             self.interrupted = job.is_some();
-            report.fallbacks = self.apply(tasks, action, scale, lr_scale, job)?;
+            self.apply(tasks, action, scale, lr_scale, job, &mut report)?;
         }
         if let (Some(guard), Some(next)) = (guard, next_guard) {
             *guard = next;
@@ -154,14 +165,16 @@ impl Engine {
 
     fn apply(
         &mut self,
-        tasks: Vec<Task<'_>>,
+        mut tasks: Vec<Task<'_>>,
         action: Action,
         scale: GradientScale<f64>,
         lr_scale: f64,
         job: Option<&mut dyn Collective>,
-    ) -> Result<usize> {
-        let (mut programs, mut commits) =
-            (Vec::with_capacity(tasks.len()), Vec::with_capacity(tasks.len()));
+        report: &mut Report,
+    ) -> Result<()> {
+        let (mut programs, layers) = layers::record(layers::take(&mut tasks), scale, lr_scale);
+        programs.reserve(tasks.len());
+        let mut commits = Vec::with_capacity(tasks.len());
         for task in tasks {
             let (step, counters) = record(task, action, scale, lr_scale);
             programs.push(step.program);
@@ -178,7 +191,9 @@ impl Engine {
         self.interrupted = false;
 
         commits.into_iter().for_each(|(counters, next)| *counters = next);
-        Ok(outcome.fallbacks)
+        report.fallbacks = outcome.fallbacks;
+        layers.into_iter().for_each(|layer| layer.commit(&outcome.outputs, report));
+        Ok(())
     }
 
     /// Refuses to go on from state that was half written.
@@ -200,23 +215,43 @@ impl Engine {
 fn record<'a>(
     task: Task<'a>,
     action: Action,
-    mut scale: GradientScale<f64>,
+    scale: GradientScale<f64>,
     lr_scale: f64,
 ) -> (Step<'a>, &'a mut Counters) {
-    let Task { algorithm, precision, weight, grad, slots, counters, shard, .. } = task;
-    let method = algorithm.method();
+    let method = task.algorithm.method();
+    let (mut step, counters) = bind(program_for(&task, action, scale), task, action, lr_scale);
+    match action {
+        _ if step.whole_shape().contains(&0) => {}
+        Action::Step => method.record(&mut step),
+        _ if step.slots.is_empty() => {}
+        _ => method.record_action(action, &mut step),
+    }
+    (step, counters)
+}
+
+fn program_for<'a>(task: &Task<'a>, action: Action, mut scale: GradientScale<f64>) -> Program<'a> {
+    if action == Action::Step && task.algorithm.method().maximizes() {
+        scale.clip = -scale.clip;
+    }
+    let mut program = Program::new(task.weight.device(), scale);
+    if let Some(shard) = task.shard {
+        program.number_as(shard.numbering(task.weight.shape()));
+    }
+    program
+}
+
+/// Takes a task's tensors into a program. Returns the counters that the step's are a copy of.
+fn bind<'a>(
+    mut program: Program<'a>,
+    task: Task<'a>,
+    action: Action,
+    lr_scale: f64,
+) -> (Step<'a>, &'a mut Counters) {
+    let Task { precision, weight, grad, slots, counters, shard, .. } = task;
     let fresh = slots.iter().any(|slot| slot.fresh && slot.name != MASTER);
     let mut clock = Clock { counters: counters.clone(), fresh, lr_scale };
-    if action == Action::Step {
-        clock.counters.step += 1;
-        scale.clip = if method.maximizes() { -scale.clip } else { scale.clip };
-    }
-
-    let mut program = Program::new(weight.device(), scale);
-    if let Some(shard) = shard {
-        program.number_as(shard.numbering(weight.shape()));
-    }
-    let mut step = Step {
+    clock.counters.step += u64::from(action == Action::Step);
+    let step = Step {
         weight: program.bind(weight),
         grad: grad.map(|grad| program.bind(grad)),
         slots: slots.into_iter().map(|slot| (slot.name, program.bind(slot.tensor))).collect(),
@@ -226,11 +261,5 @@ fn record<'a>(
         program,
         clock,
     };
-    match action {
-        _ if step.whole_shape().contains(&0) => {}
-        Action::Step => method.record(&mut step),
-        _ if step.slots.is_empty() => {}
-        _ => method.record_action(action, &mut step),
-    }
     (step, counters)
 }

@@ -16,6 +16,7 @@ pub(super) fn tasks(tasks: &[Task<'_>], action: Action) -> Result<()> {
     for task in tasks {
         fits_together(task, action).map_err(|error| error.in_parameter(task.name))?;
     }
+    super::layers::validate(tasks, action)?;
     no_overlap(tasks)
 }
 
@@ -57,6 +58,9 @@ fn fits_together(task: &Task<'_>, action: Action) -> Result<()> {
         slot_specs(task.algorithm, task.precision, action, whole, dtype, task.counters)?;
     if task.shard.is_some() {
         Shard::localize(&mut specs, shape);
+    }
+    if let Some(layer) = &task.layer {
+        layer.form.list_slots(task.algorithm, shape, dtype, &mut specs)?;
     }
     let names_match = specs.iter().map(|spec| &*spec.name).eq(slots.iter().map(|slot| slot.name));
     ensure!(names_match, Mismatch, "its state is not that of {}", task.algorithm.name());

@@ -19,11 +19,11 @@ mod blocks;
 mod kron;
 mod muon;
 mod newton_schulz;
-mod refresh;
+pub(crate) mod refresh;
 mod shampoo;
 mod soap;
 mod stiefel;
-mod sweeps;
+pub(crate) mod sweeps;
 mod unfolding;
 
 pub use kron::Kron;

@@ -14,7 +14,7 @@ pub(super) fn is_first(clock: &Clock) -> bool {
 
 /// Whether to refresh at a step, counted from 1: at each of the first `warmup`, and then at
 /// multiples of `frequency`. It depends on the step alone, so a resumed run keeps the same rhythm.
-pub(super) fn is_due(step: u64, frequency: u64, warmup: u64) -> bool {
+pub(crate) fn is_due(step: u64, frequency: u64, warmup: u64) -> bool {
     step <= warmup || step.is_multiple_of(frequency)
 }
 

@@ -4,31 +4,31 @@ use super::prelude::*;
 
 /// Writes the guarded gradient to `to`, held within the range where no sum of its squares
 /// overflows. One infinity in an average of outer products would stay there for good.
-pub(super) fn load_gradient(step: &mut Step<'_>, to: &View) {
+pub(crate) fn load_gradient(step: &mut Step<'_>, to: &View) {
     let bound = 0.5 * (step.dtype().limits().max / to.len() as f64).sqrt();
     step.sweep::<Load>(Value { value: bound }, Loaded { to: to.into(), grad: step.grad() });
 }
 
 /// Takes the gradient in `x` into the slots `exp_avg` and `exp_avg_sq`, and replaces it with
 /// `m / (sqrt(v) * unbias + eps)`.
-pub(super) fn adapt(step: &mut Step<'_>, x: &View, averaging: Averaging<f64>, k: Divisor<f64>) {
+pub(crate) fn adapt(step: &mut Step<'_>, x: &View, averaging: Averaging<f64>, k: Divisor<f64>) {
     step.sweep::<Adapt>((averaging, k), (step.state(), InPlace { value: x.into() }));
 }
 
 /// `weight = keep * weight - stride * direction`.
-pub(super) fn move_weight(step: &mut Step<'_>, keep: f64, stride: f64, direction: &View) {
+pub(crate) fn move_weight(step: &mut Step<'_>, keep: f64, stride: f64, direction: &View) {
     let x = Moved { weight: step.weight(), direction: direction.into() };
     step.sweep::<Move>(Stride { keep, stride }, x);
 }
 
 /// `to = from * by`, where `by` is broadcast.
-pub(super) fn multiply(program: &mut Program<'_>, to: &View, from: &View, by: &View) {
+pub(crate) fn multiply(program: &mut Program<'_>, to: &View, from: &View, by: &View) {
     let x = Multiplied { to: to.into(), from: from.into(), by: by.into() };
     program.sweep::<Multiply>(to.dtype(), (), x);
 }
 
 /// Sets every element.
-pub(super) fn fill(program: &mut Program<'_>, x: &View, value: f64) {
+pub(crate) fn fill(program: &mut Program<'_>, x: &View, value: f64) {
     program.sweep::<Fill>(x.dtype(), Value { value }, Filled { to: x.into() });
 }
 
@@ -38,7 +38,7 @@ pub(super) fn add(program: &mut Program<'_>, x: &View, value: f64) {
 }
 
 /// Zeroes the subnormals that a product has left in state, where they would slow every later step.
-pub(super) fn flush(program: &mut Program<'_>, x: &View) {
+pub(crate) fn flush(program: &mut Program<'_>, x: &View) {
     add(program, x, 0.0);
 }
 
@@ -70,7 +70,7 @@ pub(super) fn ratio_of_roots(
 }
 
 fields! {
-    pub(super) struct Divisor { unbias, eps }
+    pub(crate) struct Divisor { unbias, eps }
     struct Value { value }
     struct Stride { keep, stride }
     struct Bounds { added, least, most }

@@ -1,17 +1,20 @@
 //! The optimizer that owns its state.
 
+mod layers;
 mod persist;
 mod store;
 
 use std::collections::{BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
-use surefoot_kernels::{Result, ensure, error, settings};
+use surefoot_kernels::{ErrorKind, Result, ensure, error, settings};
 
 use crate::engine::{Action, Engine, GuardState, Precision, Request};
 use crate::options::NON_NEGATIVE;
 use crate::param::Checked;
 use crate::{Algorithm, Dtype, GradStats, Guard, Param, Report, Rounding, Schedule, Tensor};
+pub use layers::Layer;
+use layers::Layers;
 use store::Store;
 
 /// Turns gradients into new weights, and keeps the state that this takes.
@@ -29,6 +32,7 @@ pub struct Optimizer {
     lr_scale: f64,
     steps: u64,
     store: Store,
+    layers: Layers,
     engine: Engine,
 }
 
@@ -54,6 +58,7 @@ impl Optimizer {
             lr_scale: 1.0,
             steps: 0,
             store: Store::default(),
+            layers: Layers::default(),
             engine: Engine::default(),
         })
     }
@@ -156,7 +161,8 @@ impl Optimizer {
         Ok(self.algorithm(group)?.options()["lr"].as_f64().expect("every algorithm has a rate"))
     }
 
-    fn algorithm(&self, group: usize) -> Result<&Algorithm> {
+    /// A group's algorithm and options.
+    pub fn algorithm(&self, group: usize) -> Result<&Algorithm> {
         let last = self.groups.len() - 1;
         ensure!(group <= last, InvalidOption, "there is no group {group}; the last is {last}");
         Ok(&self.groups[group].algorithm)
@@ -172,6 +178,11 @@ impl Optimizer {
         NON_NEGATIVE.check("the learning rate's scale", &scale)?;
         self.lr_scale = scale;
         Ok(())
+    }
+
+    /// What [`set_lr_scale`](Self::set_lr_scale) last set.
+    pub fn lr_scale(&self) -> f64 {
+        self.lr_scale
     }
 
     /// What the next step multiplies learning rates by: the scale times the schedule's factor.
@@ -269,10 +280,16 @@ impl Optimizer {
         let algorithm_of =
             |name: &str| &self.groups[self.group_of.get(name).copied().unwrap_or(0)].algorithm;
         let request = Request { action, guard: self.guard.as_mut(), stats, job: None, lr_scale };
-        let report =
-            self.store.lend(&mut params, algorithm_of, self.precision, action, |tasks| {
+        let layers = self.layers.in_step(&params, action, algorithm_of)?;
+        let result =
+            self.store.lend(&mut params, layers, algorithm_of, self.precision, action, |tasks| {
                 self.engine.run(tasks, request)
-            })?;
+            });
+        let is_judged = result.as_ref().err().is_none_or(|it| it.kind() == ErrorKind::NonFinite);
+        if action == Action::Step && is_judged {
+            self.clear_observations();
+        }
+        let report = result?;
         self.steps += u64::from(action == Action::Step && !report.skipped());
         Ok(report)
     }

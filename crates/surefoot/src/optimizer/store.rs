@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::{Result, error};
 
-use crate::engine::{Action, Counters, Precision, Slot, SlotSpecs, Task, slot_specs};
+use crate::engine::{Action, Counters, LayerTask, Precision, Slot, SlotSpecs, Task, slot_specs};
 use crate::param::Checked;
 use crate::{Algorithm, Report};
 
@@ -38,6 +38,7 @@ impl Store {
     pub fn lend<'g>(
         &mut self,
         params: &mut [Checked<'_>],
+        layers: Vec<Option<LayerTask<'_>>>,
         algorithm_of: impl Fn(&str) -> &'g Algorithm,
         precision: Precision,
         action: Action,
@@ -49,11 +50,12 @@ impl Store {
         }
 
         let mut loans: Vec<Loan> = params.iter().map(|param| self.take(&param.name)).collect();
+        let mut layers = layers.into_iter();
         let tasks = params.iter_mut().zip(&mut loans).map(|(param, loan)| {
-            let algorithm = algorithm_of(&param.name);
-            loan.equip(param, algorithm, precision, action)
+            let (algorithm, layer) = (algorithm_of(&param.name), layers.next().flatten());
+            loan.equip(param, layer.as_ref(), algorithm, precision, action)
                 .map_err(|error| error.in_parameter(&param.name))?;
-            Ok(loan.task(param, algorithm, precision))
+            Ok(Task { layer: layer.map(Box::new), ..loan.task(param, algorithm, precision) })
         });
         let result = tasks.collect::<Result<_>>().and_then(run);
 
@@ -88,6 +90,7 @@ impl Loan {
     fn equip(
         &mut self,
         param: &Checked<'_>,
+        layer: Option<&LayerTask<'_>>,
         algorithm: &Algorithm,
         precision: Precision,
         action: Action,
@@ -95,6 +98,9 @@ impl Loan {
         let (weight, State { counters, slots }) = (&param.weight, &mut self.state);
         self.specs =
             slot_specs(algorithm, precision, action, weight.shape(), weight.dtype(), counters)?;
+        if let Some(layer) = layer {
+            layer.form.list_slots(algorithm, weight.shape(), weight.dtype(), &mut self.specs)?;
+        }
         for spec in &self.specs {
             match slots.iter_mut().find(|(name, _)| *name == spec.name) {
                 None => slots.push((
@@ -132,6 +138,7 @@ impl Loan {
             slots,
             counters,
             shard: None,
+            layer: None,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use surefoot::*;
 
-use crate::{matrix_cases, references};
+use crate::{kfac_cases, matrix_cases, references};
 
 /// One tensor's optimizer in plain `f64`: takes the step from 1, the weight and the gradient.
 pub type Reference = Box<dyn FnMut(i32, &mut [f64], &[f64])>;
@@ -129,5 +129,6 @@ pub fn all() -> Vec<Case> {
         ),
     ];
     cases.extend(matrix_cases::all());
+    cases.extend(kfac_cases::all());
     cases
 }

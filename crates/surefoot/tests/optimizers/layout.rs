@@ -49,6 +49,7 @@ fn any_layout_gives_the_bits_of_row_major() {
                     view(&mut weight, &shape, &of_weight, true),
                     view(&mut grad, &shape, &of_grad, false),
                 );
+                model.show_layers(&mut optimizer, &[cpu()]);
                 let report =
                     optimizer.step([Param::from_tensors("p0", views.0.unwrap(), views.1.ok())]);
                 assert_eq!(report, model.step(&mut expected, step));
@@ -140,6 +141,7 @@ fn a_shard_is_rounded_as_its_part_of_the_whole() {
             slots: Default::default(),
             counters,
             shard,
+            layer: None,
         };
         Engine::default()
             .run(

@@ -5,6 +5,8 @@ mod cases;
 mod checkpoint;
 mod guard;
 mod halves;
+mod kfac;
+mod kfac_cases;
 mod layout;
 mod matrix_cases;
 mod model;

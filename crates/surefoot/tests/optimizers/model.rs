@@ -1,6 +1,11 @@
 //! Seeded weights and gradients to step, and a look inside an optimizer by way of its checkpoint.
 
-use surefoot::{Element, Optimizer, Param, Report, Result, bf16, f16};
+use std::sync::Arc;
+
+use surefoot::{Element, Layer, Optimizer, Param, Report, Result, bf16, f16};
+use surefoot_kernels::cpu::cpu;
+use surefoot_kernels::device::Device;
+use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::testing::{fingerprint, uniform};
 
 pub trait Number: Element + PartialEq + std::fmt::Debug {
@@ -61,8 +66,31 @@ impl<T: Number> Model<T> {
     }
 
     pub fn step(&mut self, optimizer: &mut Optimizer, step: u64) -> Result<Report> {
-        let grads = self.grads(step);
-        optimizer.step(self.params(&grads))
+        self.step_with(optimizer, &self.grads(step))
+    }
+
+    pub fn step_with(&mut self, optimizer: &mut Optimizer, grads: &[Vec<T>]) -> Result<Report> {
+        self.show_layers(optimizer, &[cpu()]);
+        optimizer.step(self.params(grads))
+    }
+
+    /// Gives K-FAC a batch for each tensor of two axes or more. The tensors take turns among the devices.
+    pub fn show_layers(&self, optimizer: &mut Optimizer, devices: &[&Arc<dyn Device>]) {
+        if optimizer.algorithm(0).unwrap().name() != "kfac" {
+            return;
+        }
+        optimizer.clear_observations();
+        for (index, shape) in self.shapes.iter().enumerate().filter(|(_, shape)| shape.len() > 1) {
+            let (name, widths) = (format!("p{index}"), [shape[1..].iter().product(), shape[0]]);
+            // Refused from the second step on, when the optimizer knows it already.
+            optimizer.add_layer(Layer::new(&name)).ok();
+            let batch = observed(optimizer.steps() + 1, widths);
+            let [inputs, grads] = [(0, 1.0), (1, optimizer.loss_scale())].map(|(which, scale)| {
+                let values: Vec<_> = batch[which].iter().map(|it| T::rounded(it * scale)).collect();
+                upload(devices[index % devices.len()], &[ROWS, widths[which]], &values)
+            });
+            optimizer.observe(&name, inputs.tensor(), grads.tensor(), ROWS).unwrap();
+        }
     }
 
     pub fn run(&mut self, optimizer: &mut Optimizer, steps: std::ops::RangeInclusive<u64>) -> u64 {
@@ -77,6 +105,23 @@ impl<T: Number> Model<T> {
         assert!(all.iter().all(|weight| weight.value().is_finite()));
         fingerprint(&all)
     }
+}
+
+/// The height of an observed batch.
+pub const ROWS: usize = 6;
+
+/// A layer's inputs and output gradients at a step. They are exact in every dtype.
+pub fn observed(step: u64, [inputs, outputs]: [usize; 2]) -> [Vec<f64>; 2] {
+    [(0, inputs, 64.0), (1, outputs, 256.0)].map(|(which, width, divisor)| {
+        let values = uniform::<f64>(1000 * step + 900 + which, ROWS * width);
+        values.into_iter().map(|value| (64.0 * value).round() / divisor).collect()
+    })
+}
+
+pub fn upload<T: Element>(device: &Arc<dyn Device>, shape: &[usize], values: &[T]) -> Buffer {
+    let mut buffer = Buffer::zeros(device, T::DTYPE, shape).unwrap();
+    buffer.tensor_mut().upload(0, bytemuck::cast_slice(values)).unwrap();
+    buffer
 }
 
 /// One step of a lone vector named "w".

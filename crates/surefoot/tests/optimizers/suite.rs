@@ -4,6 +4,7 @@ use surefoot::{
     Algorithm, Dtype, DynamicLossScale, ErrorKind, Guard, NonFinite, Optimizer, Param, Rounding,
     Schedule, bf16, f16,
 };
+use surefoot_kernels::cpu::cpu;
 use surefoot_kernels::testing::{fingerprint, same_on_every_path};
 
 use crate::cases::{Case, all};
@@ -126,7 +127,7 @@ fn a_skipped_step_is_as_if_it_never_came() {
             let (weights, state) = (model.clone(), slots(&optimizer));
             let mut grads = model.grads(100);
             grads[0][0] = if step % 2 == 0 { bf16::NAN } else { bf16::NEG_INFINITY };
-            let report = optimizer.step(model.params(&grads)).unwrap();
+            let report = model.step_with(&mut optimizer, &grads).unwrap();
             assert!(report.skipped() && report.nonfinite() == ["p0"]);
             assert!(model == weights && slots(&optimizer) == state, "{:?}", case.algorithm);
             model.step(&mut optimizer, step).unwrap();
@@ -147,6 +148,7 @@ fn a_refused_step_changes_nothing() {
             plain(&case).with_guard(Guard::new().nonfinite(NonFinite::Raise)).unwrap();
         for step in 1..=2 {
             let (weights, state, grads) = (model.clone(), saved(&optimizer), model.grads(step));
+            model.show_layers(&mut optimizer, &[cpu()]);
             let mut extra = [[0.0_f32; 4]; 4];
             let [a, b, c, d] = &mut extra;
             let faults = [
@@ -172,6 +174,7 @@ fn the_order_of_parameters_changes_no_bit() {
         let (mut model, mut optimizer) = (Model::<bf16>::new(case.shapes), clipped(&case));
         for step in 1..=4 {
             let grads = model.grads(step);
+            model.show_layers(&mut optimizer, &[cpu()]);
             optimizer.step(model.params(&grads).into_iter().rev()).unwrap();
         }
         assert_eq!(
@@ -192,7 +195,7 @@ fn maximizing_at_a_loss_scale_equals_negated_unscaled_gradients() {
         for step in 1..=4 {
             let mut grads = model.grads(step);
             grads.iter_mut().flatten().for_each(|grad| *grad *= -64.0);
-            optimizer.step(model.params(&grads)).unwrap();
+            model.step_with(&mut optimizer, &grads).unwrap();
         }
         let expected = Model::<f32>::new(case.shapes).run(&mut plain(&case), 1..=4);
         assert_eq!(model.fingerprint(), expected, "{:?}", case.algorithm);
@@ -207,7 +210,7 @@ fn extreme_gradients_leave_finite_weights() {
             for scale in [first, first, 1.0, 0.0, 1.0] {
                 let mut grads = model.grads(1);
                 grads.iter_mut().flatten().for_each(|grad| *grad *= scale);
-                optimizer.step(model.params(&grads)).unwrap();
+                model.step_with(&mut optimizer, &grads).unwrap();
             }
             let finite = model.weights.iter().flatten().all(|weight| weight.is_finite());
             assert!(finite, "{:?} after gradients of {first}", case.algorithm);
@@ -231,7 +234,7 @@ fn bf16_state_stays_close_to_f32_state() {
                     .iter_mut()
                     .zip(&start.weights[0])
                     .for_each(|(grad, mean)| *grad = mean + 0.1 * *grad);
-                optimizer.step(model.params(&grads)).unwrap();
+                model.step_with(&mut optimizer, &grads).unwrap();
             }
             model.weights.remove(0)
         });
@@ -255,7 +258,7 @@ fn state_never_decays_into_subnormals() {
         let zeros = [vec![0.0; model.weights[0].len()]];
         for step in (100..=2000).step_by(100) {
             for _ in 0..100 {
-                optimizer.step(model.params(&zeros)).unwrap();
+                model.step_with(&mut optimizer, &zeros).unwrap();
             }
             for (name, _, bytes) in slots(&optimizer) {
                 let subnormal = bytes

@@ -1,0 +1,170 @@
+//! What makes a layer of a weight and a bias, as the engine is told it.
+
+use surefoot_kernels::error;
+
+use super::factor::stack_shape;
+use super::{FACTORS, INVERSES, Kfac, OBSERVATIONS, Sums};
+use crate::Algorithm;
+use crate::engine::{Counters, SlotSpec, SlotSpecs, Task};
+use crate::matrix::refresh::is_due;
+use crate::rules::prelude::*;
+
+/// What decides a layer's slots, besides the shape of its weight.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Form {
+    /// Whether the inputs are extended by a 1.
+    pub has_bias: bool,
+    /// Whether the weight's last axis holds the outputs, and not its first.
+    pub transposed: bool,
+}
+
+/// The layer whose weight a [`Task`] is.
+pub struct LayerTask<'a> {
+    /// Its form.
+    pub form: Form,
+    /// The position of the bias among the tasks, if it takes part in this step.
+    pub bias: Option<usize>,
+    /// What has been observed since the last step.
+    pub sums: Option<Sums<'a>>,
+}
+
+impl Form {
+    /// The numbers of inputs and outputs of a weight.
+    pub fn widths(self, shape: &[usize]) -> Result<[usize; 2]> {
+        match (shape, self.transposed) {
+            ([outputs, inputs @ ..], false) | ([inputs @ .., outputs], true)
+                if !inputs.is_empty() =>
+            {
+                Ok([inputs.iter().product(), *outputs])
+            }
+            _ => {
+                Err(error!(InvalidInput, "a layer's weight needs two axes or more, not {shape:?}"))
+            }
+        }
+    }
+
+    /// The sides of the two factors.
+    pub(super) fn lens(self, [inputs, outputs]: [usize; 2]) -> [usize; 2] {
+        [inputs + usize::from(self.has_bias), outputs]
+    }
+
+    /// Adds the slots that a weight needs for being that of a layer.
+    pub fn list_slots(
+        self,
+        algorithm: &Algorithm,
+        shape: &[usize],
+        dtype: Dtype,
+        specs: &mut SlotSpecs,
+    ) -> Result<()> {
+        let shapes = kfac(algorithm)?.factor_shapes(self, self.widths(shape)?);
+        let spec = |(name, shape): (&'static str, &[usize; 3])| SlotSpec {
+            name: name.into(),
+            shape: shape[..].into(),
+            dtype: dtype.computed_in(),
+            consumed: false,
+            replicated: false,
+        };
+        specs.extend(FACTORS.into_iter().chain(INVERSES).zip(shapes.iter().cycle()).map(spec));
+        Ok(())
+    }
+
+    /// The shapes of the [`Sums`] that a layer's next step is to bring, or `None` if it takes none.
+    pub fn wanted_sums(
+        self,
+        algorithm: &Algorithm,
+        widths: [usize; 2],
+        counters: &Counters,
+    ) -> Result<Option<[[usize; 3]; 2]>> {
+        let options = kfac(algorithm)?;
+        let has_factors = counters.scalars.get(OBSERVATIONS).is_some_and(|&count| count > 0.0);
+        let (frequency, warmup) = (options.factor_frequency, options.precondition_warmup);
+        let is_wanted = !has_factors || is_due(counters.step.saturating_add(1), frequency, warmup);
+        Ok((is_wanted && !widths.contains(&0)).then(|| options.factor_shapes(self, widths)))
+    }
+}
+
+impl Kfac {
+    fn factor_shapes(&self, form: Form, widths: [usize; 2]) -> [[usize; 3]; 2] {
+        form.lens(widths).map(|len| stack_shape(len, self.block_size))
+    }
+}
+
+fn kfac(algorithm: &Algorithm) -> Result<&Kfac> {
+    let name = algorithm.name();
+    let refuse = || error!(Mismatch, "it is part of a layer, so it needs kfac and not {name}");
+    algorithm.as_kfac().ok_or_else(refuse)
+}
+
+/// Refuses a layer whose parts do not go together. Each task is known to be sound on its own.
+pub(crate) fn check_layer<'a>(
+    task: &Task<'a>,
+    layer: &LayerTask<'_>,
+    bias: Option<&Task<'a>>,
+) -> Result<()> {
+    if let Some(Task { name, .. }) = bias.into_iter().chain([task]).find(|it| it.shard.is_some()) {
+        return Err(error!(Unsupported, "a layer cannot be sharded").in_parameter(name));
+    }
+    let outputs = check_weight(task, layer).map_err(|error| error.in_parameter(task.name))?;
+    let Some(bias) = bias else { return Ok(()) };
+    check_bias(bias, task, outputs).map_err(|error| error.in_parameter(bias.name))
+}
+
+/// Returns the number of outputs.
+fn check_weight(task: &Task<'_>, layer: &LayerTask<'_>) -> Result<usize> {
+    let (options, weight) = (kfac(task.algorithm)?, &task.weight);
+    let widths = layer.form.widths(weight.shape())?;
+    let mut stacks = task.slots.iter().filter(|it| [FACTORS, INVERSES].concat().contains(&it.name));
+    ensure!(
+        stacks.all(|slot| slot.tensor.region().layout.is_dense()),
+        Mismatch,
+        "its factors are not row-major"
+    );
+    let is_count = |value: &f64| *value >= 0.0 && value.fract() == 0.0;
+    let observations = task.counters.scalars.get(OBSERVATIONS);
+    ensure!(observations.is_none_or(is_count), Mismatch, "its {OBSERVATIONS:?} is no count");
+
+    let Some(sums) = &layer.sums else { return Ok(widths[1]) };
+    ensure!(
+        sums.widths == widths,
+        InvalidInput,
+        "it has {widths:?} inputs and outputs, but {:?} were observed",
+        sums.widths
+    );
+    let (dtype, place) = (weight.dtype().computed_in(), weight.place());
+    for (sum, shape) in sums.tensors.iter().zip(options.factor_shapes(layer.form, widths)) {
+        ensure!(
+            (sum.dtype(), sum.shape(), sum.place()) == (dtype, &shape[..], place),
+            InvalidInput,
+            "its observations make a factor of {} {:?} on {}, but it needs {dtype} {shape:?} on {place}",
+            sum.dtype(),
+            sum.shape(),
+            sum.place()
+        );
+    }
+    Ok(widths[1])
+}
+
+fn check_bias(bias: &Task<'_>, of: &Task<'_>, outputs: usize) -> Result<()> {
+    let (own, weight, name) = (&bias.weight, &of.weight, of.name);
+    ensure!(
+        kfac(bias.algorithm)?.maximize == kfac(of.algorithm)?.maximize,
+        InvalidOption,
+        "it is the bias of {name:?}, so it must agree with that on maximize"
+    );
+    ensure!(
+        own.region().layout.len() == outputs && bias.layer.is_none(),
+        InvalidInput,
+        "it has shape {:?}, but is the bias of {name:?}, which has {outputs} outputs",
+        own.shape()
+    );
+    ensure!(
+        (own.dtype().computed_in(), own.place()) == (weight.dtype().computed_in(), weight.place()),
+        InvalidInput,
+        "it is {} on {}, but is the bias of {name:?}, which is {} on {}",
+        own.dtype(),
+        own.place(),
+        weight.dtype(),
+        weight.place()
+    );
+    Ok(())
+}

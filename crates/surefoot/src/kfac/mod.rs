@@ -1,0 +1,116 @@
+//! K-FAC (Martens and Grosse 2015), for convolutions and sequences as in Grosse and Martens (2016),
+//! with the trust region of Ba et al. (2017). For a layer `y = W a`, where the bias is a last column
+//! of `W` and `a` ends in 1,
+//!
+//! ```text
+//! A  averages  sum(a a') / rows               the sums are over the rows of a batch
+//! S  averages  sum(dy dy') * examples         dy is the gradient of the mean loss
+//! p  = sqrt(mean(diag A) / mean(diag S))
+//! M  = momentum * M + (1 - momentum) * G
+//! D  = (S + sqrt(damping) / p)^-1 M^ (A + sqrt(damping) * p)^-1
+//! c  = min(1, sqrt(kl_clip / sum(lr^2 <D, M^>)))      the sum is over all layers
+//! W  = W * (1 - lr * weight_decay) - lr * c * D
+//! ```
+//!
+//! Momentum comes before the preconditioner, where the papers' comes after, so the trust region
+//! bounds the step that is really taken. Nothing is sampled here: `S` is the empirical Fisher's
+//! factor, unless the caller's `dy` come from sampled labels. Damping adapts only to failure.
+
+mod factor;
+mod layer;
+mod step;
+mod sums;
+
+pub(crate) use layer::check_layer;
+pub use layer::{Form, LayerTask};
+pub(crate) use step::{Member, conclude, record};
+pub use sums::{Observation, Sums};
+
+use crate::AdamW;
+use crate::rules::prelude::*;
+
+options! {
+    /// The natural gradient, with each layer's curvature taken as a Kronecker product of two
+    /// factors. Parameters that are not part of an observed [`Layer`](crate::Layer) go to AdamW.
+    ///
+    /// ```
+    /// use surefoot::{Kfac, Layer, Optimizer, Param, Tensor};
+    ///
+    /// let mut optimizer = Optimizer::new(Kfac::new().lr(0.1))?
+    ///     .with_layer(Layer::new("fc.weight").bias("fc.bias"))?;
+    /// let (mut weight, mut bias) = ([0.5_f32, -0.5], [0.0_f32]);
+    ///
+    /// // A batch of three: what went into the layer, and the loss's gradient at what came out.
+    /// let inputs = Tensor::from_slice(&[3, 2], &[1.0_f32, 0.0, 0.0, 2.0, 1.0, 1.0])?;
+    /// let output_grads = Tensor::from_slice(&[3, 1], &[0.1_f32, -0.2, 0.3])?;
+    /// optimizer.observe("fc.weight", inputs, output_grads, 3)?;
+    /// optimizer.step([
+    ///     Param::new("fc.weight", &[1, 2], &mut weight, &[0.4_f32, -0.1]),
+    ///     Param::new("fc.bias", &[1], &mut bias, &[0.2_f32]),
+    /// ])?;
+    /// # Ok::<(), surefoot::Error>(())
+    /// ```
+    pub struct Kfac {
+        /// The learning rate of the layers.
+        lr: f64 = 0.1, NON_NEGATIVE;
+        /// What is added to the curvature's eigenvalues, roughly: each factor gets a share.
+        damping: f64 = 1e-3, POSITIVE;
+        /// The decay rate of the average of the gradient.
+        momentum: f64 = 0.9, DECAY;
+        /// Each step shrinks a weight by this times its learning rate, under AdamW too.
+        weight_decay: f64 = 0.0, NON_NEGATIVE;
+        /// The most that the step of all layers together may measure, squared, in the curvature.
+        kl_clip: Option<f64> = Some(1e-2), POSITIVE;
+        /// The decay rate of the factors, for each step that has observations.
+        factor_decay: f64 = 0.95, DECAY;
+        /// The number of steps from one that takes observations to the next.
+        factor_frequency: u64 = 1, AT_LEAST_ONE;
+        /// The number of steps from one refresh of the inverses to the next.
+        precondition_frequency: u64 = 10, AT_LEAST_ONE;
+        /// Each of this many first steps takes observations and has a refresh.
+        precondition_warmup: u64 = 10;
+        /// Cuts a longer factor into as few diagonal blocks as this allows, of about equal length.
+        block_size: Option<usize> = Some(1024), AT_LEAST_ONE;
+        /// AdamW's learning rate. Schedules scale it as they do `lr`.
+        adamw_lr: f64 = 1e-3, NON_NEGATIVE;
+        /// AdamW's decay rates.
+        adamw_betas: (f64, f64) = (0.9, 0.999), DECAY;
+        /// Added to AdamW's denominator.
+        adamw_eps: f64 = 1e-8, NON_NEGATIVE;
+    }
+}
+
+/// The slots of a layer's weight, each for its inputs and then for its outputs.
+const FACTORS: [&str; 2] = ["input_factor", "output_factor"];
+const INVERSES: [&str; 2] = ["input_inverse", "output_inverse"];
+
+/// How many steps have brought observations.
+const OBSERVATIONS: &str = "observations";
+/// What stands in for a smaller `damping` since an inverse failed, or 0.
+const RAISED_DAMPING: &str = "raised_damping";
+/// How many blocks had no inverse at the last refresh.
+const FAILED_BLOCKS: &str = "failed_blocks";
+
+impl Kfac {
+    fn adamw(&self) -> AdamW {
+        let adamw = AdamW::new().lr(self.adamw_lr).betas(self.adamw_betas).eps(self.adamw_eps);
+        adamw.weight_decay(self.weight_decay)
+    }
+}
+
+impl Method for Kfac {
+    fn scalar_names(&self) -> &'static [&'static str] {
+        &[OBSERVATIONS, RAISED_DAMPING, FAILED_BLOCKS]
+    }
+
+    /// A layer has these too, and more. So it can take either update at any step, and its slots do
+    /// not depend on what has been observed.
+    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
+        self.adamw().slots(slots)
+    }
+
+    /// A tensor on its own. A layer's step is [`record`].
+    fn record(&self, step: &mut Step<'_>) {
+        self.adamw().record(step);
+    }
+}

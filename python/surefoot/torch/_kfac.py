@@ -1,0 +1,323 @@
+"""K-FAC on a model, whose hooks hand each layer's inputs and output gradients to the engine."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+import weakref
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import ParamsT
+from torch.utils.hooks import RemovableHandle
+
+from surefoot import _native
+from surefoot.torch._kfac_layers import Hook, Layer, Sums, find_layers, on_backward
+from surefoot.torch._optimizer import Keywords, Optimizer
+from surefoot.torch._report import Report
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from surefoot._native import _Group, _Outcome
+
+
+class KFAC(Optimizer):
+    """The natural gradient with Kronecker factors (Martens and Grosse 2015), and AdamW elsewhere.
+
+    Its layers are the model's `Linear`, ungrouped `Conv2d` and transformers' `Conv1D` modules. The
+    loss is taken to be a mean over examples, or over tokens.
+
+    Args:
+        model: It gets hooks, which last until `remove_hooks` or the end of the optimizer.
+        damping: What is added to the curvature's eigenvalues, roughly.
+        kl_clip: The most that the step of all layers together may measure, squared, in the
+            curvature. `None` sets no limit.
+        factor_decay: The decay rate of the factors, for each step that has observations.
+        factor_frequency: The number of steps from one that takes observations to the next.
+        precondition_frequency: The number of steps from one refresh of the inverses to the next.
+        precondition_warmup: Each of this many first steps takes observations and has a refresh.
+        block_size: Cuts a longer factor into diagonal blocks of at most this length.
+        adamw_lr: AdamW's rate. It moves in proportion to `lr`, so that schedulers reach it.
+        adamw_betas, adamw_eps: As in `AdamW`.
+        params: Parameters or groups, in place of all the model's.
+        exclude: Modules that go to AdamW, with all that they contain.
+        grad_scaler: The `torch.amp.GradScaler` that scales the loss, if one does. It can also be
+            set later, as an attribute. A guard's loss scale needs no mention.
+        process_group: The replicas to average the factors over. By default they are those of the
+            `DistributedDataParallel` that the model is, or runs in.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+    >>> optimizer = KFAC(model, lr=0.1)
+    >>> model(torch.randn(16, 4)).square().mean().backward()
+    >>> optimizer.step()
+    >>> optimizer.state[model[0].weight]["input_factor"].shape
+    torch.Size([1, 5, 5])
+    """
+
+    _algorithm = "kfac"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | Tensor = 0.1,
+        damping: float = 1e-3,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        *,
+        kl_clip: float | None = 1e-2,
+        factor_decay: float = 0.95,
+        factor_frequency: int = 1,
+        precondition_frequency: int = 10,
+        precondition_warmup: int = 10,
+        block_size: int | None = 1024,
+        adamw_lr: float = 1e-3,
+        adamw_betas: tuple[float, float] = (0.9, 0.999),
+        adamw_eps: float = 1e-8,
+        params: ParamsT | None = None,
+        exclude: Iterable[nn.Module] = (),
+        grad_scaler: torch.amp.GradScaler | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"KFAC takes a model, not its parameters; got {type(model).__name__}")
+        options = dict(
+            lr=lr,
+            damping=damping,
+            momentum=momentum,
+            weight_decay=weight_decay,
+            kl_clip=kl_clip,
+            factor_decay=factor_decay,
+            factor_frequency=factor_frequency,
+            precondition_frequency=precondition_frequency,
+            precondition_warmup=precondition_warmup,
+            block_size=block_size,
+            adamw_lr=adamw_lr,
+            adamw_betas=adamw_betas,
+            adamw_eps=adamw_eps,
+        )
+        if keywords.get("partitioned"):
+            raise ValueError("KFAC does not support partitioned=True")
+        # Not for the base class, which would share out tensors that have to stay together.
+        replicas = keywords.pop("process_group", None)
+        if isinstance(model, DistributedDataParallel):
+            replicas = model.process_group if replicas is None else replicas
+            model = model.module
+        _require_whole(model)
+        excluded = {inner for module in exclude for inner in module.modules()}
+        if not excluded <= set(model.modules()):
+            raise ValueError("exclude must hold the model's own modules")
+        layers = find_layers(model, excluded)
+        if not layers:
+            raise ValueError("the model has no Linear, Conv2d or Conv1D layer that KFAC can take")
+
+        self._model, self._layers, self._is_watching = model, layers, False
+        super().__init__(
+            model.named_parameters() if params is None else params, options, **keywords
+        )
+        self.grad_scaler, self._replicas, self._is_watching = grad_scaler, replicas, True
+        self._watch()
+
+    def _start(self) -> None:
+        super()._start()
+        self.grad_scaler = None
+        self._replicas = None
+        # A backward pass and the scaler's scale in it, since asking for that waits for the GPU.
+        self._outer_scale = (-1, 1.0)
+        self._handles: list[RemovableHandle] = []
+        weakref.finalize(self, _remove, self._handles)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._replicas is not None:
+            raise TypeError("an optimizer with a process group cannot be copied; use state_dict()")
+        kept = ("_model", "_layers", "_is_watching", "grad_scaler")
+        return super().__getstate__() | {name: getattr(self, name) for name in kept}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # `load_state_dict` comes this way too.
+        if "_layers" in state:
+            self.grad_scaler = state["grad_scaler"]
+            self._watch()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group, which may have its own value of any option but `guard`."""
+        super().add_param_group(param_group)
+        param_group.setdefault("base_lr", float(param_group["lr"]))
+        self._watch()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Resets the gradients, and with them what has been observed since the last step."""
+        super().zero_grad(set_to_none)
+        self._forget()
+
+    def remove_hooks(self) -> None:
+        """Leaves the model as it was. Further steps use the factors as they stand."""
+        self._is_watching = False
+        _remove(self._handles)
+
+    def _watch(self) -> None:
+        """Hooks the layers whose weights are in a group."""
+        if not self._is_watching:
+            return
+        groups = enumerate(self.param_groups)
+        group_of = {param: position for position, group in groups for param in group["params"]}
+        _remove(self._handles)
+        hooked: list[tuple[nn.Module, Layer | None]] = [(self._model, None)]
+        for layer in self._layers:
+            if layer.group is None and layer.weight in group_of:
+                layer.group = group_of[layer.weight]
+                is_frozen = layer.bias is not None and (
+                    layer.weight.requires_grad and not layer.bias.requires_grad
+                )
+                layer.has_bias &= layer.bias in group_of and not is_frozen
+            if layer.group is not None:
+                hooked += [(module, layer) for module in layer.modules]
+        for module, own in hooked:
+            # Before the user's hooks, which may replace the output.
+            hook = Hook(self._on_forward, own)
+            self._handles.append(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
+
+    def _on_forward(
+        self, layer: Layer | None, module: nn.Module, inputs: tuple[Any, ...], output: Any
+    ) -> None:
+        # Frameworks wrap a model after its optimizer has been made.
+        if self._replicas is None and (wrapper := DistributedDataParallel._active_ddp_module):
+            self._replicas = wrapper.process_group
+        if layer is None or not output.requires_grad or output.is_nested:
+            return
+        # Not the stand-in of a functional call, or of a replica in this process.
+        is_own = module.weight is layer.weight and isinstance(layer.weight, nn.Parameter)
+        if is_own and layer.weight.requires_grad and (wanted := self._wanted(layer)):
+            on_backward(module, inputs[0], output, partial(self._observe, layer, wanted))
+
+    def _wanted(self, layer: Layer) -> tuple[list[list[int]], torch.dtype] | None:
+        """The shapes and dtype of the layer's sums, if the next step takes any."""
+        assert layer.group is not None
+        weight, group = layer.weight, self.param_groups[layer.group]
+        entry, form = self.state.get(weight, {}), (layer.has_bias, layer.transposed)
+        return _native.wanted_sums(self._method, group, layer.name, weight, entry, *form)
+
+    def _zeros(self, layer: Layer, shapes: list[list[int]], dtype: torch.dtype) -> Sums:
+        return Sums([layer.weight.new_zeros(it, dtype=dtype) for it in shapes], self.loss_scale)
+
+    def _observe(
+        self,
+        layer: Layer,
+        wanted: tuple[list[list[int]], torch.dtype],
+        inputs: Tensor,
+        grads: Tensor,
+        examples: int,
+    ) -> None:
+        with self._lock:
+            examples = layer.count(examples)
+            if layer.sums is None:
+                layer.sums = self._zeros(layer, *wanted)
+            if self._outer_scale[0] != (backward := layer.backward[0]):
+                scaler = self.grad_scaler
+                self._outer_scale = (backward, 1.0 if scaler is None else scaler.get_scale())
+            sums = layer.sums
+            scale = sums.loss_scale * self._outer_scale[1]
+            self._engine.observe(layer.name, sums.tensors, (inputs, grads), layer.has_bias, scale)
+            sums.rows += len(inputs)
+            sums.examples += examples
+
+    def _forget(self) -> None:
+        for layer in self._layers:
+            layer.sums = None
+
+    def _options(self, group: dict[str, Any]) -> dict[str, Any]:
+        if base := group.get("base_lr"):
+            return group | {"adamw_lr": group["adamw_lr"] * (float(group["lr"]) / base)}
+        return group
+
+    def _native_groups(
+        self, prefix: str = "", grads: Sequence[Tensor | None] | None = None
+    ) -> list[_Group]:
+        layers = {}
+        for layer, sums in self._sums_of_all_replicas().items():
+            seen = sums and sums.rows and (sums.tensors, sums.rows, sums.examples, sums.loss_scale)
+            bias = layer.bias if layer.has_bias else None
+            layers[layer.weight] = (layer.transposed, bias, seen or None)
+        groups = super()._native_groups(prefix, grads)
+        return [(it[0], it[1] | {"kfac_layers": layers}, *it[2:]) for it in groups]
+
+    def _sums_of_all_replicas(self) -> dict[Layer, Sums | None]:
+        """Each layer's sums, by one collective. This rank's own stay as they are."""
+        found = {layer: layer.sums for layer in self._layers if layer.group is not None}
+        if self._replicas is None:
+            if _world_size() > 1:
+                warnings.warn(
+                    "KFAC's factors come from this rank's data alone, so replicas will drift "
+                    "apart. Pass process_group, with this rank alone if it has no replicas.",
+                    stacklevel=1,
+                )
+            return found
+
+        # What is wanted follows from the state, so all ranks send the same, whatever they saw.
+        sent = {
+            layer: sums or self._zeros(layer, *wanted)
+            for layer, sums in found.items()
+            if layer.weight.requires_grad and (wanted := self._wanted(layer))
+        }
+        if sent and self._replicas.size() > 1:
+            found.update(zip(sent, _all_reduce([*sent.values()], self._replicas), strict=True))
+        return found
+
+    def _report(self, outcome: _Outcome, prefix: str = "") -> Report:
+        self._forget()
+        report = super()._report(outcome, prefix)
+        raised = {}
+        for layer in () if report.skipped else self._layers:
+            entry = self.state.get(layer.weight, {})
+            if layer.group is None or layer.weight.grad is None or "observations" not in entry:
+                continue
+            if entry["failed_blocks"]:
+                raised[layer.name] = entry["raised_damping"]
+            # Distributed checkpoint takes a step at a rate of 0, to see what state there is.
+            is_real = self.param_groups[layer.group]["lr"] != 0
+            if not entry["observations"] and is_real and not layer.has_warned:
+                layer.has_warned = True
+                warnings.warn(
+                    f'KFAC has seen no call of the layer "{layer.name}", so it takes AdamW\'s '
+                    "update. List it in exclude if that is as it should be.",
+                    stacklevel=1,
+                )
+        return dataclasses.replace(report, raised_damping=raised) if raised else report
+
+
+def _all_reduce(own: list[Sums], replicas: distributed.ProcessGroup) -> list[Sums]:
+    tensors = [tensor for sums in own for tensor in sums.tensors]
+    counts = tensors[0].new_tensor([[sums.rows, sums.examples] for sums in own])
+    parts = [tensor.flatten().to(counts.device) for tensor in (*tensors, counts)]
+    distributed.all_reduce(flat := torch.cat(parts), group=replicas)
+    totals = iter(flat.split_with_sizes([len(part) for part in parts]))
+    summed = [[next(totals).view_as(it).to(it) for it in sums.tensors] for sums in own]
+    # Gradients are averaged over the ranks, so each rank's own loss counts for that much less.
+    share = replicas.size() ** -2
+    return [
+        Sums(tensors, sums.loss_scale, rows, examples * share)
+        for sums, tensors, (rows, examples) in zip(
+            own, summed, next(totals).view(-1, 2).tolist(), strict=True
+        )
+    ]
+
+
+def _world_size() -> int:
+    is_job = distributed.is_available() and distributed.is_initialized()
+    return distributed.get_world_size() if is_job else 1
+
+
+def _require_whole(model: nn.Module) -> None:
+    for name, param in model.named_parameters():
+        if type(param).__name__ == "DTensor" or getattr(param, "_fsdp_flattened", False):
+            raise TypeError(f'parameter "{name}" is sharded, which KFAC does not support')
+
+
+def _remove(handles: list[RemovableHandle]) -> None:
+    while handles:
+        handles.pop().remove()

@@ -1,0 +1,465 @@
+"""K-FAC against an explicit Kronecker solve and curvlinops, and its ways with autograd."""
+
+import copy
+import gc
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from torch import distributed, nn
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import surefoot
+import surefoot.torch as optim
+from ranks import on_ranks, sharded
+from support import assert_same, snapshot, through_a_file
+
+pytestmark = pytest.mark.filterwarnings("error:KFAC")
+
+DAMPING = 0.01
+# The first step is then minus the preconditioned gradient.
+PLAIN = dict(lr=1.0, damping=DAMPING, kl_clip=None)
+FACTORS = ("input_factor", "output_factor")
+
+
+def noise(*shape, seed=0, dtype=torch.float64):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def seeded(make, dtype=torch.float64):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return make().to(dtype)
+
+
+def mlp(dtype=torch.float64, inplace=False):
+    return seeded(lambda: nn.Sequential(nn.Linear(5, 7), nn.ReLU(inplace), nn.Linear(7, 3)), dtype)
+
+
+def loss_of(output):
+    return (output - 1).square().mean()
+
+
+def train(model, optimizer, steps, shape=(8, 5)):
+    for step in steps:
+        optimizer.zero_grad()
+        x = noise(*shape, seed=step, dtype=next(model.parameters()).dtype)
+        optimizer.scale(loss_of(model(x))).backward()
+        optimizer.step()
+    return snapshot(optimizer)
+
+
+def after(backward, model=None, **options):
+    """Weights and state after one step on the gradients that `backward` leaves."""
+    model = mlp() if model is None else model
+    optimizer = optim.KFAC(model, **options)
+    backward(model, optimizer)
+    optimizer.step()
+    return snapshot(optimizer)
+
+
+def usual(model, _):
+    loss_of(model(noise(8, 5))).backward()
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-12)
+
+
+def explicit_step(inputs, grads, examples):
+    """The step of [weight, bias], from rows of inputs and output gradients."""
+    inputs = functional.pad(inputs, (0, 1), value=1.0)
+    a, s = inputs.T @ inputs / len(inputs), grads.T @ grads * examples
+    split = (a.diag().mean() / s.diag().mean()).sqrt()
+    a.diagonal().add_(DAMPING**0.5 * split)
+    s.diagonal().add_(DAMPING**0.5 / split)
+    return torch.linalg.solve(torch.kron(s, a), (grads.T @ inputs).flatten()).view(len(s), -1)
+
+
+def conv1d():
+    from transformers.pytorch_utils import Conv1D
+
+    return Conv1D(3, 5)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (partial(nn.Linear, 5, 3), (5,)),
+        (partial(nn.Linear, 5, 3), (8, 5)),
+        (partial(nn.Linear, 5, 3), (2, 3, 4, 5)),
+        (conv1d, (2, 4, 5)),
+        (partial(nn.Conv2d, 2, 3, (2, 3), (2, 1), (1, 2), (1, 2)), (4, 2, 5, 6)),
+        (partial(nn.Conv2d, 2, 3, 2, padding="same"), (2, 5, 6)),
+        (partial(nn.Conv2d, 2, 3, 3, padding=1, padding_mode="reflect"), (2, 2, 4, 4)),
+    ],
+)
+def test_a_step_is_the_explicit_kronecker_solve(make, shape):
+    layer, x = seeded(make), noise(*shape)
+    is_conv, transposed = isinstance(layer, nn.Conv2d), make is conv1d
+
+    def joint():
+        weight = layer.weight.T if transposed else layer.weight.flatten(1)
+        return torch.cat([weight, layer.bias[:, None]], 1).detach()
+
+    def rows(output):
+        return (output.movedim(-3, -1) if is_conv else output).reshape(-1, 3)
+
+    # Whatever the layer, a row of inputs is the derivative of its first output by the weight.
+    def first_outputs(weight):
+        return rows(torch.func.functional_call(layer, {"weight": weight}, x))[:, 0]
+
+    jacobian = torch.autograd.functional.jacobian(first_outputs, layer.weight)
+    inputs = jacobian[:, :, 0] if transposed else jacobian[:, 0].flatten(1)
+
+    before, optimizer = joint(), optim.KFAC(layer, **PLAIN)
+    output = layer(x)
+    output.retain_grad()
+    loss_of(output).backward()
+    optimizer.step()
+    examples = x.shape[:-3].numel() if is_conv else len(inputs)
+    assert_close(before - joint(), explicit_step(inputs, rows(output.grad), examples))
+
+
+@pytest.mark.parametrize("kind", ["mlp", "sequence", "convolution"])
+def test_a_step_is_that_of_curvlinops(kind, monkeypatch):
+    # One of its imports compiles a solver that is not used here, by a decorator that is gone.
+    monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)
+    from curvlinops import KFACInverseLinearOperator, KFACLinearOperator
+
+    def convolutional():
+        conv = nn.Conv2d(2, 4, 3, stride=2, padding=1)
+        return nn.Sequential(conv, nn.Tanh(), nn.Flatten(), nn.Linear(36, 3, bias=False))
+
+    class ClassesFirst(nn.Module):
+        def forward(self, logits):
+            return logits.mT
+
+    model, x = {
+        "mlp": (mlp(), noise(12, 5)),
+        "sequence": (mlp().append(ClassesFirst()), noise(12, 4, 5)),
+        "convolution": (seeded(convolutional), noise(12, 2, 6, 6)),
+    }[kind]
+    labels, criterion = noise(*model(x).shape).argmax(1), nn.CrossEntropyLoss()
+    params = [*model.parameters()]
+    fisher = KFACLinearOperator(
+        model,
+        criterion,
+        params,
+        [(x, labels)],
+        fisher_type="empirical",
+        separate_weight_and_bias=False,
+        check_deterministic=False,
+    )
+    inverse = KFACInverseLinearOperator(fisher, damping=DAMPING, use_heuristic_damping=True)
+    directions = inverse @ [*torch.autograd.grad(criterion(model(x), labels), params)]
+    expected = [(param - it).detach() for param, it in zip(params, directions, strict=True)]
+    model.zero_grad()
+    found = after(lambda *_: criterion(model(x), labels).backward(), model, **PLAIN)
+    assert_close(found["weights"], expected)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (partial(nn.Linear, 5, 3), (8, 5)),
+        (partial(nn.Linear, 5, 3), (2, 4, 5)),
+        (partial(nn.Linear, 5, 3, bias=False), (2, 4, 5)),
+        (conv1d, (2, 4, 5)),
+        (partial(nn.Conv2d, 2, 3, 2), (2, 4, 5)),
+    ],
+)
+def test_an_in_place_relu_gives_the_same_factors(make, shape):
+    def run(inplace):
+        model = nn.Sequential(seeded(make), nn.ReLU(inplace))
+        return train(model, optim.KFAC(model), range(2), shape)
+
+    found = run(True)
+    assert found["state"][0]["observations"] == 2
+    assert_same(found, run(False))
+
+
+def test_a_layer_that_is_never_called_takes_adamw_and_is_named_once():
+    model = seeded(lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0))
+    twin = copy.deepcopy(model)
+    with pytest.warns(UserWarning, match='"self_attn.out_proj"') as caught:
+        train(model, optimizer := optim.KFAC(model), [0], (3, 2, 4))
+    assert len(caught) == 1
+    train(twin, optim.AdamW(twin.parameters(), weight_decay=0), [0], (3, 2, 4))
+    for (name, ours), theirs in zip(model.named_parameters(), twin.parameters(), strict=True):
+        assert torch.equal(ours, theirs) != name.startswith("linear"), name
+    train(model, optimizer, [1], (3, 2, 4))
+    train(twin, optim.KFAC(twin, exclude=[twin.self_attn]), [1], (3, 2, 4))
+
+
+def test_only_plain_layers_with_weights_of_their_own_get_factors():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = nn.ModuleDict(
+        dict(
+            table=nn.Embedding(4, 4),
+            tied=nn.Linear(4, 4),
+            doubled=Doubled(4, 4),
+            grouped=nn.Conv2d(4, 4, 1, groups=2),
+            normed=nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
+            plain=nn.Linear(4, 4),
+            frozen_bias=nn.Linear(4, 4),
+        )
+    )
+    model.tied.weight = model.table.weight
+    model.frozen_bias.bias.requires_grad_(False)
+    optimizer, x = optim.KFAC(model), torch.arange(16).view(4, 4) % 4
+    for module in model.values():
+        x = module(x)
+    loss_of(x).backward()
+    optimizer.step()
+    entries = ((name, optimizer.state.get(param, {})) for name, param in model.named_parameters())
+    sides = {name: it["input_factor"].shape[-1] for name, it in entries if "input_factor" in it}
+    assert sides == {"plain.weight": 5, "frozen_bias.weight": 4}
+
+
+def test_accumulated_micro_batches_are_their_batch():
+    def in_parts(model, _):
+        for part in noise(8, 5).split([5, 3]):
+            (loss_of(model(part)) * len(part) / 8).backward()
+
+    assert_close(after(in_parts), after(usual))
+
+
+def test_a_layer_that_is_called_twice_counts_its_examples_once():
+    layer, x = seeded(lambda: nn.Linear(3, 3)), noise(8, 3)
+    before, optimizer = layer.weight.detach().clone(), optim.KFAC(layer, **PLAIN)
+    outputs = [first := layer(x), layer(input=first.tanh())]
+    for output in outputs:
+        output.retain_grad()
+    loss_of(outputs[1]).backward()
+    optimizer.step()
+    inputs, grads = torch.cat([x, first.detach().tanh()]), torch.cat([it.grad for it in outputs])
+    assert_close(before - layer.weight, explicit_step(inputs, grads, 8)[:, :3])
+
+
+def test_passes_that_add_nothing_to_the_gradient_add_nothing_to_the_factors():
+    def distracted(model, optimizer):
+        other = noise(4, 5, seed=1).requires_grad_()
+        for drop in (model.zero_grad, partial(optimizer.zero_grad, set_to_none=False)):
+            loss_of(model(other * torch.inf)).backward()
+            drop()
+        model.zero_grad()
+        loss_of(model(other)).backward()
+        model.zero_grad()
+        usual(model, optimizer)
+        model.eval()(other)
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                model(other)
+        torch.autograd.grad(loss_of(model(other)), other)
+        loss_of(copy.deepcopy(model)(other)).backward()
+        model(other[:0]).sum().backward()
+
+    assert_same(after(distracted), after(usual))
+
+
+def test_other_ways_to_the_same_gradient_give_the_same_step():
+    def by_hand(model, _):
+        params = [*model.parameters()]
+        grads = torch.autograd.grad(loss_of(model(noise(8, 5))), params)
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+
+    def recomputed(model, _, reentrant):
+        x = noise(8, 5).requires_grad_()
+        loss_of(checkpoint(model, x, use_reentrant=reentrant)).backward()
+
+    def compiled(model, _):
+        usual(torch.compile(model, backend="eager"), None)
+
+    ways = [by_hand, compiled, *(partial(recomputed, reentrant=it) for it in (False, True))]
+    for way in ways:
+        assert_same(after(way), after(usual))
+
+
+def test_loss_scales_are_taken_out():
+    def scaled(model, optimizer):
+        optimizer.scale(loss_of(model(noise(8, 5)))).backward()
+
+    expected, guard = after(usual), surefoot.Guard(max_norm=None, loss_scale=2.0**20)
+    assert_same(after(scaled, guard=guard), expected)
+
+    # Under another optimizer's guard.
+    model = mlp()
+    optimizer, leader = optim.KFAC(model), optim.SGD([nn.Parameter(noise(1))], guard=guard)
+    scaled(model, leader)
+    optim.step_together(leader, optimizer)
+    assert_same(snapshot(optimizer), expected)
+
+    model, scaler = mlp(torch.float32), torch.amp.GradScaler("cpu")
+    optimizer = optim.KFAC(model, grad_scaler=scaler)
+    for factor in (torch.inf, 1.0):
+        model.zero_grad()
+        scaler.scale(loss_of(model(noise(8, 5).float())) * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert_same(snapshot(optimizer), train(model := mlp(torch.float32), optim.KFAC(model), [0]))
+
+
+def test_activations_whose_squares_overflow_skip_the_step_and_leave_no_trace():
+    model = mlp(torch.float32)
+    optimizer = optim.KFAC(model, guard=surefoot.Guard(max_norm=1e30))
+    before = train(model, optimizer, [0])
+    optimizer.zero_grad()
+    (model[0](torch.full((8, 5), 1e20)).mean() * 1e-20).backward()
+    optimizer.step()
+    assert optimizer.last_step.skipped
+    assert optimizer.last_step.nonfinite == ["0.weight"]
+    assert_same(snapshot(optimizer), before)
+    twin = mlp(torch.float32)
+    assert_same(train(model, optimizer, [1]), train(twin, optim.KFAC(twin), [0, 1]))
+
+
+def test_a_failed_inverse_raises_the_damping_and_says_so():
+    model = nn.Sequential(nn.Linear(8, 8, bias=False))
+    optimizer = optim.KFAC(model, damping=1e-20)
+    model(torch.ones(8)).sum().backward()
+    optimizer.step()
+    assert optimizer.last_step.fallbacks == 2
+    assert optimizer.last_step.raised_damping == {"0": pytest.approx(1e-18, rel=1e-9, abs=0)}
+    assert model[0].weight.isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_resume_is_exact(dtype):
+    periods = dict(factor_frequency=2, precondition_frequency=3, precondition_warmup=1)
+    new = partial(optim.KFAC, block_size=4, guard=surefoot.Guard(loss_scale="dynamic"), **periods)
+    model = mlp(dtype)
+    train(model, optimizer := new(model), range(4))
+    loaded = mlp(dtype)
+    loaded.load_state_dict(model.state_dict())
+    resumed = new(loaded)
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    copies = [(loaded, resumed), copy.deepcopy((model, optimizer))]
+    expected = train(model, optimizer, range(4, 9))
+    assert expected["state"][0]["observations"] == 5
+    for pair in copies:
+        assert_same(train(*pair, range(4, 9)), expected)
+
+
+def test_distributed_checkpoint_finds_every_slot_before_any_pass():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    def outline(model, steps):
+        train(model, optimizer := optim.KFAC(model), steps)
+        state = get_optimizer_state_dict(model, optimizer)["state"]
+        return {(n, k): getattr(v, "shape", ()) for n, it in state.items() for k, v in it.items()}
+
+    assert outline(mlp(), []) == outline(mlp(), [0])
+
+
+def test_autocast_and_channels_last_give_about_the_same_factors():
+    def factors(is_mixed):
+        model = seeded(lambda: nn.Sequential(nn.Conv2d(2, 4, 2), nn.Linear(3, 3)), torch.float32)
+        layout = torch.channels_last if is_mixed else torch.contiguous_format
+        optimizer = optim.KFAC(model.to(memory_format=layout))
+        with torch.autocast("cpu", torch.bfloat16, is_mixed):
+            loss = loss_of(model(noise(6, 2, 4, 4).float().contiguous(memory_format=layout)))
+        loss.backward()
+        optimizer.step()
+        return [optimizer.state[layer.weight][name] for layer in model for name in FACTORS]
+
+    for found, expected in zip(factors(True), factors(False), strict=True):
+        assert 0 < (found - expected).norm() < 0.03 * expected.norm()
+
+
+def test_groups_have_their_own_options_and_a_schedule_reaches_adamw():
+    def run(factor, lr, adamw_lr):
+        model = mlp().append(nn.LayerNorm(3, dtype=torch.float64))
+        groups = [dict(params=[*model[2:].parameters()], weight_decay=0.1)]
+        optimizer = optim.KFAC(model, lr, adamw_lr=adamw_lr, params=groups)
+        optimizer.add_param_group(dict(params=[*model[0].parameters()], block_size=3))
+        optim.lr_scheduler.LambdaLR(optimizer, lambda _: factor)
+        found = train(model, optimizer, range(2))
+        assert optimizer.state[model[0].weight]["input_factor"].shape == (2, 3, 3)
+        return found
+
+    assert_same(run(0.25, 0.5, 0.01), run(1.0, 0.125, 0.0025))
+
+
+def test_hooks_go_on_request_or_with_the_optimizer_and_keep_no_activation():
+    model = mlp()
+    optimizer, x = optim.KFAC(model), noise(8, 5)
+    storage, loss = weakref.ref(x.untyped_storage()), loss_of(model(x))
+    del x
+    loss.backward()
+    assert storage() is None
+    optimizer.step()
+    optimizer.remove_hooks()
+    assert not any(module._forward_hooks for module in model.modules())
+    assert train(model, optimizer, [1])["state"][0]["observations"] == 1
+
+    optim.KFAC(model)
+    gc.collect()
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.heads = mlp(), nn.ModuleList(nn.Linear(3, 2) for _ in range(2))
+
+    def forward(self, x, head):
+        return self.heads[head](self.trunk(x))
+
+
+def as_a_replica():
+    rank, count = distributed.get_rank(), distributed.get_world_size()
+    for is_wrapped_first in (True, False):
+        model = mlp()
+        early = None if is_wrapped_first else optim.KFAC(model)
+        wrapped = DistributedDataParallel(model)
+        optimizer = early or optim.KFAC(wrapped)
+        loss_of(wrapped(noise(12, 5).chunk(count)[rank])).backward()
+        optimizer.step()
+        whole = partial(after, process_group=distributed.new_subgroups(1)[0])
+        assert_close(snapshot(optimizer), whole(lambda it, _: loss_of(it(noise(12, 5))).backward()))
+
+    # Each rank runs another head, and one of them meets a NaN.
+    wrapped = DistributedDataParallel(seeded(Branches), find_unused_parameters=True)
+    optimizer = optim.KFAC(wrapped)
+    for step in range(3):
+        optimizer.zero_grad()
+        x = noise(4, 5, seed=10 * step + rank) * (torch.nan if step == rank == 1 else 1)
+        loss_of(wrapped(x, rank % 2)).backward()
+        optimizer.step()
+        assert optimizer.last_step.skipped == (step == 1)
+    everyone = [None] * count
+    distributed.all_gather_object(everyone, snapshot(optimizer))
+    assert_same(everyone[rank], everyone[0])
+
+    with pytest.warns(UserWarning, match="this rank's data alone"):
+        after(usual)
+    model.register_parameter("cut", sharded()[0])
+    with pytest.raises(TypeError, match='"cut" is sharded'):
+        optim.KFAC(model)
+
+
+def test_replicas_share_their_factors():
+    on_ranks(3, as_a_replica)
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(TypeError, match="takes a model"):
+        optim.KFAC(mlp().parameters())
+    with pytest.raises(ValueError, match="no Linear"):
+        optim.KFAC(nn.LayerNorm(3))
+    with pytest.raises(ValueError, match="own modules"):
+        optim.KFAC(mlp(), exclude=[nn.Linear(1, 1)])
+    model = mlp()
+    for option in ("damping", "kl_clip", "block_size", "factor_frequency"):
+        with pytest.raises(ValueError, match=option):
+            optim.KFAC(model, **{option: 0})
+    assert not any(module._forward_hooks for module in model.modules())
