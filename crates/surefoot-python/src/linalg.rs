@@ -39,6 +39,26 @@ functions! {
         py.detach(|| linalg::matmul(out, T::from_f64(1.0), a, b, T::from_f64(0.0))).map_err(raise)
     }
 
+    fn symmetric_matmul<T>(py, a: Array, b: Array<'_, '_>, out: Array<'_, '_>) {
+        let (a, b, mut out) = (read::<T, Ix2>(a)?, read(b)?, write(out)?);
+        let (a, b, out) = (view(&a)?, view(&b)?, view_mut(&mut out)?);
+        py.detach(|| linalg::symmetric_matmul(out, T::from_f64(1.0), a, b, T::from_f64(0.0)))
+            .map_err(raise)
+    }
+
+    fn solve<T>(py, triangle: Array, is_lower: bool, b: Array<'_, '_>) {
+        let (triangle, mut b) = (read::<T, Ix2>(triangle)?, write(b)?);
+        let (triangle, b) = (view(&triangle)?, view_mut(&mut b)?);
+        let solve = if is_lower { linalg::solve_lower } else { linalg::solve_upper };
+        py.detach(|| solve(b, triangle)).map_err(raise)
+    }
+
+    fn cholesky<T>(py, a: Array, out: Array<'_, '_>) {
+        let (a, mut out) = (read::<T, Ix2>(a)?, write(out)?);
+        let (a, out) = (view(&a)?, view_mut(&mut out)?);
+        py.detach(|| linalg::cholesky(out, a, &mut Workspace::default())).map_err(raise)
+    }
+
     fn qr<T>(py, a: Array, q: Array<'_, '_>, r: Array<'_, '_>) {
         let (a, mut q, mut r) = (read::<T, Ix2>(a)?, write(q)?, write(r)?);
         let (a, q, r) = (view(&a)?, view_mut(&mut q)?, view_mut(&mut r)?);
@@ -49,6 +69,14 @@ functions! {
         let (a, mut values, mut vectors) = (read::<T, Ix2>(a)?, write::<T, Ix1>(values)?, write(vectors)?);
         let (a, values, vectors) = (view(&a)?, values.as_slice_mut()?, view_mut(&mut vectors)?);
         py.detach(|| linalg::eigh(values, vectors, a, &mut Workspace::default())).map_err(raise)
+    }
+
+    fn inverse_root<T>(py, a: Array, p: &Bound<'_, PyAny>, ridge: f64, out: Array<'_, '_>) {
+        let p = count("p", p)?.try_into().unwrap_or(u32::MAX);
+        let (a, mut out) = (read::<T, Ix2>(a)?, write(out)?);
+        let (a, out) = (view(&a)?, view_mut(&mut out)?);
+        py.detach(|| linalg::inverse_root(out, a, p, ridge, &mut Workspace::default()))
+            .map_err(raise)
     }
 
     fn orthogonalize<T>(py, a: Array, steps: &Bound<'_, PyAny>, polar_express: bool, out: Array<'_, '_>) {
@@ -63,6 +91,14 @@ functions! {
         let (blocks, mut out) = (read::<T, Ix3>(blocks)?, write::<T, Ix3>(out)?);
         let (side, blocks, out) = (blocks.shape()[2], blocks.as_slice()?, out.as_slice_mut()?);
         py.detach(|| linalg::block_inverse(out, blocks, side, damping, &mut Workspace::default()))
+            .map_err(raise)
+    }
+
+    fn block_solve<T>(py, blocks: Array, vectors: Array<'_, '_>, damping: f64, out: Array<'_, '_>) {
+        let (blocks, vectors) = (read::<T, Ix3>(blocks)?, read::<T, Ix2>(vectors)?);
+        let (side, mut out) = (blocks.shape()[2], write::<T, Ix2>(out)?);
+        let (blocks, vectors, out) = (blocks.as_slice()?, vectors.as_slice()?, out.as_slice_mut()?);
+        py.detach(|| linalg::block_solve(out, blocks, vectors, side, damping, &mut Workspace::default()))
             .map_err(raise)
     }
 }
