@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rayon::{Scope, ThreadPool, ThreadPoolBuilder};
 
@@ -20,8 +20,37 @@ where
     let items = items.into_iter();
     let threads = num_threads().min(items.len());
     let items = Mutex::new(items);
-    let next = || items.lock().unwrap_or_else(PoisonError::into_inner).next();
-    run_on(threads, &|| std::iter::from_fn(next).for_each(&task));
+    run_on(threads, &|| std::iter::from_fn(|| lock(&items).next()).for_each(&task));
+}
+
+/// [`for_each`] where a thread needs something of its own, such as scratch. No more threads run than
+/// there are `tools`, of which there must be one.
+pub fn for_each_with<W, I>(tools: W, items: I, task: impl Fn(&mut W::Item, I::Item) + Sync)
+where
+    W: IntoIterator<IntoIter: ExactSizeIterator + Send>,
+    I: IntoIterator<IntoIter: ExactSizeIterator + Send>,
+{
+    let (tools, items) = (tools.into_iter(), items.into_iter());
+    assert!(tools.len() > 0 || items.len() == 0, "the items would be left undone");
+    let (tools, items) = (tools.take(items.len()), Mutex::new(items));
+    for_each(tools, |mut tool| {
+        std::iter::from_fn(|| lock(&items).next()).for_each(|item| task(&mut tool, item));
+    });
+}
+
+/// Runs long work whose parallel loops nest. The caller sleeps meanwhile, so that inner loops get
+/// the threads that outer ones leave idle, and none has to share a core.
+pub fn nest<R: Send>(work: impl FnOnce() -> R + Send) -> R {
+    let is_outside = num_threads() > 1 && rayon::current_thread_index().is_none();
+    match is_outside.then(private_pool).flatten() {
+        Some(pool) => pool.install(work),
+        None => work(),
+    }
+}
+
+/// Locks a mutex whose contents a panic cannot leave half changed.
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Runs the work once on each of that many threads, the caller's among them, and waits for all.
@@ -75,7 +104,7 @@ fn private_pool() -> Option<Arc<ThreadPool>> {
     static POOL: Mutex<Option<(u32, Arc<ThreadPool>)>> = Mutex::new(None);
 
     let (process, threads) = (std::process::id(), num_threads());
-    let mut slot = POOL.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut slot = lock(&POOL);
     // A forked child has the parent's pool without its threads, and even dropping it could block.
     std::mem::forget(slot.take_if(|(owner, _)| *owner != process));
     slot.take_if(|(_, pool)| pool.current_num_threads() != threads);

@@ -1,46 +1,34 @@
 //! Stacks of matrix products, shared among threads both across matrices and within one.
 
-use std::sync::OnceLock;
-
 use super::pointer;
+use crate::Result;
 use crate::device::{ProductForm, ProductJob};
-use crate::dtype::Dtype;
-use crate::linalg::{MatMut, MatRef, matmul, symmetric_matmul};
+use crate::linalg::{MatMut, MatRef, Outputs, Product, multiply_all};
 use crate::region::Region;
 use crate::vector::Real;
-use crate::{Result, pool};
 
 /// # Safety
 /// As for [`Device::prepare`](crate::device::Device::prepare).
 pub(super) unsafe fn run(jobs: &[&ProductJob]) -> Result<()> {
-    let mut products: Vec<_> = jobs
-        .iter()
-        .flat_map(|&job| (0..job.out.layout.shape()[0]).map(move |index| (job, index)))
-        .collect();
-    // The largest first, so that the threads finish together.
-    products.sort_by_key(|(job, _)| {
-        std::cmp::Reverse(
-            job.left.layout.shape()[1] * job.right.layout.len() / job.out.layout.shape()[0],
-        )
-    });
-    let failure = OnceLock::new();
-    pool::for_each(products, |(job, index)| {
-        // SAFETY: each matrix of `out` is written by one task, and overlaps no other.
-        let result = unsafe {
-            if job.out.dtype == Dtype::F64 {
-                multiply::<f64>(job, index)
-            } else {
-                multiply::<f32>(job, index)
-            }
-        };
-        if let Err(error) = result {
-            failure.get_or_init(|| error);
-        }
-    });
-    failure.into_inner().map_or(Ok(()), Err)
+    // SAFETY: as for this function.
+    unsafe {
+        multiply::<f32>(jobs);
+        multiply::<f64>(jobs);
+    }
+    Ok(())
 }
 
-unsafe fn multiply<T: Real>(job: &ProductJob, index: usize) -> Result<()> {
+/// Runs the jobs that have this type.
+unsafe fn multiply<T: Real>(jobs: &[&ProductJob]) {
+    let jobs = jobs.iter().filter(|job| job.out.dtype == T::DTYPE);
+    let products = jobs.flat_map(|job| {
+        // SAFETY: each matrix of `out` goes into one product, and overlaps no other.
+        (0..job.out.layout.shape()[0]).map(|index| unsafe { product(job, index) })
+    });
+    multiply_all::<T>(&mut products.collect::<Vec<_>>());
+}
+
+unsafe fn product<T: Real>(job: &ProductJob, index: usize) -> Product<'_, T> {
     macro_rules! matrix {
         ($view:ident, $region:expr) => {{
             let Region { address, layout, .. } = $region;
@@ -58,8 +46,8 @@ unsafe fn multiply<T: Real>(job: &ProductJob, index: usize) -> Result<()> {
         }};
     }
     let ProductForm { alpha, beta, symmetric } = job.form;
-    let multiply = if symmetric { symmetric_matmul } else { matmul };
-    multiply(
+    Product::new(
+        if symmetric { Outputs::Mirrored } else { Outputs::All },
         matrix!(MatMut, &job.out),
         T::from_f64(alpha),
         matrix!(MatRef, &job.left),

@@ -4,7 +4,7 @@
 //! The side alone chooses, so a block's bits do not depend on what it is batched with.
 
 use std::fmt;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use super::cholesky::{self, factor_len, inspect, inverse_len};
 use super::interleaved::{self, EXTRA_ROWS};
@@ -14,9 +14,10 @@ use super::view::{MatMut, MatRef};
 use super::workspace::Workspace;
 use crate::dtype::Dtype;
 use crate::isa::Isa;
+use crate::pool::{self, lock};
 use crate::settings::{isa, num_threads};
 use crate::vector::{MAX_WIDTH, Real};
-use crate::{Result, ensure, error, pool};
+use crate::{Result, ensure, error};
 
 /// The largest side of a block that runs in a lane. Past it, a lone block would pay dearly for
 /// its empty lanes.
@@ -162,10 +163,6 @@ fn slot_len<T>(n: usize) -> usize {
     }
 }
 
-fn lock<U>(mutex: &Mutex<U>) -> std::sync::MutexGuard<'_, U> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Hears of each bad block, in any order and from any thread.
 type Report<'a> = &'a (dyn Fn(usize, BlockStatus) + Sync);
 
@@ -233,9 +230,11 @@ impl<'a, T: Real> Batch<'a, T> {
         if let Some(vector) = self.vector {
             interleave(&mut slot[last_row..], vector, n);
         }
-        let sound = interleaved::run(self.isa, slot, n, self.damping, self.vector.is_some());
+        let solve = self.vector.is_some();
+        let ahead = [self.blocks[(first + count) * n * n..].as_ptr(), out.as_ptr()];
+        let sound = interleaved::run(self.isa, slot, n, self.damping, solve, ahead);
 
-        let start = if self.vector.is_some() { last_row } else { 0 };
+        let start = if solve { last_row } else { 0 };
         let results = MatRef::of(&slot[start..], len, count, lanes).t();
         if !sound[..count].contains(&false) {
             return MatMut::of(out, count, len, len).assign(results);
@@ -274,17 +273,15 @@ impl<'a, T: Real> Batch<'a, T> {
 /// Gives each thread a slot, with which it takes tasks until none are left.
 fn share<T: Real>(batch: &Batch<'_, T>, out: &mut [T], slots: &mut [T], report: Report<'_>) {
     let (n, len, lanes) = (batch.n, batch.result_len(), interleaved::lanes::<T>(batch.isa));
-    let tasks = Mutex::new(out.chunks_mut(task_blocks(n) * len).enumerate());
-    pool::for_each(slots.chunks_exact_mut(slot_len::<T>(n)), |slot| {
-        for (task, out) in std::iter::from_fn(|| lock(&tasks).next()) {
-            let together = if n <= MAX_INTERLEAVED { lanes } else { 1 };
-            let firsts = (task * task_blocks(n)..).step_by(together);
-            for (first, out) in firsts.zip(out.chunks_mut(together * len)) {
-                if n <= MAX_INTERLEAVED {
-                    batch.run_group(first, out, slot, report);
-                } else if let Err(status) = batch.run_large(first, out, slot) {
-                    report(first, status);
-                }
+    let tasks = out.chunks_mut(task_blocks(n) * len).enumerate();
+    pool::for_each_with(slots.chunks_exact_mut(slot_len::<T>(n)), tasks, |slot, (task, out)| {
+        let together = if n <= MAX_INTERLEAVED { lanes } else { 1 };
+        let firsts = (task * task_blocks(n)..).step_by(together);
+        for (first, out) in firsts.zip(out.chunks_mut(together * len)) {
+            if n <= MAX_INTERLEAVED {
+                batch.run_group(first, out, slot, report);
+            } else if let Err(status) = batch.run_large(first, out, slot) {
+                report(first, status);
             }
         }
     });

@@ -12,10 +12,11 @@ use std::ops::Range;
 use super::SYMMETRY_TOLERANCE;
 use super::cholesky::pivot_tolerance;
 use super::copy::load;
+use super::line::line;
 use crate::dispatch;
-use crate::isa::{Isa, Simd};
+use crate::isa::{Isa, Simd, prefetch};
 use crate::lane::Lane;
-use crate::vector::{MAX_WIDTH, Real, Vector};
+use crate::vector::{MAX_WIDTH, Mask, Real, Vector};
 
 /// The blocks in a group.
 pub(super) fn lanes<T: Real>(isa: Isa) -> usize {
@@ -34,7 +35,8 @@ pub(super) const EXTRA_ROWS: usize = 3;
 const BUNDLE: usize = EXTRA_ROWS + 1;
 
 /// Inverts a group of blocks in place, or solves for the right-hand sides in its last row. Returns
-/// whether each lane succeeded.
+/// whether each lane succeeded. Meanwhile it fetches a group's worth of memory at each address
+/// `ahead`.
 #[inline(never)]
 pub(super) fn run<T: Real>(
     isa: Isa,
@@ -42,21 +44,35 @@ pub(super) fn run<T: Real>(
     n: usize,
     damping: T,
     solve: bool,
+    ahead: [*const T; 2],
 ) -> [bool; MAX_WIDTH] {
-    assert!(storage.len() >= (n + EXTRA_ROWS) * n * lanes::<T>(isa));
-    dispatch!(isa, simd => Group { simd, storage, n }.run(damping, solve))
+    // A constant side unrolls the loops, whose bookkeeping is most of a small block's time.
+    macro_rules! run {
+        ($simd:ident, $n:expr) => {
+            dispatch!(@with $simd, Group::new($simd, storage, $n, ahead).run(damping, solve))
+        };
+    }
+    dispatch!(isa, simd => match n {
+        4 => run!(simd, 4),
+        8 => run!(simd, 8),
+        _ => run!(simd, n),
+    }, else run!(simd, n))
 }
 
 struct Group<'a, T, S> {
     simd: S,
     storage: &'a mut [T],
     n: usize,
+    ahead: [*const T; 2],
 }
 
-type Mask<T, S> = <Vector<T, S> as Lane>::Mask;
-
-impl<T: Real, S: Simd> Group<'_, T, S> {
+impl<'a, T: Real, S: Simd> Group<'a, T, S> {
     const WIDTH: usize = Vector::<T, S>::WIDTH;
+
+    #[inline(always)]
+    fn new(simd: S, storage: &'a mut [T], n: usize, ahead: [*const T; 2]) -> Self {
+        Self { simd, storage: &mut storage[..(n + EXTRA_ROWS) * n * Self::WIDTH], n, ahead }
+    }
 
     #[inline(always)]
     fn run(&mut self, damping: T, solve: bool) -> [bool; MAX_WIDTH] {
@@ -64,6 +80,15 @@ impl<T: Real, S: Simd> Group<'_, T, S> {
         let sound = sound & if solve { self.solve() } else { self.invert() };
         let flags = Vector::select(sound, self.lit(1.0), self.lit(0.0));
         std::array::from_fn(|lane| flags.as_slice().get(lane) == Some(&T::from(true)))
+    }
+
+    /// Asks for one row's share of what is ahead. All at once, it would stall the arithmetic.
+    #[inline(always)]
+    fn fetch(&self, which: usize, row: usize) {
+        let len = self.n * Self::WIDTH;
+        for index in 0..len.div_ceil(line::<T>()) {
+            prefetch(self.ahead[which].wrapping_add(row * len + index * line::<T>()));
+        }
     }
 
     #[inline(always)]
@@ -138,6 +163,7 @@ impl<T: Real, S: Simd> Group<'_, T, S> {
         let tolerance = self.lit(pivot_tolerance::<T>(self.n));
         let mut sound = self.all_lanes();
         for col in 0..self.n {
+            self.fetch(0, col);
             let diagonal = self.get(col, col);
             let pivot = diagonal - self.dots::<1>(col, col, 0..col)[0];
             sound &= pivot.gt(tolerance * diagonal);
@@ -161,6 +187,7 @@ impl<T: Real, S: Simd> Group<'_, T, S> {
     fn invert(&mut self) -> Mask<T, S> {
         let n = self.n;
         for col in 0..n {
+            self.fetch(1, col);
             let factor = -self.get(col, col);
             for first in (0..col).step_by(BUNDLE) {
                 let sums = self.dots::<BUNDLE>(col, first, first..col);

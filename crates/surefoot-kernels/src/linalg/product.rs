@@ -12,29 +12,39 @@
 //! operands, so threads never wait for each other.
 
 use std::cell::RefCell;
+use std::cmp::Reverse;
+use std::marker::PhantomData;
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::copy::{copy_raw, mirror};
+use super::for_each_if;
 use super::line::line;
 use super::tile::{Strip, TILE_ROWS, tile_cols};
 use super::view::{MatMut, MatRef, Raw, pieces};
 use crate::isa::Isa;
 use crate::settings::{isa, num_threads};
 use crate::vector::Real;
-use crate::{Result, ensure, pool};
+use crate::{Result, ensure};
 
 /// The longest stretch of the inner dimension: a strip of A stays in the first-level cache.
 const MAX_DEPTH: usize = 384;
 /// Rows that can be read side by side without losing the hardware's prefetcher.
 const STREAMS: usize = 16;
-/// The size of a packed block of B, which stays in the second-level cache.
-const B_BYTES: usize = 192 << 10;
+/// The size of a packed block of B. It is read in order, so it may spill from the second-level
+/// cache. That costs less than narrower blocks, for each of which A is gathered again.
+const B_BYTES: usize = 576 << 10;
 /// The most rows in a task, which bounds its running sums.
 const MAX_ROWS: usize = 128 * TILE_ROWS;
 /// Rows of A that are packed together: whole tiles, and whole cache lines.
 const A_ROWS: usize = 8 * TILE_ROWS;
 /// The fewest multiply-adds that pay for handing a task to another thread.
 const MIN_TASK: usize = 1 << 21;
+/// The fewest that pay for packing again, only so that a fast thread can relieve a slow one.
+const MIN_SPARE_TASK: usize = 1 << 25;
+/// Tasks for each thread, in work that is large enough.
+const TASKS_PER_THREAD: usize = 4;
 
 /// Computes `c = alpha * a * b + beta * c`. With `beta` zero, `c` is not read.
 ///
@@ -82,7 +92,7 @@ fn check_shapes<T>(c: Raw<T>, a: Raw<T>, b: Raw<T>) -> Result<()> {
 
 /// Which elements of a product are computed.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Outputs {
+pub(crate) enum Outputs {
     All,
     /// Those on and below the diagonal of a square.
     Lower,
@@ -99,20 +109,11 @@ pub(super) fn multiply<T: Real>(
     b: MatRef<'_, T>,
     beta: T,
 ) {
-    let (c, a, b) = (c.raw, a.raw, b.raw);
-    assert!(check_shapes(c, a, b).is_ok() && (outputs == Outputs::All || c.rows == c.cols));
-    if c.rows == 0 || c.cols == 0 {
-        return;
-    }
-    // Tiles are stored by rows. The transposed product has the same bits.
-    let by_columns = outputs == Outputs::All && c.col_stride != 1 && c.row_stride == 1;
-    let (c, a, b) = if by_columns { (c.t(), b.t(), a.t()) } else { (c, a, b) };
-    let product = Product { outputs, c, alpha, a, b, beta, isa: isa() };
-    precompiled!(run::<T> as fn(&Product<T>))(&product);
+    multiply_all(&mut [Product::new(outputs, c, alpha, a, b, beta)]);
 }
 
-/// Operands whose shapes fit, taken from views that outlive it.
-struct Product<T> {
+/// Operands whose shapes fit.
+pub(crate) struct Product<'a, T> {
     outputs: Outputs,
     c: Raw<T>,
     alpha: T,
@@ -120,27 +121,57 @@ struct Product<T> {
     b: Raw<T>,
     beta: T,
     isa: Isa,
+    borrow: PhantomData<MatMut<'a, T>>,
 }
 
-fn run<T: Real>(product: &Product<T>) {
-    let Raw { rows, cols, .. } = product.c;
-    let plan = Plan::new(product);
-    let row_blocks = rows.div_ceil(plan.rows);
-    // From left to right, which hands out the long columns of a triangle first.
-    pool::for_each(0..row_blocks * cols.div_ceil(plan.cols), |task| {
-        let (mut top, left) = (task % row_blocks * plan.rows, task / row_blocks * plan.cols);
-        if product.outputs != Outputs::All {
-            top += left;
-        }
-        if top < rows {
-            let block = (top..rows.min(top + plan.rows), left..cols.min(left + plan.cols));
-            // SAFETY: the tasks' blocks are disjoint.
-            unsafe { product.compute(&plan, block.0, block.1) };
-        }
+impl<'a, T: Real> Product<'a, T> {
+    pub(crate) fn new(
+        outputs: Outputs,
+        c: MatMut<'a, T>,
+        alpha: T,
+        a: MatRef<'a, T>,
+        b: MatRef<'a, T>,
+        beta: T,
+    ) -> Self {
+        let (c, a, b) = (c.raw, a.raw, b.raw);
+        assert!(check_shapes(c, a, b).is_ok() && (outputs == Outputs::All || c.rows == c.cols));
+        // Tiles are stored by rows. The transposed product has the same bits.
+        let by_columns = outputs == Outputs::All && c.col_stride != 1 && c.row_stride == 1;
+        let (c, a, b) = if by_columns { (c.t(), b.t(), a.t()) } else { (c, a, b) };
+        Self { outputs, c, alpha, a, b, beta, isa: isa(), borrow: PhantomData }
+    }
+
+    /// About its time, in multiply-adds.
+    fn work(&self) -> usize {
+        (self.c.rows * self.c.cols).saturating_mul(self.a.cols.max(16))
+    }
+}
+
+/// Shares several products among the threads as one list of tasks, so that no thread waits for
+/// another until the last of them.
+pub(crate) fn multiply_all<T: Real>(products: &mut [Product<'_, T>]) {
+    precompiled!(run::<T> as fn(&mut [Product<'_, T>]))(products);
+}
+
+fn run<T: Real>(products: &mut [Product<'_, T>]) {
+    // The largest first, so that the threads finish together.
+    products.sort_unstable_by_key(|product| Reverse(product.work()));
+    let total = products.iter().map(Product::work).fold(0, usize::saturating_add);
+    let grain = total / (TASKS_PER_THREAD * num_threads());
+    let products = products.iter().filter(|product| product.work() > 0);
+    let plans = products.map(|product| (product, Plan::new(product, grain)));
+    let tasks = plans.flat_map(|(product, plan)| {
+        plan.blocks(product.outputs, product.c).map(move |block| (product, plan, block))
+    });
+    let tasks: SmallVec<[_; 8]> = tasks.collect();
+    for_each_if(total >= MIN_TASK / 4, tasks.iter(), |(product, plan, [rows, cols])| {
+        // SAFETY: the products' outputs are exclusive views, and the blocks of each are disjoint.
+        unsafe { product.compute(plan, rows.clone(), cols.clone()) }
     });
 }
 
 /// The sizes of a task's block of outputs, of a stretch of the inner dimension, and of a panel.
+#[derive(Clone, Copy)]
 struct Plan {
     rows: usize,
     cols: usize,
@@ -149,7 +180,8 @@ struct Plan {
 }
 
 impl Plan {
-    fn new<T: Real>(product: &Product<T>) -> Self {
+    /// Cuts a product into tasks with about `grain` of its work, as far as that pays.
+    fn new<T: Real>(product: &Product<'_, T>, grain: usize) -> Self {
         let (Raw { rows, cols, .. }, inner) = (product.c, product.a.cols.max(1));
         let panel = tile_cols::<T>(product.isa);
         // One strip uses each element of B once, so all that matters is to read B in order.
@@ -158,14 +190,17 @@ impl Plan {
         let max_cols = B_BYTES / size_of::<T>() / depth.max(64) / panel * panel;
         let (mut row_blocks, mut col_blocks) = (rows.div_ceil(MAX_ROWS), cols.div_ceil(max_cols));
 
-        let work = (rows * cols).saturating_mul(inner.max(16));
-        let threads = num_threads().min(work / MIN_TASK).max(1);
+        let [threads, tasks] =
+            [MIN_TASK, MIN_SPARE_TASK].map(|least| product.work() / grain.max(least));
+        let threads = threads.clamp(1, num_threads());
         if product.outputs != Outputs::All && threads > 1 {
             // A long column and a short one make an even share.
             col_blocks = col_blocks.next_multiple_of(2 * threads).min(cols.div_ceil(panel));
         }
         // A few tasks must come out even. Many balance themselves.
-        while row_blocks * col_blocks % threads != 0 && row_blocks * col_blocks < 8 * threads {
+        let is_uneven = |count| count % threads != 0 && count < 8 * threads;
+        while (threads > 1 && row_blocks * col_blocks < tasks) || is_uneven(row_blocks * col_blocks)
+        {
             if rows / row_blocks > 2 * (cols / col_blocks) || cols / col_blocks < 2 * panel {
                 row_blocks += 1;
             } else {
@@ -179,9 +214,18 @@ impl Plan {
             panel,
         }
     }
+
+    /// The rows and columns of each task. From left to right, which hands out the long columns of a
+    /// triangle first.
+    fn blocks<T>(self, outputs: Outputs, c: Raw<T>) -> impl Iterator<Item = [Range<usize>; 2]> {
+        pieces(0..c.cols, self.cols).flat_map(move |cols| {
+            let top = if outputs == Outputs::All { 0 } else { cols.start };
+            pieces(top..c.rows, self.rows).map(move |rows| [rows, cols.clone()])
+        })
+    }
 }
 
-impl<T: Real> Product<T> {
+impl<T: Real> Product<'_, T> {
     /// # Safety
     /// No other thread touches this block of `c` or, if it is mirrored, its image.
     unsafe fn compute(&self, plan: &Plan, rows: Range<usize>, cols: Range<usize>) {
@@ -279,7 +323,7 @@ impl<T: Real> Product<T> {
     }
 }
 
-/// Lends this thread's scratch as three aligned arrays. [`Plan`] keeps it near a megabyte at most.
+/// Lends this thread's scratch as three aligned arrays. [`Plan`] keeps it to three megabytes.
 ///
 /// `work` must not call the pool, where a waiting thread may take up another product.
 fn with_scratch<T>(lens: [usize; 3], work: impl FnOnce([*mut T; 3])) {

@@ -31,8 +31,36 @@ pub fn qr<T: Real>(
     if rank == 0 {
         return Ok(());
     }
-    type Factor<T> = fn(MatMut<T>, Option<MatMut<T>>, MatRef<T>, &mut Workspace<T>) -> Result<()>;
-    precompiled!(factor::<T> as Factor<T>)(q, r, a, workspace)
+    factor_in_order(q, r, a, None, workspace)
+}
+
+/// The `q` of [`qr`] for the columns of the square `a`, taken in this order.
+pub fn orthonormalize_in_order<T: Real>(
+    q: MatMut<'_, T>,
+    a: MatRef<'_, T>,
+    order: &[usize],
+    workspace: &mut Workspace<T>,
+) -> Result<()> {
+    let n = order.len();
+    assert!(n > 0 && [q.rows(), q.cols(), a.rows(), a.cols()] == [n; 4]);
+    factor_in_order(q, None, a, Some(order), workspace)
+}
+
+fn factor_in_order<T: Real>(
+    q: MatMut<'_, T>,
+    r: Option<MatMut<'_, T>>,
+    a: MatRef<'_, T>,
+    order: Option<&[usize]>,
+    workspace: &mut Workspace<T>,
+) -> Result<()> {
+    type Factor<T> = fn(
+        MatMut<T>,
+        Option<MatMut<T>>,
+        MatRef<T>,
+        Option<&[usize]>,
+        &mut Workspace<T>,
+    ) -> Result<()>;
+    precompiled!(factor::<T> as Factor<T>)(q, r, a, order, workspace)
 }
 
 impl<T: Real> Workspace<T> {
@@ -53,6 +81,7 @@ fn factor<T: Real>(
     q: MatMut<'_, T>,
     r: Option<MatMut<'_, T>>,
     a: MatRef<'_, T>,
+    order: Option<&[usize]>,
     workspace: &mut Workspace<T>,
 ) -> Result<()> {
     let (rows, cols) = (a.rows(), a.cols());
@@ -60,8 +89,13 @@ fn factor<T: Real>(
     let [columns, basis, triangle, scales, taus, scratch] =
         workspace.arrays(layout::<T>(rows, cols))?;
 
-    MatMut::of(columns, cols, rows, stride).assign(a.t());
+    if order.is_none() {
+        MatMut::of(columns, cols, rows, stride).assign(a.t());
+    }
     for (index, column) in columns.chunks_exact_mut(stride).enumerate() {
+        if let Some(source) = order.map(|order| order[index]) {
+            MatMut::of(column, 1, rows, stride).assign(a.t().part(source..source + 1, 0..rows));
+        }
         column[rows..].fill(T::default());
         let not_finite = || error!(Numerical, "column {index} of the matrix is not finite");
         scales[index] = T::from_f64(1.0 / normalize(column).ok_or_else(not_finite)?);

@@ -1,20 +1,24 @@
 //! Work that runs on the host whatever the device: the occasional decomposition.
 
-use std::sync::{Mutex, PoisonError};
+use std::cmp::Reverse;
+use std::sync::Mutex;
 
+use super::station::{Decomposition, Demand, Station};
 use super::{Op, Program, View};
 use crate::device::{Device, DeviceId};
+use crate::linalg::Workspace;
 use crate::region::Region;
 use crate::vector::Real;
 use crate::{Result, error, pool};
 
 /// Takes the host address of each region, and returns how many fallbacks it took.
-type Task = Box<dyn FnOnce(&[usize]) -> Result<usize> + Send>;
+type Task = Box<dyn FnOnce(&[usize], &mut [Station]) -> Result<usize> + Send>;
 
 pub(super) struct HostJob {
     pub regions: Vec<Region>,
     /// The regions before this position are only read.
     first_updated: usize,
+    pub demand: Demand,
     task: Mutex<Option<Task>>,
 }
 
@@ -30,6 +34,21 @@ impl Program<'_> {
         updated: [&View; U],
         task: impl FnOnce([&[T]; R], [&mut [T]; U]) -> Result<usize> + Send + 'static,
     ) {
+        self.decompose_on_host(read, updated, [], |read, updated, _| task(read, updated));
+    }
+
+    /// [`on_host`](Self::on_host) for a task that makes these decompositions. It gets one or more
+    /// workspaces, for [`pool::for_each_with`]. Each has been made to fit any of them, before the
+    /// first write.
+    pub fn decompose_on_host<T: Real, const R: usize, const U: usize>(
+        &mut self,
+        read: [&View; R],
+        updated: [&View; U],
+        decompositions: impl IntoIterator<Item = Decomposition>,
+        task: impl FnOnce([&[T]; R], [&mut [T]; U], Vec<&mut Workspace<T>>) -> Result<usize>
+        + Send
+        + 'static,
+    ) {
         let views: Vec<_> = read
             .map(|view| (view, false))
             .into_iter()
@@ -42,7 +61,7 @@ impl Program<'_> {
                 .all(|(view, _)| view.is_dense() && !view.is_empty() && view.dtype() == T::DTYPE)
         );
         let (read, updated) = (read.map(View::len), updated.map(View::len));
-        let task = move |addresses: &[usize]| {
+        let task = move |addresses: &[usize], stations: &mut [Station]| {
             let first = |index: usize| std::ptr::with_exposed_provenance_mut::<T>(addresses[index]);
             // SAFETY: `HostJob::run` passes each view's elements in host memory, and `check_access`
             // has shown that the updated ones are writable and overlap nothing.
@@ -54,6 +73,7 @@ impl Program<'_> {
                     std::array::from_fn(|index| {
                         std::slice::from_raw_parts_mut(first(R + index), updated[index])
                     }),
+                    stations.iter_mut().map(Station::workspace).collect(),
                 )
             }
         };
@@ -61,6 +81,7 @@ impl Program<'_> {
         self.ops.push(Op::Host(HostJob {
             regions,
             first_updated: R,
+            demand: Demand::new(T::DTYPE, decompositions),
             task: Mutex::new(Some(Box::new(task))),
         }));
     }
@@ -70,21 +91,31 @@ impl Program<'_> {
 ///
 /// # Safety
 /// The regions must be valid on `device`, and the updated ones overlap no other.
-pub(super) unsafe fn run_all(device: &dyn Device, jobs: &[&HostJob]) -> Result<usize> {
+pub(super) unsafe fn run_all(
+    device: &dyn Device,
+    mut jobs: Vec<&HostJob>,
+    stations: &mut [Station],
+) -> Result<usize> {
+    // The largest first, so that the threads finish together.
+    jobs.sort_by_key(|job| Reverse(job.regions.iter().map(|it| it.layout.len()).sum::<usize>()));
     let mut results: Vec<Result<usize>> = vec![Ok(0); jobs.len()];
-    pool::for_each(jobs.iter().zip(&mut results), |(job, result)| {
-        // SAFETY: as for this function.
-        *result = unsafe { job.run(device) }
+    let shares = stations.chunks_exact_mut((stations.len() / jobs.len()).max(1));
+    pool::nest(|| {
+        pool::for_each_with(shares, jobs.iter().zip(&mut results), |stations, (job, result)| {
+            // SAFETY: as for this function.
+            *result = unsafe { job.run(device, stations) }
+        });
     });
     results.into_iter().sum()
 }
 
 impl HostJob {
-    unsafe fn run(&self, device: &dyn Device) -> Result<usize> {
-        let task = self.task.lock().unwrap_or_else(PoisonError::into_inner).take();
+    unsafe fn run(&self, device: &dyn Device, stations: &mut [Station]) -> Result<usize> {
+        let task = pool::lock(&self.task).take();
         let task = task.expect("a program runs once");
         if device.id() == DeviceId::Cpu {
-            return task(&self.regions.iter().map(|region| region.address).collect::<Vec<_>>());
+            let addresses: Vec<_> = self.regions.iter().map(|region| region.address).collect();
+            return task(&addresses, stations);
         }
         let mut copies = Vec::new();
         for region in &self.regions {
@@ -95,7 +126,7 @@ impl HostJob {
         }
         let addresses: Vec<_> =
             copies.iter_mut().map(|copy| copy.words.as_mut_ptr().expose_provenance()).collect();
-        let fallbacks = task(&addresses)?;
+        let fallbacks = task(&addresses, stations)?;
         for (region, copy) in self.regions.iter().zip(&mut copies).skip(self.first_updated) {
             // SAFETY: the region is dense, valid on the device and writable.
             unsafe { device.upload(region.address, copy.bytes()) }?;

@@ -11,6 +11,7 @@ mod blocks;
 mod host;
 mod meeting;
 mod runner;
+mod station;
 mod sweep;
 mod view;
 
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use runner::{Outcome, Prepared, Runner};
+pub use station::Decomposition;
 pub use view::{Operand, View};
 
 use crate::device::{Device, InverseJob, MarginsJob, Numbering, ProductForm, ProductJob, SweepJob};

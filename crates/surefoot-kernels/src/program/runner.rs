@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::host::{self, HostJob};
 use super::meeting::{self, Meeting, SumOverPeers};
+use super::station::{self, Station};
 use super::{Op, Program, SCRATCH_ALIGNMENT, UNPLACED_OUTPUTS, UNPLACED_SCRATCH};
 use crate::device::{Batch, Binding, Device, Launch, Narrowing};
 use crate::dtype::Dtype;
@@ -20,6 +21,7 @@ const WAVE_BYTES: usize = 256 << 20;
 #[derive(Debug, Default)]
 pub struct Runner {
     arenas: Vec<Buffer>,
+    stations: Vec<Station>,
 }
 
 /// What a run gives back.
@@ -36,11 +38,12 @@ pub struct Prepared<'a> {
     phases: Vec<Phase<'a>>,
     read_backs: Vec<ReadBack<'a>>,
     outputs: usize,
+    stations: &'a mut [Station],
 }
 
 enum Phase<'a> {
     Device(Launch<'a>),
-    Host(&'a dyn Device, Vec<&'a HostJob>),
+    Host { device: &'a dyn Device, jobs: Vec<&'a HostJob>, stations: usize },
     Meetings(Vec<Meeting>),
 }
 
@@ -62,7 +65,8 @@ impl Runner {
 
     /// Does everything that can be refused. Each program can be prepared once.
     pub fn prepare<'a>(&'a mut self, programs: &'a mut [Program<'_>]) -> Result<Prepared<'a>> {
-        let mut prepared = Prepared { phases: Vec::new(), read_backs: Vec::new(), outputs: 0 };
+        let mut prepared =
+            Prepared { phases: Vec::new(), read_backs: Vec::new(), outputs: 0, stations: &mut [] };
         let mut by_device: Vec<Vec<Member<'a, '_>>> = Vec::new();
         for program in programs {
             assert!(
@@ -111,13 +115,21 @@ impl Runner {
                 }
             }
             if meetings.is_empty() {
-                return Ok(prepared);
+                break;
             }
             prepared.phases.push(Phase::Meetings(meetings));
             for (device, pending, _) in &mut waiting {
                 batch(*device, pending, &mut prepared.phases)?;
             }
         }
+
+        for phase in &mut prepared.phases {
+            if let Phase::Host { jobs, stations, .. } = phase {
+                *stations =
+                    station::reserve(&mut self.stations, jobs.iter().map(|job| &job.demand))?;
+            }
+        }
+        Ok(Prepared { stations: &mut self.stations, ..prepared })
     }
 
     /// Gives scratch and outputs their addresses. Returns the waves, and where the outputs start.
@@ -213,7 +225,7 @@ fn batch<'a>(
             Op::Product(_) => Batch::Product(take!(Op::Product(job) => job)),
             Op::Inverse(_) => Batch::Inverse(take!(Op::Inverse(job) => job)),
             Op::Host(_) => {
-                phases.push(Phase::Host(device, take!(Op::Host(job) => job)));
+                phases.push(Phase::Host { device, jobs: take!(Op::Host(job) => job), stations: 0 });
                 continue;
             }
             Op::Meeting(_) => unreachable!("a meeting is not work"),
@@ -264,13 +276,15 @@ impl Prepared<'_> {
 
     /// The same, for programs that sum over shards.
     pub fn run_with_peers(self, sum: SumOverPeers<'_>) -> Result<Outcome> {
-        let Self { phases, read_backs, outputs } = self;
+        let Self { phases, read_backs, outputs, stations: all } = self;
         let (mut outputs, mut fallbacks) = (vec![0.0; outputs], 0);
         for phase in phases {
             match phase {
                 Phase::Device(launch) => launch()?,
-                // SAFETY: as for the batches.
-                Phase::Host(device, jobs) => fallbacks += unsafe { host::run_all(device, &jobs) }?,
+                Phase::Host { device, jobs, stations } => {
+                    // SAFETY: as for the batches.
+                    fallbacks += unsafe { host::run_all(device, jobs, &mut all[..stations]) }?;
+                }
                 Phase::Meetings(meetings) => {
                     read_backs.iter().try_for_each(|back| back.fetch(&mut outputs))?;
                     meeting::hold(&meetings, &mut outputs, sum)?;

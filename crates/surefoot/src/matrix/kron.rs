@@ -277,8 +277,8 @@ fn find_changes<T: Real>(
     changes: &View,
 ) {
     let blocking = blocking.clone();
-    program.on_host::<T, 1, 1>([sums], [changes], move |[sums], [changes]| {
-        let outcomes = each_factor(&blocking, changes, |factor, change| {
+    program.decompose_on_host::<T, 1, 1>([sums], [changes], [], move |[sums], [changes], room| {
+        let outcomes = each_factor(&blocking, changes, room, |factor, change, _| {
             let norm = norm_from_below(factor, &sums[factor.entries.clone()]);
             match norm {
                 Ok(norm) => scale(change, -rate / norm),

@@ -37,7 +37,7 @@ pub use stiefel::Stiefel;
 mod prelude {
     pub(super) use surefoot_kernels::device::ProductForm;
     pub(super) use surefoot_kernels::linalg::{MatMut, MatRef, Workspace};
-    pub(super) use surefoot_kernels::program::{Program, View};
+    pub(super) use surefoot_kernels::program::{Decomposition, Program, View};
     pub(super) use surefoot_kernels::vector::Real;
 
     pub(super) use crate::rules::prelude::*;

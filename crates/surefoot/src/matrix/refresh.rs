@@ -21,12 +21,13 @@ pub(crate) fn is_due(step: u64, frequency: u64, warmup: u64) -> bool {
 /// What came of each factor's refresh.
 pub(super) type Outcomes<R> = Vec<(Factors, Option<R>)>;
 
-/// Calls `refresh` on each factor in `packed`, in parallel. If it fails, whether on the numbers or
-/// for want of workspace, it must leave a usable factor: the step goes on, and counts a fallback.
+/// Calls `refresh` on each factor in `packed`, in parallel. If it fails it must leave a usable
+/// factor: the step goes on, and counts a fallback.
 pub(super) fn each_factor<T: Real, R: Send>(
     blocking: &Blocking,
     mut packed: &mut [T],
-    refresh: impl Fn(&Factors, &mut [T]) -> Result<R> + Sync,
+    workspaces: Vec<&mut Workspace<T>>,
+    refresh: impl Fn(&Factors, &mut [T], &mut Workspace<T>) -> Result<R> + Sync,
 ) -> Outcomes<R> {
     let mut outcomes: Outcomes<R> = blocking.singles().map(|factor| (factor, None)).collect();
     let mut next = |len| packed.split_off_mut(..len).expect("the slot holds every factor");
@@ -34,8 +35,18 @@ pub(super) fn each_factor<T: Real, R: Send>(
         outcomes.iter_mut().map(|outcome| (next(outcome.0.entries.len()), outcome)).collect();
     // The largest first, so that the threads finish together.
     tasks.sort_by_key(|(entries, _)| Reverse(entries.len()));
-    pool::for_each(tasks, |(entries, (factor, result))| *result = refresh(factor, entries).ok());
+    pool::for_each_with(workspaces, tasks, |workspace, (entries, (factor, result))| {
+        *result = refresh(factor, entries, workspace).ok();
+    });
     outcomes
+}
+
+/// For each factor, a decomposition of its side.
+pub(super) fn decompositions(
+    blocking: &Blocking,
+    of: fn(usize) -> Decomposition,
+) -> Vec<Decomposition> {
+    blocking.singles().map(|factor| of(factor.side)).collect()
 }
 
 /// How many refreshes failed.

@@ -17,7 +17,9 @@ use surefoot_kernels::linalg::inverse_root;
 use super::blocking::{Blocking, Policy};
 use super::blocks::{Blocks, Factor, set_identities};
 use super::prelude::*;
-use super::refresh::{each_factor, fallbacks, is_due, is_first, largest_on_diagonal, scale};
+use super::refresh::{
+    decompositions, each_factor, fallbacks, is_due, is_first, largest_on_diagonal, scale,
+};
 use super::sweeps::{Divisor, adapt, flush, load_gradient, move_weight, ratio_of_roots};
 
 /// The method whose step length [`Shampoo`] takes, and whose step a tensor without factors takes.
@@ -156,20 +158,20 @@ fn find_roots<T: Real>(
     roots: &View,
 ) {
     let (blocking, order) = (blocking.clone(), 2 * blocking.axes.len() as u32);
-    program.on_host::<T, 1, 1>([covariances], [roots], move |[covariances], [roots]| {
-        let outcomes = each_factor(&blocking, roots, |factor, root| {
-            let n = factor.side;
-            let covariance = MatRef::new(&covariances[factor.entries.clone()], n, n)?;
-            inverse_root(
-                MatMut::new(root, n, n)?,
-                covariance,
-                order,
-                ridge,
-                &mut Workspace::new(),
-            )?;
-            scale(root, 1.0 / largest_on_diagonal(factor, root).1);
-            Ok(())
-        });
-        Ok(fallbacks(&outcomes))
-    });
+    let work = decompositions(&blocking, Decomposition::Eigh);
+    program.decompose_on_host::<T, 1, 1>(
+        [covariances],
+        [roots],
+        work,
+        move |[covariances], [roots], room| {
+            let outcomes = each_factor(&blocking, roots, room, |factor, root, workspace| {
+                let n = factor.side;
+                let covariance = MatRef::new(&covariances[factor.entries.clone()], n, n)?;
+                inverse_root(MatMut::new(root, n, n)?, covariance, order, ridge, workspace)?;
+                scale(root, 1.0 / largest_on_diagonal(factor, root).1);
+                Ok(())
+            });
+            Ok(fallbacks(&outcomes))
+        },
+    );
 }

@@ -13,12 +13,12 @@
 //! The authors rotate `M` at every step. Here it is kept rotated and turned only by a refresh, which
 //! with the symmetry of `L` and `R` saves three eighths of the arithmetic.
 
-use surefoot_kernels::linalg::{eigh, qr};
+use surefoot_kernels::linalg::{eigh, orthonormalize_in_order};
 
 use super::blocking::{Blocking, Factors, Policy};
 use super::blocks::{Blocks, Factor, set_identities};
 use super::prelude::*;
-use super::refresh::{dot, each_factor, fallbacks, is_due, is_first, zeros};
+use super::refresh::{decompositions, dot, each_factor, fallbacks, is_due, is_first, zeros};
 use super::sweeps::{Divisor, adapt, flush, load_gradient, move_weight};
 
 options! {
@@ -126,16 +126,21 @@ fn find_bases<T: Real>(
     covariances: &View,
     bases: &View,
 ) {
-    let blocking = blocking.clone();
-    program.on_host::<T, 1, 1>([covariances], [bases], move |[covariances], [bases]| {
-        let outcomes = each_factor(&blocking, bases, |factor, basis| {
-            let n = factor.side;
-            let covariance = MatRef::new(&covariances[factor.entries.clone()], n, n)?;
-            let rows = MatMut::new(basis, n, n)?.t();
-            eigh(&mut zeros(n)?, rows, covariance, &mut Workspace::new())
-        });
-        Ok(fallbacks(&outcomes))
-    });
+    let (work, blocking) = (decompositions(blocking, Decomposition::Eigh), blocking.clone());
+    program.decompose_on_host::<T, 1, 1>(
+        [covariances],
+        [bases],
+        work,
+        move |[covariances], [bases], room| {
+            let outcomes = each_factor(&blocking, bases, room, |factor, basis, workspace| {
+                let n = factor.side;
+                let covariance = MatRef::new(&covariances[factor.entries.clone()], n, n)?;
+                let rows = MatMut::new(basis, n, n)?.t();
+                eigh(&mut zeros(n)?, rows, covariance, workspace)
+            });
+            Ok(fallbacks(&outcomes))
+        },
+    );
 }
 
 /// Turns the bases, and both moments with them. `average` is spare.
@@ -177,37 +182,40 @@ fn turn_bases<T: Real>(
     images: &View,
     updated: [&View; 2],
 ) {
-    let blocking = blocking.clone();
-    program.on_host::<T, 1, 2>([images], updated, move |[images], [bases, square]| {
-        let outcomes = each_factor(&blocking, bases, |factor, basis| {
-            turn(basis, &images[factor.entries.clone()], factor.side)
-        });
-        for (factor, order) in &outcomes {
-            if let Some(order) = order {
-                reorder(&mut square[factor.elements.clone()], factor, order);
+    let (work, blocking) =
+        (decompositions(blocking, |n| Decomposition::Qr(n, n)), blocking.clone());
+    program.decompose_on_host::<T, 1, 2>(
+        [images],
+        updated,
+        work,
+        move |[images], [bases, square], room| {
+            let outcomes = each_factor(&blocking, bases, room, |factor, basis, workspace| {
+                turn(basis, &images[factor.entries.clone()], factor.side, workspace)
+            });
+            for (factor, order) in &outcomes {
+                if let Some(order) = order {
+                    reorder(&mut square[factor.elements.clone()], factor, order);
+                }
             }
-        }
-        Ok(fallbacks(&outcomes))
-    });
+            Ok(fallbacks(&outcomes))
+        },
+    );
 }
 
 /// Replaces the rows of `basis` with their `image`, sorted and orthonormalised. Returns the old row
 /// that each new one came from.
-fn turn<T: Real>(basis: &mut [T], image: &[T], n: usize) -> Result<Vec<usize>> {
+fn turn<T: Real>(
+    basis: &mut [T],
+    image: &[T],
+    n: usize,
+    workspace: &mut Workspace<T>,
+) -> Result<Vec<usize>> {
     let estimates: Vec<f64> =
         basis.chunks(n).zip(image.chunks(n)).map(|(row, image)| dot(row, image)).collect();
     let mut order: Vec<usize> = (0..n).collect();
     order.sort_by(|&i, &j| estimates[j].total_cmp(&estimates[i]));
-    let mut sorted = zeros(n * n)?;
-    for (row, &source) in sorted.chunks_mut(n).zip(&order) {
-        row.copy_from_slice(&image[source * n..][..n]);
-    }
-    qr(
-        MatMut::new(basis, n, n)?.t(),
-        None,
-        MatRef::new(&sorted, n, n)?.t(),
-        &mut Workspace::new(),
-    )?;
+    let (basis, image) = (MatMut::new(basis, n, n)?, MatRef::new(image, n, n)?);
+    orthonormalize_in_order(basis.t(), image.t(), &order, workspace)?;
     Ok(order)
 }
 

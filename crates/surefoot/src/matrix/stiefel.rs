@@ -113,17 +113,20 @@ impl Method for Stiefel {
 /// Replaces each matrix of `out` with the orthonormal factor of one in `points`, if that has one.
 fn orthonormalize<T: Real>(program: &mut Program<'_>, out: &View, points: &View) {
     let &[stack, rows, columns] = out.shape() else { unreachable!("a stack") };
-    program.on_host::<T, 1, 1>([points], [out], move |[points], [out]| {
-        let factor = |out: &mut [T], point: &[T]| {
+    let work = vec![Decomposition::Qr(rows.max(columns), rows.min(columns)); stack];
+    program.decompose_on_host::<T, 1, 1>([points], [out], work, move |[points], [out], room| {
+        let factor = |out: &mut [T], point: &[T], workspace: &mut Workspace<T>| {
             let (q, a) = (MatMut::new(out, rows, columns)?, MatRef::new(point, rows, columns)?);
             let (q, a) = if rows < columns { (q.t(), a.t()) } else { (q, a) };
-            qr(q, None, a, &mut Workspace::new())
+            qr(q, None, a, workspace)
         };
         let mut failed = vec![false; stack];
         let matrices = out.chunks_mut(rows * columns).zip(points.chunks(rows * columns));
-        pool::for_each(matrices.zip(&mut failed), |((out, point), failed)| {
-            *failed = factor(out, point).is_err()
-        });
+        pool::for_each_with(
+            room,
+            matrices.zip(&mut failed),
+            |workspace, ((out, point), failed)| *failed = factor(out, point, workspace).is_err(),
+        );
         Ok(failed.into_iter().map(usize::from).sum())
     });
 }

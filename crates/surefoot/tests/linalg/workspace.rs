@@ -1,5 +1,8 @@
-use surefoot::Result;
 use surefoot::linalg::{Workspace, block_inverse, cholesky, eigh, inverse_root, qr};
+use surefoot::{ErrorKind, Result, Tensor};
+use surefoot_kernels::cpu::cpu;
+use surefoot_kernels::formula::GradientScale;
+use surefoot_kernels::program::{Decomposition, Program, Runner};
 
 use crate::dense::Dense;
 
@@ -31,4 +34,35 @@ fn a_reserved_workspace_does_not_grow() {
             block_inverse(&mut out.data, &a.data, n, 0.0, w)
         });
     }
+}
+
+/// Runs a task that writes 1 to the weight, and then one that asks for room for `eigh`.
+fn write_then_decompose(weight: &mut [f64; 1], side: usize) -> Result<()> {
+    let mut program = Program::new(cpu(), GradientScale::NONE);
+    let weight = program.bind(Tensor::from_mut_slice(&[1], weight)?);
+    program.on_host::<f64, 0, 1>([], [&weight], |[], [weight]| {
+        weight[0] = 1.0;
+        Ok(0)
+    });
+    program.decompose_on_host::<f64, 0, 0>(
+        [],
+        [],
+        [Decomposition::Eigh(side)],
+        move |[], [], room| {
+            let mut wanted = Workspace::<f64>::new();
+            wanted.reserve_eigh(side)?;
+            assert_eq!(format!("{room:?}"), format!("{:?}", [wanted]));
+            Ok(0)
+        },
+    );
+    Runner::default().run(vec![program]).map(drop)
+}
+
+#[test]
+fn a_step_has_its_workspaces_before_its_first_write() {
+    let mut weight = [0.0];
+    let error = write_then_decompose(&mut weight, 1 << 28).unwrap_err();
+    assert_eq!((error.kind(), weight), (ErrorKind::OutOfMemory, [0.0]));
+    write_then_decompose(&mut weight, 30).unwrap();
+    assert_eq!(weight, [1.0]);
 }
