@@ -34,6 +34,8 @@ _DEFAULTS: dict[str, Any] = {
     "iprint": None,
 }
 
+_SWALLOWED = "the finite differences are lost in the rounding of fun: pass jac, or a larger eps"
+
 
 class OptimizeResult(dict[str, Any]):
     """A dict whose keys are attributes too, like SciPy's class of this name."""
@@ -215,6 +217,8 @@ def _solve(
                 break
     else:
         ending = solver.ending()
+        if iterations == 0 and objective.saw_nothing():
+            ending = ("stalled", _SWALLOWED, False)
     ending = ending or ("callback", "the callback raised StopIteration", False)
     return result(ending, solver.x(), fun=solver.value(), jac=solver.gradient(), pairs=solver.pairs)
 

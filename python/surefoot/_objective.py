@@ -21,6 +21,10 @@ _SCHEMES = {"2-point": (1, 1 / 2), "3-point": (2, 1 / 3), "cs": (1, 1 / 2)}
 _EPSILON = float(np.finfo(np.float64).eps)
 # SciPy's default for `eps`, which suits `float64` alone.
 _ABSOLUTE_STEP = 1e-8
+# The most of the room between a variable's bounds that this default may take.
+_SHARE_OF_ROOM = 1e-4
+# The most of the value that a slope too slight for the differences may promise to gain.
+_UNSEEN = 1e-6
 
 
 def vector(name: str, values: ArrayLike) -> Vector:
@@ -74,6 +78,8 @@ class Differences:
         self._lower, self._upper = bounds
         self._movable = np.flatnonzero(self._lower < self._upper)
         self.calls = calls * len(self._movable)
+        # Whether the last gradient was all zeros, where rounding could hide a slope that matters.
+        self.swallowed = False
 
     def _steps(self, x: Vector, epsilon: float) -> Vector:
         size = epsilon**self._power
@@ -81,7 +87,9 @@ class Differences:
         if self._absolute is not None:
             steps = vector("eps", self._absolute)
         elif not self._named and epsilon == _EPSILON:
-            steps = vector("eps", _ABSOLUTE_STEP)
+            steps = np.minimum(
+                _ABSOLUTE_STEP, _SHARE_OF_ROOM * self._upper - _SHARE_OF_ROOM * self._lower
+            )
         elif self._relative is not None:
             steps = vector("finite_diff_rel_step", self._relative) * x
         else:
@@ -134,6 +142,12 @@ class Differences:
             with np.errstate(all="ignore"):
                 slope = (first * b - second * a) / (b - a)
             gradient[movable] = np.where((b == 0) | (b == a), first, slope)
+
+        if self._scheme != "cs":
+            # At unit curvature, a slope promises to gain about its square.
+            harmless = np.sqrt(_UNSEEN * max(abs(value), 1))
+            is_blind = (epsilon * abs(value) > harmless * abs(steps)[movable]).any()
+            self.swallowed = bool(is_blind) and not gradient.any()
         return gradient
 
 
@@ -150,6 +164,10 @@ class Objective:
         self._fun, self._jac = _Bound(fun, args), jac
         self.calls_per_point = 1 + jac.calls if isinstance(jac, Differences) else 1
         self.nfev = self.njev = 0
+
+    def saw_nothing(self) -> bool:
+        """Whether the last gradient is zero only because rounding swallowed the differences."""
+        return isinstance(self._jac, Differences) and self._jac.swallowed
 
     def value(self, x: Vector) -> Any:
         """One number, in the dtype that `fun` gave it."""

@@ -267,7 +267,7 @@ def with_gradient(function):
 
 @pytest.mark.parametrize("options", [{}, {"ftol": 1e-15, "gtol": 1e-7}], ids=["default", "tight"])
 def test_solves_what_scipy_solves_in_as_few_evaluations(options):
-    ratios, unsolved = [], []
+    ratios, misled, unsolved = [], [], []
     for name, (function, start, *box) in PROBLEMS.items():
         problem = {"jac": True, "bounds": optimize.Bounds(*box) if box else None}
         problem |= {"fun": with_gradient(function), "x0": start, "options": options}
@@ -277,11 +277,14 @@ def test_solves_what_scipy_solves_in_as_few_evaluations(options):
             f"SciPy {theirs.fun:14.7e} {theirs.nfev:4} {theirs.success}",
         )
         if theirs.success:
-            ratios.append(ours.nfev / theirs.nfev)
+            # SciPy has not solved a problem where it reports success well above a lower value.
+            is_solved = theirs.fun <= ours.fun + 1e-4 * max(1, abs(ours.fun))
+            (ratios if is_solved else misled).append(ours.nfev / theirs.nfev)
             if not (ours.success and ours.fun <= theirs.fun + 1e-6 * max(1, abs(theirs.fun))):
                 unsolved.append(name)
     mean = exp(log(ratios).mean())
     print(f"{len(ratios)} problems; evaluations over SciPy's, geometric mean: {mean:.3f}")
+    print(f"With {len(misled)} false successes of SciPy's: {exp(log(ratios + misled).mean()):.3f}")
     assert len(ratios) >= 25
     assert not unsolved
     assert mean <= 1.05

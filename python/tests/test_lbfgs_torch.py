@@ -114,6 +114,29 @@ def test_coarse_rounding_is_not_convergence(search):
         assert (x - 1).abs().max() < 0.05 or not optimizer.last_step.converged
 
 
+@both_searches
+def test_parameters_in_any_layout_take_the_same_steps(search):
+    def points(arrange):
+        start = torch.linspace(-1, 1, 12).view(3, 4)
+        params = [parameter([0.2, 0.7]), torch.nn.Parameter(arrange(start)), parameter([])]
+        return run(LBFGS(params, line_search_fn=search), bowl)
+
+    direct, through_flat = points(torch.clone), points(lambda x: x.T.contiguous().T)
+    assert len(direct) > 5
+    torch.testing.assert_close(direct, through_flat, rtol=0, atol=0)
+
+
+def test_a_tensor_with_its_own_operations_is_refused():
+    class Wrapped(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise NotImplementedError
+
+    wrapped = torch.Tensor._make_wrapper_subclass(Wrapped, [2])
+    with pytest.raises(TypeError, match="parameter 1 is a Wrapped"):
+        LBFGS([parameter([1.0]), wrapped])
+
+
 def test_a_closure_must_call_backward():
     x = parameter([0.5])
     with pytest.raises(RuntimeError, match="backward"):

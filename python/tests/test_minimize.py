@@ -98,6 +98,38 @@ def test_poisson_regression_with_unscaled_features():
         assert_allclose(result.fun, best.fun, atol=1e-4)
 
 
+def test_logistic_regression_with_unscaled_features():
+    def loss(w, features, labels):
+        z = features @ w
+        return np.mean(np.logaddexp(0, z) - labels * z), (special.expit(z) - labels) @ features / 80
+
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        features, labels = rng.normal(size=(80, 3)) + rng.normal(size=3), rng.random(80) < 0.3
+        best = optimize.minimize(loss, np.zeros(3), (features, labels), jac=True, method="BFGS")
+        result = surefoot.minimize(loss, np.zeros(3), (features * [0.1, 30, 1e4], labels), jac=True)
+        assert result.success
+        assert_allclose(result.fun, best.fun, atol=1e-3)
+
+
+@pytest.mark.parametrize("jac", [None, True])
+@pytest.mark.parametrize("width", [1e-6, 1e-9])
+def test_a_small_box_is_not_all_minimum(jac, width):
+    def fun(x):
+        gap = x / width - [0.3, 2]
+        return (gap @ gap, 2 * gap / width) if jac else gap @ gap
+
+    result = surefoot.minimize(fun, [0, 0], jac=jac, bounds=[(0, width)] * 2)
+    assert_allclose(result.x / width, [0.3, 1], atol=1e-3)
+
+
+def test_differences_that_rounding_swallows_are_no_minimum():
+    for fun in (lambda x: (x[0] - 1e9) ** 2, lambda x: (x[0] - 1e3) ** 2 + 1e12):
+        result = surefoot.minimize(fun, [0])
+        assert (result.status, "larger eps" in result.message) == (2, True)
+    assert surefoot.minimize(lambda x: x[0] ** 2 + 1e6, [0]).success
+
+
 def test_three_points_are_exact_on_a_parabola_even_at_a_bound():
     options = {"maxiter": 0, "finite_diff_rel_step": 0.1}
     bounds = [(1, 9), (0, 2), (0, 9)]

@@ -3,7 +3,7 @@
 use surefoot_kernels::Result;
 use surefoot_kernels::dtype::Dtype;
 use surefoot_kernels::order::CHUNK;
-use surefoot_kernels::vectors::{Extent, Norms, SPAN, Vectors};
+use surefoot_kernels::vectors::{Extent, SPAN, Vectors, Work};
 
 use crate::launch::Grid;
 use crate::queue::{Queue, lock};
@@ -38,6 +38,21 @@ impl Queue {
 }
 
 impl Vectors for Queue {
+    unsafe fn pass(&self, extent: Extent, work: &Work, results: &mut [f64]) -> Result<()> {
+        let (products, norms) = results.split_at_mut(work.products());
+        // SAFETY: as for this function. The stream keeps the launches in order.
+        unsafe {
+            work.combinations().try_for_each(|(out, terms)| self.combine(extent, out, terms))?;
+            if !products.is_empty() {
+                self.dots(extent, &work.rows, &work.columns, products)?;
+            }
+            let mut measured = work.measured.iter().zip(norms.chunks_mut(2));
+            measured.try_for_each(|(&vector, norms)| self.norms(extent, vector, norms))
+        }
+    }
+}
+
+impl Queue {
     unsafe fn dots(
         &self,
         extent: Extent,
@@ -56,16 +71,14 @@ impl Vectors for Queue {
         unsafe { self.reduce(extent, products, usize::MAX, plan) }
     }
 
-    unsafe fn norms(&self, extent: Extent, vector: usize) -> Result<Norms> {
+    unsafe fn norms(&self, extent: Extent, vector: usize, norms: &mut [f64]) -> Result<()> {
         let plan = |chunks, partials| {
             let mut grid = Grid::new(Source::Vectors("norms", extent.dtype));
             grid.job(chunks).words([extent.len, partials, vector]);
             grid
         };
-        let mut results = [0.0; 2];
         // SAFETY: as for this function.
-        unsafe { self.reduce(extent, &mut results, 1, plan) }?;
-        Ok(Norms { sum: results[0], max: results[1] })
+        unsafe { self.reduce(extent, norms, 1, plan) }
     }
 
     unsafe fn combine(&self, extent: Extent, out: usize, terms: &[(f64, usize)]) -> Result<()> {

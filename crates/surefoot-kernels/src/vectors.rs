@@ -10,11 +10,13 @@
 //!
 //! Padding a vector with zeros changes no sum.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::device::{Device, DeviceId};
 use crate::dtype::{Dtype, Element};
+use crate::region::Region;
 use crate::tensor::{Buffer, Tensor};
 use crate::{Result, ensure, settings};
 
@@ -41,44 +43,79 @@ pub struct Norms {
     pub max: f64,
 }
 
-/// Operations that run at once, without a program, since an iteration must not allocate.
+/// The work of one pass over memory: the combinations in order, then the dot products and norms.
 ///
-/// A vector is the address of `len` contiguous elements, aligned to one element and no more. Lists
-/// are never empty, and may be of any length: a history of `m` pairs gives `2m + 1` vectors. A
-/// device may keep scratch between calls, and grows it when a call needs more.
-pub trait Vectors {
-    /// Sets `products[r * columns.len() + c]` to the dot product of row `r` and column `c`.
-    ///
-    /// A lane takes an element by `lane = fma(row[i], column[i], lane)`. An address may appear more
-    /// than once, and in both lists. Up to three columns should cost one pass over the rows.
-    ///
-    /// # Safety
-    /// Every vector must be this device's, and the caller's to read. `products` must have exactly
-    /// one element for each row and column.
-    unsafe fn dots(
-        &self,
-        extent: Extent,
-        rows: &[usize],
-        columns: &[usize],
-        products: &mut [f64],
-    ) -> Result<()>;
+/// A vector is the address of `len` contiguous elements, aligned to one element and no more. It may
+/// appear any number of times. Lists may be of any length: `m` pairs give `2m + 1` terms or rows.
+#[derive(Debug, Default)]
+pub struct Work {
+    /// Each combination's output, and its part of `terms`.
+    outputs: Vec<(usize, Range<usize>)>,
+    terms: Vec<(f64, usize)>,
+    /// Each has a dot product with each column. A lane takes an element by
+    /// `lane = fma(row[i], column[i], lane)`.
+    pub rows: Vec<usize>,
+    /// Up to three should cost one reading of the rows.
+    pub columns: Vec<usize>,
+    /// Each has its [`Norms`] taken. A lane takes an element by `lane += |vector[i]|`.
+    pub measured: Vec<usize>,
+}
 
-    /// The norms of one vector. A lane takes an element by `lane += |vector[i]|`.
+impl Work {
+    /// Each vector that is overwritten, with one or more terms `coefficient * vector` to add up.
     ///
-    /// # Safety
-    /// The vector must be this device's, and the caller's to read.
-    unsafe fn norms(&self, extent: Extent, vector: usize) -> Result<Norms>;
-
-    /// Overwrites `out` with the sum of `coefficient * vector` over the terms.
-    ///
-    /// Each element starts at -0 in `f64`, takes the terms in order by
+    /// An element starts at -0 in `f64`, takes the terms in order by
     /// `sum = fma(coefficient, vector[i], sum)`, and is rounded to nearest once. So one term with
-    /// coefficient 1 is an exact copy. The call need not wait for the work.
+    /// coefficient 1 is an exact copy.
+    pub fn combinations(&self) -> impl Iterator<Item = (usize, &[(f64, usize)])> {
+        self.outputs.iter().map(|(out, terms)| (*out, &self.terms[terms.clone()]))
+    }
+
+    /// Every vector, in the order of use.
+    pub fn vectors(&self) -> impl Iterator<Item = usize> {
+        let combined = self
+            .combinations()
+            .flat_map(|(out, terms)| terms.iter().map(|term| term.1).chain([out]));
+        combined.chain(self.columns.iter().chain(&self.rows).chain(&self.measured).copied())
+    }
+
+    /// The number of dot products.
+    pub fn products(&self) -> usize {
+        self.rows.len() * self.columns.len()
+    }
+}
+
+/// Work that runs at once, without a program, since an iteration must not allocate.
+pub trait Vectors {
+    /// Does the work. `results` gets the dot products row by row, and then `[sum, max]` of each
+    /// measured vector. With no results the call need not wait.
+    ///
+    /// A device may keep scratch between calls, and grows it when a call needs more.
     ///
     /// # Safety
-    /// Every vector must be this device's, and the caller's to read. `out` must be the caller's to
-    /// write, and overlap no term.
-    unsafe fn combine(&self, extent: Extent, out: usize, terms: &[(f64, usize)]) -> Result<()>;
+    /// Every vector must be this device's and the caller's to read. An output must be the caller's
+    /// to write, and overlap no vector but itself. `results` must have exactly that length.
+    unsafe fn pass(&self, extent: Extent, work: &Work, results: &mut [f64]) -> Result<()>;
+}
+
+/// A borrowed vector for a [`Pass`], which may read it after writing it.
+#[derive(Clone, Copy)]
+pub struct Operand<'a> {
+    address: usize,
+    /// `None` unless it is contiguous.
+    home: Option<(Extent, DeviceId)>,
+    writable: bool,
+    /// Copies of a writable one must stay on one thread.
+    borrow: PhantomData<(&'a (), *const ())>,
+}
+
+impl<'a, 't: 'a> From<Tensor<'t>> for Operand<'a> {
+    fn from(tensor: Tensor<'t>) -> Self {
+        let Region { address, dtype, layout } = tensor.region();
+        let extent = Extent { dtype: *dtype, len: layout.len() };
+        let home = layout.is_dense().then(|| (extent, tensor.place()));
+        Self { address: *address, home, writable: tensor.is_writable(), borrow: PhantomData }
+    }
 }
 
 /// The vectors of one device, dtype and length: [`Vectors`] with every operand checked.
@@ -88,10 +125,9 @@ pub trait Vectors {
 pub struct Space {
     device: Arc<dyn Device>,
     extent: Extent,
-    // The lists of the last call, kept for their memory.
-    addresses: Vec<usize>,
-    terms: Vec<(f64, usize)>,
-    products: Vec<f64>,
+    // Those of the last pass, kept for their memory.
+    work: Work,
+    results: Vec<f64>,
 }
 
 impl Space {
@@ -105,7 +141,7 @@ impl Space {
         settings::check()?;
         ensure!(!dtype.is_half(), Unsupported, "L-BFGS works in f32 or f64, not {dtype}");
         let (device, extent) = (Arc::clone(device), Extent { dtype, len });
-        Ok(Self { device, extent, addresses: Vec::new(), terms: Vec::new(), products: Vec::new() })
+        Ok(Self { device, extent, work: Work::default(), results: Vec::new() })
     }
 
     /// Where the vectors are.
@@ -151,10 +187,13 @@ impl Space {
         Ok(())
     }
 
-    fn locate(&self, vector: &Tensor<'_>) -> Result<Range<usize>> {
-        self.check("a vector", vector)?;
-        let address = vector.region().address;
-        Ok(address..address + self.extent.len * self.extent.dtype.size())
+    /// Begins to list work that shares one pass over memory.
+    pub fn pass<'a>(&mut self) -> Pass<'_, 'a> {
+        let Work { outputs, terms, rows, columns, measured } = &mut self.work;
+        outputs.clear();
+        terms.clear();
+        [rows, columns, measured].into_iter().for_each(Vec::clear);
+        Pass { home: (self.extent, self.device.id()), space: self, fit: true, borrow: PhantomData }
     }
 
     /// The dot product of each row with each column, row by row.
@@ -163,24 +202,7 @@ impl Space {
         rows: impl IntoIterator<Item = Tensor<'a>>,
         columns: impl IntoIterator<Item = Tensor<'a>>,
     ) -> Result<&[f64]> {
-        self.addresses.clear();
-        rows.into_iter().try_for_each(|row| self.list(&row))?;
-        let row_count = self.addresses.len();
-        columns.into_iter().try_for_each(|column| self.list(&column))?;
-        let (rows, columns) = self.addresses.split_at(row_count);
-
-        self.products.clear();
-        self.products.resize(rows.len() * columns.len(), 0.0);
-        if self.extent.len > 0 && !self.products.is_empty() {
-            // SAFETY: each address is that of a tensor in this space, borrowed for `'a`.
-            unsafe { self.device.dots(self.extent, rows, columns, &mut self.products)? };
-        }
-        Ok(&self.products)
-    }
-
-    fn list(&mut self, vector: &Tensor<'_>) -> Result<()> {
-        self.addresses.push(self.locate(vector)?.start);
-        Ok(())
+        Ok(self.pass().dots(rows, columns).run()?.products)
     }
 
     /// The dot product of two vectors.
@@ -189,12 +211,8 @@ impl Space {
     }
 
     /// The norms of a vector.
-    pub fn norms(&self, vector: Tensor<'_>) -> Result<Norms> {
-        match self.locate(&vector)? {
-            bytes if bytes.is_empty() => Ok(Norms::default()),
-            // SAFETY: the address is that of a borrowed tensor in this space.
-            bytes => unsafe { self.device.norms(self.extent, bytes.start) },
-        }
+    pub fn norms(&mut self, vector: Tensor<'_>) -> Result<Norms> {
+        Ok(self.pass().norms(vector).run()?.norms(0))
     }
 
     /// Overwrites `out` with the sum of `coefficient * vector` over one term or more.
@@ -203,27 +221,140 @@ impl Space {
         out: Tensor<'_>,
         terms: impl IntoIterator<Item = (f64, Tensor<'a>)>,
     ) -> Result<()> {
-        ensure!(out.is_writable(), InvalidInput, "the output is read-only");
-        let target = self.locate(&out)?;
-        self.terms.clear();
-        for (coefficient, vector) in terms {
-            let source = self.locate(&vector)?;
-            let apart = source.end <= target.start || target.end <= source.start;
-            ensure!(apart, InvalidInput, "the output overlaps an input");
-            self.terms.push((coefficient, source.start));
-        }
-        assert!(!self.terms.is_empty(), "a combination needs a term");
-        if target.is_empty() {
-            return Ok(());
-        }
-        // SAFETY: each address is that of a borrowed tensor in this space. `out` is writable, and
-        // apart from the others.
-        unsafe { self.device.combine(self.extent, target.start, &self.terms) }
+        self.pass().combine(out, terms).run().map(drop)
     }
 
     /// Overwrites `out` with `source`.
     pub fn copy(&mut self, out: Tensor<'_>, source: Tensor<'_>) -> Result<()> {
         self.combine(out, [(1.0, source)])
+    }
+
+    /// Overwrites `out` with the elements of `parts`, one after another.
+    pub fn gather(&mut self, out: Tensor<'_>, parts: Vec<Tensor<'_>>) -> Result<()> {
+        self.copy_parts(out, parts, |whole, part| [whole, part])
+    }
+
+    /// Undoes [`gather`](Self::gather).
+    pub fn scatter(&mut self, parts: Vec<Tensor<'_>>, source: Tensor<'_>) -> Result<()> {
+        self.copy_parts(source, parts, |whole, part| [part, whole])
+    }
+
+    /// `roles` tells which of a stretch of the whole and a part is the output, and which the source.
+    fn copy_parts<'a>(
+        &mut self,
+        whole: Tensor<'a>,
+        parts: Vec<Tensor<'a>>,
+        roles: fn(Operand<'a>, Operand<'a>) -> [Operand<'a>; 2],
+    ) -> Result<()> {
+        self.check("the vector", &whole)?;
+        let (Extent { dtype, len }, place) = (self.extent, self.device.id());
+        let lens = parts.iter().map(|part| part.region().layout.len());
+        let total = lens.fold(0, usize::saturating_add);
+        ensure!(total == len, InvalidInput, "the parts have {total} elements, not {len}");
+        let mut stretch = Operand::from(whole);
+        for part in parts {
+            let extent = Extent { dtype, len: part.region().layout.len() };
+            stretch.home = Some((extent, place));
+            let [out, source] = roles(stretch, part.into());
+            Pass { home: (extent, place), ..self.pass() }.combine(out, [(1.0, source)]).run()?;
+            stretch.address += extent.len * dtype.size();
+        }
+        Ok(())
+    }
+}
+
+/// [`Work`] that is being listed, on vectors that are borrowed for `'a`.
+#[must_use]
+pub struct Pass<'s, 'a> {
+    space: &'s mut Space,
+    home: (Extent, DeviceId),
+    /// Whether every vector so far is at home, and every output writable.
+    fit: bool,
+    borrow: PhantomData<Operand<'a>>,
+}
+
+impl<'s, 'a> Pass<'s, 'a> {
+    fn locate(&mut self, vector: impl Into<Operand<'a>>, written: bool) -> usize {
+        let Operand { address, home, writable, .. } = vector.into();
+        self.fit &= home == Some(self.home) && (writable || !written);
+        address
+    }
+
+    /// Overwrites `out` with the sum of `coefficient * vector` over one term or more, of which it
+    /// may be one.
+    pub fn combine(
+        mut self,
+        out: impl Into<Operand<'a>>,
+        terms: impl IntoIterator<Item = (f64, impl Into<Operand<'a>>)>,
+    ) -> Self {
+        let (out, start) = (self.locate(out, true), self.space.work.terms.len());
+        for (coefficient, vector) in terms {
+            let vector = self.locate(vector, false);
+            self.space.work.terms.push((coefficient, vector));
+        }
+        let Work { outputs, terms, .. } = &mut self.space.work;
+        assert!(terms.len() > start, "a combination needs a term");
+        outputs.push((out, start..terms.len()));
+        self
+    }
+
+    /// Takes the dot product of each row with each column, after the combinations.
+    pub fn dots(
+        mut self,
+        rows: impl IntoIterator<Item = impl Into<Operand<'a>>>,
+        columns: impl IntoIterator<Item = impl Into<Operand<'a>>>,
+    ) -> Self {
+        for row in rows {
+            let row = self.locate(row, false);
+            self.space.work.rows.push(row);
+        }
+        for column in columns {
+            let column = self.locate(column, false);
+            self.space.work.columns.push(column);
+        }
+        self
+    }
+
+    /// Takes the norms of a vector, after the combinations.
+    pub fn norms(mut self, vector: impl Into<Operand<'a>>) -> Self {
+        let vector = self.locate(vector, false);
+        self.space.work.measured.push(vector);
+        self
+    }
+
+    /// Does it all, or refuses before it writes anything.
+    pub fn run(self) -> Result<Found<'s>> {
+        let (Space { device, work, results, .. }, (extent, _)) = (self.space, self.home);
+        ensure!(self.fit, InvalidInput, "a vector is not like the others, or is read-only");
+        let bytes = extent.len * extent.dtype.size();
+        let clashes = |out: usize| work.vectors().any(|at| (1..bytes).contains(&at.abs_diff(out)));
+        let apart = !work.combinations().any(|(out, _)| clashes(out));
+        ensure!(apart, InvalidInput, "an output overlaps another vector");
+
+        results.clear();
+        results.resize(work.products() + 2 * work.measured.len(), 0.0);
+        if extent.len > 0 {
+            // SAFETY: each address is that of a vector with this extent and device, borrowed for
+            // `'a`. The outputs are writable, and any vector that overlaps one is that one.
+            unsafe { device.pass(extent, work, results)? };
+        }
+        let (products, norms) = results.split_at(work.products());
+        Ok(Found { products, norms: norms.as_chunks().0 })
+    }
+}
+
+/// The results of a [`Pass`].
+pub struct Found<'s> {
+    /// The dot products, row by row.
+    pub products: &'s [f64],
+    norms: &'s [[f64; 2]],
+}
+
+impl Found<'_> {
+    /// Those of a vector, counted in the order in which they were asked for.
+    pub fn norms(&self, index: usize) -> Norms {
+        let [sum, max] = self.norms[index];
+        Norms { sum, max }
     }
 }
 

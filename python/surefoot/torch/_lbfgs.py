@@ -24,6 +24,8 @@ _Loss = TypeVar("_Loss", bound=Tensor | float)
 _Pair: TypeAlias = tuple[Tensor | float | None, Tensor | float | None]
 # A lower and an upper bound for each parameter, or nothing if there are no bounds.
 _Boxes: TypeAlias = list[tuple[Tensor, Tensor]]
+# A reason's name, its sentence, and whether it means convergence.
+_Ending: TypeAlias = tuple[str, str, bool]
 
 _MAX_TRIALS = 25
 # Starts the keys of the solver's own state in a state dict.
@@ -115,6 +117,12 @@ class LBFGS(torch.optim.Optimizer):
         if self.param_groups:
             raise ValueError("LBFGS takes one parameter group, since it treats them as one vector")
         super().add_param_group(param_group)
+        group = self.param_groups[0]
+        for index, param in enumerate(group["params"]):
+            if type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                name = repr(group["param_names"][index]) if "param_names" in group else index
+                kind = type(param).__name__
+                raise TypeError(f"parameter {name} is a {kind}, which LBFGS does not support")
 
     def reset(self) -> None:
         """Forgets the curvature that has been learnt. Call this when the loss changes its form."""
@@ -260,9 +268,7 @@ class _Run:
     def scatter(self, params: Sequence[Tensor]) -> None:
         torch._foreach_copy_([_real(param) for param in params], self._parts)
 
-    def finish(
-        self, closure: Callable[[], _Loss], group: dict[str, Any]
-    ) -> tuple[_Loss, tuple[str, str, bool]]:
+    def finish(self, closure: Callable[[], _Loss], group: dict[str, Any]) -> tuple[_Loss, _Ending]:
         """Evaluates what the solver asks for until it ends."""
         params, first = group["params"], None
         if self._boxes:
@@ -274,14 +280,27 @@ class _Run:
                 raise RuntimeError("no parameter has a gradient: the closure must call backward()")
             if first is None and isfinite(value):
                 first = loss
-            self.gather([_gradient(param) for param in params])
-            if group["maximize"]:
-                value = -value
-                self.flat.neg_()
-            ending = self.solver.tell(value, self.flat)
-            self.scatter(params)
+            ending = self._tell(value, params, maximize=group["maximize"])
             if ending is not None:
                 return loss if first is None else first, ending
+
+    def _tell(self, value: float, params: list[Tensor], *, maximize: bool) -> _Ending | None:
+        """Hands the gradients to the solver, and moves the parameters to its next point."""
+        gradients = [_gradient(param) for param in params]
+        # On a CPU the way through `flat` costs two more copies. On a GPU it saves launches.
+        if not maximize and all(map(self._is_like_a_part, chain(params, gradients))):
+            return self.solver.tell_in_parts(value, gradients, params)
+        self.gather(gradients)
+        if maximize:
+            value = -value
+            self.flat.neg_()
+        ending = self.solver.tell(value, self.flat)
+        self.scatter(params)
+        return ending
+
+    def _is_like_a_part(self, tensor: Tensor) -> bool:
+        flat = self.flat
+        return tensor.dtype is flat.dtype and tensor.is_contiguous() and tensor.is_cpu & flat.is_cpu
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -21,25 +21,35 @@ fn on_tensors<const N: usize, R: Send>(
     writes: bool,
     work: impl FnOnce([Tensor<'_>; N]) -> Result<R> + Send,
 ) -> PyResult<R> {
-    let py = objects[0].py();
+    on_list(objects[0].py(), objects.into(), writes.into(), |tensors| {
+        work(tensors.try_into().expect("one tensor for each object"))
+    })
+}
+
+/// The same for any number of tensors, of which so many are `written`.
+fn on_list<'py, R: Send>(
+    py: Python<'py>,
+    objects: Vec<Object<'py>>,
+    written: usize,
+    work: impl FnOnce(Vec<Tensor<'_>>) -> Result<R> + Send,
+) -> PyResult<R> {
     let mut reader = Reader::new(py)?;
-    let writable = |index: usize| writes && index == 0;
+    let writable = |index: usize| index < written;
     let held = objects.into_iter().enumerate().map(|(index, object)| match writable(index) {
         true => reader.output("L-BFGS", "output", object),
         false => reader.input("L-BFGS", "input", object),
     });
     let held = held.collect::<PyResult<Vec<_>>>()?;
-    // SAFETY: `Space` refuses an output that overlaps an input. As with any operation of PyTorch's,
+    // SAFETY: `Space` checks each pass for tensors that overlap. As with any operation of PyTorch's,
     // a program must not use the tensors from another thread meanwhile.
     let lent = held.iter().enumerate().map(|(index, held)| unsafe { held.lend(writable(index)) });
     let tensors = lent.collect::<Result<Vec<_>>>().map_err(raise)?;
-    let tensors = tensors.try_into().expect("one tensor for each object");
     let result = py.detach(|| work(tensors)).map_err(raise)?;
-    reader.mark_written(held.iter().take(writes.into()))?;
+    reader.mark_written(held.iter().take(written))?;
     Ok(result)
 }
 
-/// The solver behind `surefoot.torch.LBFGS`. Points and gradients pass through one flat tensor.
+/// The solver behind `surefoot.torch.LBFGS`. It sees the parameters as one flat tensor.
 #[pyclass(module = "surefoot._native.lbfgs")]
 pub struct Stepper(Driver);
 
@@ -71,6 +81,23 @@ impl Stepper {
         on_tensors([flat], true, |[flat]| {
             self.0.tell(loss, flat.share())?;
             copy(flat, self.0.ask().tensor()).map(|()| self.0.reason().map(ending))
+        })
+    }
+
+    /// As `tell`, straight from the gradients and into the parameters. All are contiguous, on the
+    /// CPU and of the solver's dtype.
+    fn tell_in_parts<'py>(
+        &mut self,
+        py: Python<'py>,
+        loss: f64,
+        gradients: Vec<Object<'py>>,
+        params: Vec<Object<'py>>,
+    ) -> PyResult<Option<Ending>> {
+        let count = params.len();
+        on_list(py, [params, gradients].concat(), count, |mut params| {
+            self.0.tell_in_parts(loss, params.split_off(count))?;
+            let point = self.0.ask().tensor();
+            Space::of(&point)?.scatter(params, point).map(|()| self.0.reason().map(ending))
         })
     }
 

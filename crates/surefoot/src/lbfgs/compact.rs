@@ -12,7 +12,9 @@
 //! That is one pass over the history for the dot products, those of new pairs included, and one for
 //! the sum. The two-loop recursion gives the same direction through `2m` dependent reductions.
 
-use surefoot_kernels::vectors::Space;
+use std::iter::once;
+
+use surefoot_kernels::vectors::{Operand, Space};
 
 use super::triangle::Triangle;
 use crate::{Result, Tensor};
@@ -32,9 +34,14 @@ impl Curvature {
     pub fn of(space: &mut Space, [s, y]: &Pair<'_>) -> Result<Option<Self>> {
         let epsilon = space.extent().dtype.limits().epsilon;
         let products = space.dots([s.share(), y.share()], [s.share(), y.share()])?;
+        Ok(Self::from_products(products, epsilon))
+    }
+
+    /// The same, given the dot products of `[s, y]` with `[s, y]`.
+    pub fn from_products(products: &[f64], epsilon: f64) -> Option<Self> {
         let (ss, sy, yy) = (products[0], products[1], products[3]);
         let positive = sy > epsilon * ss.sqrt() * yy.sqrt();
-        Ok((positive && sy.is_normal() && (sy / yy).is_normal()).then_some(Self { sy, yy }))
+        (positive && sy.is_normal() && (sy / yy).is_normal()).then_some(Self { sy, yy })
     }
 }
 
@@ -49,6 +56,7 @@ pub(super) struct Compact {
 
 impl Compact {
     /// Writes the direction for `count` pairs, oldest first, of a history that has `dropped` others.
+    /// Returns its dot product with the gradient.
     pub fn direction<'a>(
         &mut self,
         space: &mut Space,
@@ -56,11 +64,11 @@ impl Compact {
         pair: impl Fn(usize) -> Pair<'a>,
         gradient: &'a Tensor<'_>,
         out: Tensor<'_>,
-    ) -> Result<()> {
+    ) -> Result<f64> {
         self.products.drop_until(dropped);
         let new = self.products.rows()..count;
         let changes = new.clone().map(&pair).map(|[_, y]| y);
-        let columns = std::iter::once(gradient.share()).chain(changes);
+        let columns = once(gradient.share()).chain(changes);
         let dots = space.dots((0..count).flat_map(&pair), columns)?;
 
         let width = 1 + new.len();
@@ -74,7 +82,8 @@ impl Compact {
             let [s, y] = pair(index);
             [(-v, s), (scale * u, y)]
         });
-        space.combine(out, std::iter::once((-scale, gradient.share())).chain(terms))
+        let (terms, out) = (once((-scale, gradient.share())).chain(terms), Operand::from(out));
+        Ok(space.pass().combine(out, terms).dots([gradient.share()], [out]).run()?.products[0])
     }
 
     /// Turns `[S'g, Y'g]` into `[u, v]`, and returns `γ`.
@@ -110,5 +119,5 @@ pub fn direction(gradient: Tensor<'_>, pairs: &[[Tensor<'_>; 2]], out: Tensor<'_
         kept.extend(Curvature::of(&mut space, pair)?.map(|_| pair));
     }
     let pair = |index: usize| kept[index].each_ref().map(Tensor::share);
-    Compact::default().direction(&mut space, (0, kept.len()), pair, &gradient, out)
+    Compact::default().direction(&mut space, (0, kept.len()), pair, &gradient, out).map(drop)
 }

@@ -7,7 +7,7 @@ use std::fmt::Debug;
 
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::vector::Real;
-use surefoot_kernels::vectors::{self, Space};
+use surefoot_kernels::vectors::{self, Operand, Space};
 
 use super::bounded::ActiveSet;
 use super::ring::Ring;
@@ -34,8 +34,8 @@ pub(super) struct Ray {
 }
 
 pub(super) trait Geometry: Debug + Send + Sync {
-    /// The max-norm of the part of the gradient that can be followed.
-    fn stationarity(&self, space: &Space, at: &Point) -> Result<f64>;
+    /// The max-norm of the part of the gradient that can be followed, given that of all of it.
+    fn stationarity(&self, at: &Point, largest: f64) -> f64;
 
     /// Writes a direction. `None` if the pairs are too ill-conditioned to give one.
     fn direction(
@@ -46,14 +46,14 @@ pub(super) trait Geometry: Debug + Send + Sync {
         out: &mut Buffer,
     ) -> Result<Option<Ray>>;
 
-    /// Writes `x + step * direction`.
+    /// Writes `x + step * direction`, and tells whether that is finite.
     fn advance(
         &self,
         space: &mut Space,
         ray: [&Buffer; 2],
         step: f64,
         out: &mut Buffer,
-    ) -> Result<()>;
+    ) -> Result<bool>;
 
     /// Moves a start inside the bounds.
     fn confine(&self, _x: &mut Buffer) {}
@@ -63,8 +63,11 @@ pub(super) trait Geometry: Debug + Send + Sync {
         0.0
     }
 
-    /// Edits the change of gradient `y` over a step `s` to `x`, before the pair is kept.
-    fn edit_pair(&self, _x: &Buffer, _s: &Buffer, _y: &mut Buffer) {}
+    /// Edits the change of gradient `y` over a step `s` to `x`, before the pair is kept. Tells
+    /// whether it may have changed.
+    fn edit_pair(&self, _x: &Buffer, _s: &Buffer, _y: &mut Buffer) -> bool {
+        false
+    }
 
     /// What must be saved besides the pairs.
     fn active_set(&self) -> Option<&ActiveSet> {
@@ -81,8 +84,8 @@ pub(super) trait Geometry: Debug + Send + Sync {
 pub(super) struct Unconstrained;
 
 impl Geometry for Unconstrained {
-    fn stationarity(&self, space: &Space, at: &Point) -> Result<f64> {
-        Ok(space.norms(at.gradient.tensor())?.max)
+    fn stationarity(&self, _: &Point, largest: f64) -> f64 {
+        largest
     }
 
     fn direction(
@@ -92,8 +95,7 @@ impl Geometry for Unconstrained {
         at: &Point,
         out: &mut Buffer,
     ) -> Result<Option<Ray>> {
-        ring.direction(space, at.gradient.tensor(), out.tensor_mut())?;
-        let slope = space.dot(at.gradient.tensor(), out.tensor())?;
+        let slope = ring.descend(space, at.gradient.tensor(), out.tensor_mut())?;
         // With no pairs nothing tells the scale, so the first trial is at distance 1.
         let first_step = if ring.is_empty() { 1.0 / (-slope).sqrt() } else { 1.0 };
         Ok(Some(Ray { slope, penalty_slope: 0.0, first_step, max_step: f64::INFINITY }))
@@ -105,8 +107,10 @@ impl Geometry for Unconstrained {
         [x, direction]: [&Buffer; 2],
         step: f64,
         out: &mut Buffer,
-    ) -> Result<()> {
-        space.combine(out.tensor_mut(), [(1.0, x.tensor()), (step, direction.tensor())])
+    ) -> Result<bool> {
+        let out = Operand::from(out.tensor_mut());
+        let pass = space.pass().combine(out, [(1.0, x.tensor()), (step, direction.tensor())]);
+        Ok(pass.norms(out).run()?.norms(0).sum.is_finite())
     }
 }
 

@@ -126,15 +126,24 @@ impl Limits {
         Ray { slope, penalty_slope: 0.0, first_step: 1.0, max_step }
     }
 
-    pub fn advance<T: Real>(&self, [x, direction]: [&Buffer; 2], step: f64, out: &mut Buffer) {
+    /// Moves along a direction up to the walls, and tells whether the result is finite.
+    pub fn advance<T: Real>(
+        &self,
+        [x, direction]: [&Buffer; 2],
+        step: f64,
+        out: &mut Buffer,
+    ) -> bool {
         /// Makes up for the rounding of `max_step` and of its product with the direction.
         const SLACK: f64 = 1.0 - 4.0 * f64::EPSILON;
+        let mut finite = true;
         for ((index, x, direction), out) in zip::<T>(x, direction).zip(elements_mut::<T>(out)) {
             let (wall, motion) = (self.wall(index, x, direction), step * direction);
             // The true room may be less than what was rounded into the direction, or more.
             let room = between((wall - x).abs(), 0.0, rounded::<T>(wall - x).abs());
             *out = T::from_f64(select(motion.abs() >= SLACK * room, wall, x + motion));
+            finite &= out.to_f64().is_finite();
         }
+        finite
     }
 }
 

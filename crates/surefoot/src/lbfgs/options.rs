@@ -58,7 +58,8 @@ impl Lbfgs {
     }
 
     /// Stops once a whole step lowers `f` by no more than this times `max(|f|, 1)`. The default is
-    /// about `2.2e-9`. Less than four times the dtype's epsilon counts as that much.
+    /// about `2.2e-9`. Less than four times the dtype's epsilon counts as that much. While the
+    /// gradient is still large, it takes some twenty such steps in a row.
     ///
     /// With 0 the test is off, and the solver goes on by the gradient alone where changes in `f`
     /// drown in rounding. `f` may then rise by as much as that rounding.

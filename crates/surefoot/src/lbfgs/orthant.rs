@@ -62,9 +62,9 @@ impl Limits {
 }
 
 impl<T: Real + std::fmt::Debug> Geometry for Orthant<T> {
-    fn stationarity(&self, _: &Space, at: &Point) -> Result<f64> {
+    fn stationarity(&self, at: &Point, _: f64) -> f64 {
         let slopes = zip::<T>(&at.x, &at.gradient).map(|at| self.limits.pseudo_gradient(at));
-        Ok(slopes.map(f64::abs).fold(0.0, f64::max))
+        slopes.map(f64::abs).fold(0.0, f64::max)
     }
 
     fn direction(
@@ -78,8 +78,7 @@ impl<T: Real + std::fmt::Debug> Geometry for Orthant<T> {
         for (out, at) in elements_mut::<T>(pseudo).iter_mut().zip(zip::<T>(&at.x, &at.gradient)) {
             *out = T::from_f64(limits.pseudo_gradient(at));
         }
-        ring.direction(space, pseudo.tensor(), out.tensor_mut())?;
-        let slope = space.dot(pseudo.tensor(), out.tensor())?;
+        let slope = ring.descend(space, pseudo.tensor(), out.tensor_mut())?;
         let scale = if ring.is_empty() { 1.0 / (-slope).sqrt() } else { 1.0 };
 
         let (x, slopes) = (elements::<T>(&at.x), elements::<T>(pseudo));
@@ -94,9 +93,14 @@ impl<T: Real + std::fmt::Debug> Geometry for Orthant<T> {
         Ok(Some(ray))
     }
 
-    fn advance(&self, _: &mut Space, ray: [&Buffer; 2], step: f64, out: &mut Buffer) -> Result<()> {
-        self.limits.advance::<T>(ray, step, out);
-        Ok(())
+    fn advance(
+        &self,
+        _: &mut Space,
+        ray: [&Buffer; 2],
+        step: f64,
+        out: &mut Buffer,
+    ) -> Result<bool> {
+        Ok(self.limits.advance::<T>(ray, step, out))
     }
 
     fn confine(&self, x: &mut Buffer) {
@@ -108,11 +112,12 @@ impl<T: Real + std::fmt::Debug> Geometry for Orthant<T> {
         x.map(|(index, x)| self.limits.l1.at(index) * x.to_f64().abs()).sum()
     }
 
-    fn edit_pair(&self, x: &Buffer, s: &Buffer, y: &mut Buffer) {
+    fn edit_pair(&self, x: &Buffer, s: &Buffer, y: &mut Buffer) -> bool {
         for ((index, x, s), y) in zip::<T>(x, s).zip(elements_mut::<T>(y)) {
             if s == 0.0 && self.limits.is_at_kink(index, x) {
                 *y = T::from_f64(0.0);
             }
         }
+        true
     }
 }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use surefoot_kernels::device::Device;
-use surefoot_kernels::ensure;
 use surefoot_kernels::vectors::Space;
+use surefoot_kernels::{ensure, error};
 
+use super::compact::Curvature;
 use super::driver::{Driver, Progress};
 use super::geometry::elements;
 use super::history::vector;
@@ -99,9 +100,11 @@ impl Driver {
         for [s, y] in (0..pairs).map(pair_names) {
             read(&s, direction.tensor_mut())?;
             read(&y, lowest_gradient.tensor_mut())?;
-            ring.trade(space, direction, lowest_gradient)?;
+            let curvature = Curvature::of(space, &[direction.tensor(), lowest_gradient.tensor()])?;
+            let damaged = || error!(BadCheckpoint, "the saved L-BFGS pairs are damaged");
+            ring.trade(space, [direction, lowest_gradient], curvature.ok_or_else(damaged)?)?;
         }
-        ensure!(ring.len() == pairs, BadCheckpoint, "the saved L-BFGS pairs are damaged");
+        ensure!(ring.len() == pairs, BadCheckpoint, "there are more L-BFGS pairs than the limit");
         ring.dropped = dropped;
         let vectors = [
             &mut accepted.x,

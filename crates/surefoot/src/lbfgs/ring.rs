@@ -6,7 +6,7 @@ use std::mem::swap;
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::vectors::Space;
 
-use super::compact::{Compact, Curvature, Pair};
+use super::compact::{Compact, Curvature};
 use crate::options::AT_LEAST_ONE;
 use crate::{Result, Tensor};
 
@@ -77,37 +77,33 @@ impl Ring {
     /// Copies a pair in, unless its curvature is not positive. Tells whether it was kept.
     pub fn push(&mut self, space: &mut Space, pair: [Tensor<'_>; 2]) -> Result<bool> {
         space.check("s", &pair[0]).and(space.check("y", &pair[1]))?;
-        let Some(slots) = self.admit(space, &pair)? else { return Ok(false) };
-        for (slot, vector) in slots.iter_mut().zip(pair) {
+        let Some(curvature) = Curvature::of(space, &pair)? else { return Ok(false) };
+        for (slot, vector) in self.admit(space, curvature)?.iter_mut().zip(pair) {
             space.copy(slot.tensor_mut(), vector)?;
         }
         Ok(true)
     }
 
-    /// As [`push`](Self::push) without the copy: the caller is left with two other buffers.
+    /// Takes a pair without a copy: the caller is left with two other buffers.
     pub(super) fn trade(
         &mut self,
-        space: &mut Space,
-        s: &mut Buffer,
-        y: &mut Buffer,
+        space: &Space,
+        pair: [&mut Buffer; 2],
+        curvature: Curvature,
     ) -> Result<()> {
-        if let Some([s_slot, y_slot]) = self.admit(space, &[s.tensor(), y.tensor()])? {
-            swap(s_slot, s);
-            swap(y_slot, y);
-        }
+        self.admit(space, curvature)?.iter_mut().zip(pair).for_each(|(slot, new)| swap(slot, new));
         Ok(())
     }
 
-    /// The place for a pair that is worth keeping.
-    fn admit(&mut self, space: &mut Space, pair: &Pair<'_>) -> Result<Option<&mut [Buffer; 2]>> {
-        let Some(curvature) = Curvature::of(space, pair)? else { return Ok(None) };
+    /// The place for the newest pair.
+    fn admit(&mut self, space: &Space, curvature: Curvature) -> Result<&mut [Buffer; 2]> {
         self.keep_newest(self.size - 1);
         let slots = match self.spare.pop() {
             Some(slots) => slots,
             None => [space.zeros()?, space.zeros()?],
         };
         self.pairs.push_back((slots, curvature));
-        Ok(self.pairs.back_mut().map(|(slots, _)| slots))
+        Ok(&mut self.pairs.back_mut().expect("one was just added").0)
     }
 
     /// Writes `−H g`, which is `−g` when there are no pairs.
@@ -117,6 +113,16 @@ impl Ring {
         gradient: Tensor<'_>,
         out: Tensor<'_>,
     ) -> Result<()> {
+        self.descend(space, gradient, out).map(drop)
+    }
+
+    /// Writes the [`direction`](Self::direction), and returns the slope along it.
+    pub(super) fn descend(
+        &mut self,
+        space: &mut Space,
+        gradient: Tensor<'_>,
+        out: Tensor<'_>,
+    ) -> Result<f64> {
         space.check("the gradient", &gradient).and(space.check("the direction", &out))?;
         let pair = |index: usize| self.pairs[index].0.each_ref().map(Buffer::tensor);
         self.compact.direction(space, (self.dropped, self.pairs.len()), pair, &gradient, out)

@@ -100,6 +100,30 @@ fn a_pair_across_a_steep_wall_is_not_trusted() {
 }
 
 #[test]
+fn flat_steps_far_from_the_minimum_are_no_success() {
+    // Powell's badly scaled function, on which SciPy reports success at 0.135.
+    let mut solver = Solver::new(Lbfgs::new(), &[0.0_f64, 1.0]).unwrap();
+    let reason = solver.minimize(|x, gradient| {
+        let decays = [(-x[0]).exp(), (-x[1]).exp()];
+        let (first, second) = (1e4 * x[0] * x[1] - 1.0, decays[0] + decays[1] - 1.0001);
+        for i in 0..2 {
+            gradient[i] = 2e4 * first * x[1 - i] - 2.0 * second * decays[i];
+        }
+        first * first + second * second
+    });
+    assert!(reason.unwrap().converged() && solver.value().unwrap() < 1e-6, "{:?}", solver.value());
+
+    // Here every step is within the value tolerance.
+    let mut solver = Solver::new(Lbfgs::new().gradient_tolerance(0.0), &[-1.2, 1.0]).unwrap();
+    let reason = solver.minimize(|x, gradient| {
+        let value: f64 = rosenbrock(x, gradient);
+        gradient.iter_mut().for_each(|slope| *slope *= 1e-12);
+        1e-12 * value
+    });
+    assert!(reason.unwrap().converged() && (solver.x()[0] - 1.0).abs() < 0.05, "{:?}", solver.x());
+}
+
+#[test]
 fn single_precision_converges_with_the_default_options() {
     for seed in 0..100 {
         let weight = |index: usize| 1.0 + ((7 * index + 13 * seed) % 31) as f32;

@@ -82,12 +82,14 @@ impl<T: Real> Bounded<T> {
 }
 
 impl<T: Real + std::fmt::Debug> Geometry for Bounded<T> {
-    fn stationarity(&self, _: &Space, at: &Point) -> Result<f64> {
-        Ok(zip::<T>(&at.x, &at.gradient).fold(0.0, |largest, (index, x, g)| {
-            let room = (self.limits.bound(index, -g) - x).abs();
-            let projected = if room < g.abs() { room } else { g.abs() };
+    fn stationarity(&self, at: &Point, _: f64) -> f64 {
+        zip::<T>(&at.x, &at.gradient).fold(0.0, |largest, (index, x, g)| {
+            // SciPy counts the room alone, by which any point of a small box is a minimum.
+            let (room, g) = ((self.limits.bound(index, -g) - x).abs(), g.abs());
+            let gain = if g > 1.0 { room * g } else { room };
+            let projected = if gain < g { gain } else { g };
             if projected > largest { projected } else { largest }
-        }))
+        })
     }
 
     fn direction(
@@ -116,9 +118,14 @@ impl<T: Real + std::fmt::Debug> Geometry for Bounded<T> {
         Ok(Some(self.approach(at, time, out)))
     }
 
-    fn advance(&self, _: &mut Space, ray: [&Buffer; 2], step: f64, out: &mut Buffer) -> Result<()> {
-        self.limits.advance::<T>(ray, step, out);
-        Ok(())
+    fn advance(
+        &self,
+        _: &mut Space,
+        ray: [&Buffer; 2],
+        step: f64,
+        out: &mut Buffer,
+    ) -> Result<bool> {
+        Ok(self.limits.advance::<T>(ray, step, out))
     }
 
     fn confine(&self, x: &mut Buffer) {

@@ -3,16 +3,16 @@
 //! It holds six vectors besides the pairs, and none of them is copied to make a pair or to accept a
 //! point: buffers change roles.
 
+mod steps;
 mod trials;
 
-use std::mem::swap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use surefoot_kernels::device::DeviceId;
 use surefoot_kernels::ensure;
 use surefoot_kernels::tensor::Buffer;
-use surefoot_kernels::vectors::Space;
+use surefoot_kernels::vectors::{Operand, Space};
 
 use super::bounded::Bounded;
 use super::geometry::{Geometry, Point, Ray, Unconstrained};
@@ -27,6 +27,7 @@ use crate::{Dtype, Result, Tensor};
 const PATIENCE: u32 = 50;
 /// The rounding error that a value may carry, in units of its last place.
 const ROUNDING: f64 = 64.0;
+const ENDED: &str = "the run has ended, and asks for no more";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) enum Phase {
@@ -70,6 +71,8 @@ struct Carried {
     confirming: bool,
     /// The next trial of a search that ran out of evaluations before it found anything.
     next_step: Option<f64>,
+    /// How many steps in a row have met a tolerance against the gradient's word.
+    doubts: u32,
 }
 
 /// The solver, on vectors of any device.
@@ -160,9 +163,9 @@ impl Driver {
 
         if self.progress.carried.unchecked && !self.options.searches() {
             // The first evaluation completes the last step, unless the caller has moved since.
-            let gap = &mut self.lowest_gradient;
-            subtract(&mut self.space, gap, start.share(), self.trial.x.tensor())?;
-            if self.space.norms(gap.tensor())?.sum == 0.0 {
+            let gap = Operand::from(self.lowest_gradient.tensor_mut());
+            let terms = [(1.0, start.share()), (-1.0, self.trial.x.tensor())];
+            if self.space.pass().combine(gap, terms).norms(gap).run()?.norms(0).sum == 0.0 {
                 self.progress.phase = Phase::Search;
                 return Ok(());
             }
@@ -208,8 +211,15 @@ impl Driver {
     /// Takes the value and the gradient at the point that was asked for.
     pub fn tell(&mut self, value: f64, gradient: Tensor<'_>) -> Result<()> {
         self.space.follow("the gradient", &gradient)?;
-        ensure!(self.reason().is_none(), InvalidInput, "the run has ended, and asks for no more");
+        ensure!(self.reason().is_none(), InvalidInput, "{ENDED}");
         self.space.copy(self.trial.gradient.tensor_mut(), gradient)?;
+        self.absorb(value)
+    }
+
+    /// As [`tell`](Self::tell), with the gradient in parts that follow one another.
+    pub fn tell_in_parts(&mut self, value: f64, parts: Vec<Tensor<'_>>) -> Result<()> {
+        ensure!(self.reason().is_none(), InvalidInput, "{ENDED}");
+        self.space.gather(self.trial.gradient.tensor_mut(), parts)?;
         self.absorb(value)
     }
 
@@ -221,11 +231,15 @@ impl Driver {
 
     fn begin(&mut self, value: f64) -> Result<()> {
         ensure!(value.is_finite(), NonFinite, "the value at the starting point is {value}");
-        let finite = self.space.norms(self.trial.gradient.tensor())?.sum.is_finite();
-        ensure!(finite, NonFinite, "the gradient at the starting point is not finite");
+        let gradient = self.space.norms(self.trial.gradient.tensor())?;
+        ensure!(
+            gradient.sum.is_finite(),
+            NonFinite,
+            "the gradient at the starting point is not finite"
+        );
         self.progress.evaluations += 1;
         (self.progress.start_value, self.progress.records) = (value, ([f64::MAX; 2], 0));
-        self.move_to_trial(value)?;
+        self.move_to_trial(value, gradient.max);
         self.iterate(None)
     }
 
@@ -252,7 +266,12 @@ impl Driver {
         let Some(ray) = self.descent()? else { return self.stop(Reason::Stalled) };
         if self.options.torch.is_some() && self.options.is_negligible(ray.slope, 0.0) {
             let doubtful = !self.ring.is_empty() && self.is_steep();
-            return if doubtful { self.confirm() } else { self.stop(Reason::ValueTolerance) };
+            if !doubtful {
+                return self.stop(Reason::ValueTolerance);
+            }
+            if !(self.options.searches() && self.doubts()?) {
+                return self.confirm();
+            }
         }
         let step = self.first_step(ray)?;
         if step == 0.0 {
@@ -333,68 +352,8 @@ impl Driver {
         })
     }
 
-    /// Ends an iteration at the trial. Only a `whole` step can show that little is left to gain.
-    fn take_step(&mut self, value: f64, whole: bool) -> Result<()> {
-        let Self { options, progress, .. } = &*self;
-        let flat = options.is_negligible(value - progress.value, progress.value);
-        let short = options.torch.is_some() && {
-            let longest = self.space.norms(self.direction.tensor())?.max;
-            options.is_negligible(progress.search.step * longest, 0.0)
-        };
-        let met = short.then_some(Reason::StepTolerance).or(flat.then_some(Reason::ValueTolerance));
-        let met = met.filter(|_| whole);
-
-        // A fixed step can also be flat by jumping across a valley, and any step short by scale.
-        let (searched, Search { step, slope, .. }) = (self.searches(), &progress.search);
-        let promised = 0.5 * slope * if searched { *step } else { step.max(1.0) };
-        let settled = (searched && flat) || self.is_slight(promised);
-        self.accept(value)?;
-        self.progress.iterations += 1;
-        match met {
-            Some(_) if !settled => self.iterate(Some(Reason::Stalled)),
-            Some(_) if !searched && self.is_steep() => self.confirm(),
-            _ => self.iterate(met),
-        }
-    }
-
-    /// Moves to the trial, and keeps the pair that leads there.
-    fn accept(&mut self, value: f64) -> Result<()> {
-        self.move_to_trial(value)?;
-        // Should the pair not fit in memory, the run has a consistent end.
-        self.progress.phase = Phase::Done(Reason::Stalled);
-        let carried = &mut self.progress.carried;
-        (carried.under_way, carried.backing_off, carried.confirming) = (true, false, false);
-
-        let Self { space, accepted, trial: previous, direction: s, lowest_gradient: y, .. } = self;
-        subtract(space, s, accepted.x.tensor(), previous.x.tensor())?;
-        subtract(space, y, accepted.gradient.tensor(), previous.gradient.tensor())?;
-        self.geometry.edit_pair(&accepted.x, s, y);
-        self.ring.trade(space, s, y)
-    }
-
-    fn move_to_trial(&mut self, value: f64) -> Result<()> {
-        let stationarity = self.geometry.stationarity(&self.space, &self.trial)?;
-        swap(&mut self.accepted, &mut self.trial);
-        let progress = &mut self.progress;
-        (progress.value, progress.stationarity) = (value, stationarity);
-
-        let (before, idle) = progress.records;
-        let records = [before[0].min(value), before[1].min(stationarity)];
-        progress.records = (records, if records == before { idle.saturating_add(1) } else { 0 });
-        Ok(())
-    }
-
     fn stop(&mut self, reason: Reason) -> Result<()> {
         self.progress.phase = Phase::Done(reason);
         Ok(())
     }
-}
-
-fn subtract(
-    space: &mut Space,
-    out: &mut Buffer,
-    left: Tensor<'_>,
-    right: Tensor<'_>,
-) -> Result<()> {
-    space.combine(out.tensor_mut(), [(1.0, left.share()), (-1.0, right.share())])
 }

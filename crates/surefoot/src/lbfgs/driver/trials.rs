@@ -11,8 +11,7 @@ impl Driver {
     /// Writes the search's trial point, backing away from one that overflows. Tells if it could.
     pub(super) fn propose(&mut self) -> Result<bool> {
         loop {
-            self.place_trial(self.progress.search.step)?;
-            if self.space.norms(self.trial.x.tensor())?.sum.is_finite() {
+            if self.place_trial(self.progress.search.step)? {
                 return Ok(true);
             }
             if self.progress.search.retreat() == Verdict::GiveUp {
@@ -21,7 +20,7 @@ impl Driver {
         }
     }
 
-    fn place_trial(&mut self, step: f64) -> Result<()> {
+    fn place_trial(&mut self, step: f64) -> Result<bool> {
         let ray = [&self.accepted.x, &self.direction];
         self.geometry.advance(&mut self.space, ray, step, &mut self.trial.x)
     }
