@@ -3,9 +3,9 @@
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 use surefoot::{
-    AdEMAMix, Adafactor, Adagrad, Adam, AdamW, AdamWScheduleFree, Adan, Algorithm, Guard, Kron,
-    Lamb, Lion, LrAdjustment, Mars, Muon, NAdam, NAdamW, NonFinite, Optimizer, QHAdamW, RAdam,
-    Result, RmsProp, Schedule, Sgd, Shampoo, Soap, Sophia, Stiefel,
+    AdEMAMix, Adafactor, Adagrad, Adam, AdamW, AdamWScheduleFree, Adan, Algorithm, Guard, Kfac,
+    Kron, Lamb, Layer, Lion, LrAdjustment, Mars, Muon, NAdam, NAdamW, NonFinite, Optimizer,
+    QHAdamW, RAdam, Result, RmsProp, Schedule, Sgd, Shampoo, Soap, Sophia, Stiefel,
 };
 
 use crate::model::{Kind, Parameter};
@@ -37,6 +37,8 @@ const CHOICES: &[Choice] = &[
     Choice::new("soap", 6e-3, |lr, p| Soap::new().lr(lr).weight_decay(decay(p)).into()),
     Choice::new("shampoo", 6e-3, |lr, p| Shampoo::new().lr(lr).weight_decay(decay(p)).into()),
     Choice::new("kron", 2e-3, |lr, p| Kron::new().lr(lr).weight_decay(decay(p)).into()),
+    // The rate is 50 times AdamW's, so AdamW's part and the decay are scaled back.
+    Choice::new("kfac", 0.3, |lr, p| Kfac::new().lr(lr).factor_frequency(5).adamw_lr(0.02 * lr).adamw_betas(BETAS).weight_decay(0.02 * decay(p)).into()).observing_layers(),
     Choice::new("stiefel", 0.1, |lr, p| if is_hidden(p) { Stiefel::new().lr(lr).momentum(0.9).into() } else { AdamW::new().lr(0.06 * lr).betas(BETAS).into() }),
 ];
 
@@ -60,17 +62,30 @@ pub struct Choice {
     pub algorithm: fn(f64, &Parameter) -> Algorithm,
     /// The steps between estimates of the Hessian, if it takes them.
     pub hessian_every: Option<u64>,
+    /// Whether it takes the inputs and output gradients of the linear layers.
+    pub observes_layers: bool,
     /// Whether the rate falls to zero as the run ends.
     cooldown: bool,
 }
 
 impl Choice {
     const fn new(name: &'static str, lr: f64, algorithm: fn(f64, &Parameter) -> Algorithm) -> Self {
-        Self { name, default_lr: lr, algorithm, hessian_every: None, cooldown: true }
+        Self {
+            name,
+            default_lr: lr,
+            algorithm,
+            hessian_every: None,
+            observes_layers: false,
+            cooldown: true,
+        }
     }
 
     const fn with_hessian_every(self, steps: u64) -> Self {
         Self { hessian_every: Some(steps), ..self }
+    }
+
+    const fn observing_layers(self) -> Self {
+        Self { observes_layers: true, ..self }
     }
 
     const fn without_cooldown(self) -> Self {
@@ -82,6 +97,9 @@ impl Choice {
         let mut optimizer = Optimizer::new((self.algorithm)(lr, &parameters[0]))?;
         for parameter in &parameters[1..] {
             optimizer.add_group([&parameter.name], (self.algorithm)(lr, parameter))?;
+        }
+        for parameter in parameters.iter().filter(|p| self.observes_layers && p.is_linear()) {
+            optimizer.add_layer(Layer::new(&parameter.name))?;
         }
         let (warmup, cooldown) = (steps / 10, steps / 2);
         let end = if self.cooldown { 0.0 } else { 1.0 };

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 use rayon::prelude::*;
 use surefoot::ops::{self, Generator};
-use surefoot::{ErrorKind, Optimizer, Param};
+use surefoot::{ErrorKind, Optimizer, Param, Tensor};
 
 use crate::model::{Config, Matrix, Model, cross_entropy};
 use crate::optimizers::Choice;
@@ -110,8 +110,13 @@ impl<'a> Trainer<'a> {
         self.recipe.batch * self.recipe.config.context
     }
 
-    /// The mean loss over a batch, and its gradient for each weight.
-    fn loss_and_gradients(&self, windows: &[&[u8]], labels: Labels) -> Result<(f32, Vec<Matrix>)> {
+    /// The mean loss over a batch, and its gradient for each weight. An optimizer that observes
+    /// layers is shown the batch.
+    fn loss_and_gradients(
+        &mut self,
+        windows: &[&[u8]],
+        labels: Labels,
+    ) -> Result<(f32, Vec<Matrix>)> {
         let (model, context) = (&self.model, self.recipe.config.context);
         let (scale, step) = (1.0 / self.labels_per_batch() as f32, self.steps_done());
         let through_model = |(shard, windows): (usize, &[&[u8]])| {
@@ -126,17 +131,39 @@ impl<'a> Trainer<'a> {
                 }
             }
             let (loss, d_logits) = cross_entropy(&pass.logits, &targets, scale)?;
-            Ok((loss, model.backward(pass, d_logits)?))
+            let mut seen = Vec::new();
+            let gradients = model.backward(pass, d_logits, &mut |x, dy| {
+                if self.recipe.optimizer.observes_layers {
+                    seen.push([x.clone(), dy.clone()]);
+                }
+            })?;
+            Ok((loss, gradients, seen))
         };
         let shards = windows.par_chunks(SHARD).enumerate().map(through_model);
-        let (losses, mut gradients): (Vec<f64>, Vec<Vec<Matrix>>) =
-            shards.collect::<Result<_>>()?;
+        let (mut losses, mut gradients) = (Vec::new(), Vec::new());
+        for (loss, of_shard, seen) in shards.collect::<Result<Vec<_>>>()? {
+            losses.push(loss);
+            gradients.push(of_shard);
+            self.observe(&seen)?;
+        }
 
         let mut total = gradients.remove(0);
         total.par_iter_mut().enumerate().for_each(|(index, total)| {
             gradients.iter().for_each(|shard| *total += &shard[index]);
         });
         Ok((losses.iter().sum::<f64>() as f32 * scale, total))
+    }
+
+    /// Hands over the inputs and output gradients of the linear layers, from the last to the first.
+    fn observe(&mut self, seen: &[[Matrix; 2]]) -> Result<()> {
+        let layers = self.model.parameters.iter().filter(|p| p.is_linear()).rev();
+        for (layer, matrices) in layers.zip(seen) {
+            let tokens = matrices[0].height();
+            let [x, dy] =
+                matrices.each_ref().map(|m| Tensor::from_slice(&[tokens, m.cols], &m.data));
+            self.optimizer.observe(&layer.name, x?, dy?, tokens)?;
+        }
+        Ok(())
     }
 
     /// Lends `judge` the weights that are meant for use. Schedule-Free's are an average, which the

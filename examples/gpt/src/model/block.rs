@@ -3,7 +3,9 @@
 use surefoot::Result;
 
 use super::attention::Attention;
-use super::layers::{gelu, gelu_backward, linear, linear_backward, rms_norm, rms_norm_backward};
+use super::layers::{
+    Watcher, gelu, gelu_backward, linear, linear_backward, rms_norm, rms_norm_backward,
+};
 use super::matrix::Matrix;
 
 /// A block's weights or their gradients: norm1, qkv, mix, norm2, up and down.
@@ -56,18 +58,19 @@ pub fn backward(
     attention: Attention,
     tape: Tape,
     d_output: &Matrix,
+    watch: Watcher,
 ) -> Result<(Matrix, Weights)> {
     let [norm1, to_qkv, mix, norm2, up, down] = weights;
 
-    let (d, d_down) = linear_backward(&tape.activated, down, d_output)?;
+    let (d, d_down) = linear_backward(&tape.activated, down, d_output, watch)?;
     let d = gelu_backward(&tape.hidden, &tape.activated, d);
-    let (d, d_up) = linear_backward(&tape.normed2, up, &d)?;
+    let (d, d_up) = linear_backward(&tape.normed2, up, &d, watch)?;
     let (mut d_middle, d_norm2) = rms_norm_backward(&tape.middle, norm2, d)?;
     d_middle += d_output;
 
-    let (d, d_mix) = linear_backward(&tape.attended, mix, &d_middle)?;
+    let (d, d_mix) = linear_backward(&tape.attended, mix, &d_middle, watch)?;
     let d = attention.backward(&tape.qkv, &tape.attention_weights, &d)?;
-    let (d, d_to_qkv) = linear_backward(&tape.normed1, to_qkv, &d)?;
+    let (d, d_to_qkv) = linear_backward(&tape.normed1, to_qkv, &d, watch)?;
     let (mut d_input, d_norm1) = rms_norm_backward(&tape.input, norm1, d)?;
     d_input += &d_middle;
 

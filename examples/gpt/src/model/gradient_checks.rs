@@ -44,7 +44,7 @@ fn embedding() {
 #[test]
 fn linear_layer() {
     let (x, weight, dy) = (random(1, 3, 4, 1.0), random(2, 5, 4, 1.0), random(3, 3, 5, 1.0));
-    let (dx, d_weight) = linear_backward(&x, &weight, &dy).unwrap();
+    let (dx, d_weight) = linear_backward(&x, &weight, &dy, &mut |_, _| {}).unwrap();
     check(&x, &dx, 0.01, |x| weighted_sum(linear(x, &weight), &dy));
     check(&weight, &d_weight, 0.01, |weight| weighted_sum(linear(&x, weight), &dy));
 }
@@ -96,7 +96,13 @@ fn whole_model() {
     let (mut model, inputs, targets) = (tiny_model(), b"to be or", b"o be or ");
     let pass = model.forward(inputs, 4).unwrap();
     let (_, d_logits) = cross_entropy(&pass.logits, targets, 1.0).unwrap();
-    let gradients = model.backward(pass, d_logits).unwrap();
+    let mut products = Vec::new();
+    let mut watch = |x: &Matrix, dy: &Matrix| {
+        products.push(Matrix::product(dy.view().t(), x.view()).unwrap().data.clone());
+    };
+    let gradients = model.backward(pass, d_logits, &mut watch).unwrap();
+    let linear = model.parameters.iter().zip(&gradients).filter(|(p, _)| p.is_linear());
+    assert!(linear.map(|(_, gradient)| &gradient.data).rev().eq(&products));
     assert_eq!(gradients.len(), model.weights.len());
     for (index, gradient) in gradients.iter().enumerate() {
         let weight = model.weights[index].clone();

@@ -46,7 +46,16 @@ pub fn linear(x: &Matrix, weight: &Matrix) -> Result<Matrix> {
     Matrix::product(x.view(), weight.view().t())
 }
 
-pub fn linear_backward(x: &Matrix, weight: &Matrix, dy: &Matrix) -> Result<(Matrix, Matrix)> {
+/// Is shown the `x` and `dy` of each linear layer, which K-FAC makes its factors of.
+pub type Watcher<'a> = &'a mut dyn FnMut(&Matrix, &Matrix);
+
+pub fn linear_backward(
+    x: &Matrix,
+    weight: &Matrix,
+    dy: &Matrix,
+    watch: Watcher,
+) -> Result<(Matrix, Matrix)> {
+    watch(x, dy);
     Ok((Matrix::product(dy.view(), weight.view())?, Matrix::product(dy.view().t(), x.view())?))
 }
 

@@ -13,7 +13,7 @@ use surefoot::ops::{self, Generator};
 use attention::Attention;
 pub use layers::cross_entropy;
 use layers::{
-    embed, embed_backward, linear, linear_backward, rms_norm, rms_norm_backward, softcap,
+    Watcher, embed, embed_backward, linear, linear_backward, rms_norm, rms_norm_backward, softcap,
     softcap_backward,
 };
 pub use matrix::Matrix;
@@ -75,6 +75,11 @@ impl Config {
 }
 
 impl Parameter {
+    /// Whether it is the weight of a linear layer.
+    pub fn is_linear(&self) -> bool {
+        matches!(self.kind, Kind::Hidden | Kind::Head)
+    }
+
     fn initial_values(&self, generator: &mut Generator) -> Matrix {
         let cols = self.shape[self.shape.len() - 1];
         let (centre, spread) = match self.kind {
@@ -129,18 +134,19 @@ impl Model {
         Ok(Pass { logits, bytes, attention, tapes, stream, normed })
     }
 
-    /// The gradient of each weight, given that of the logits.
-    pub fn backward(&self, pass: Pass, d_logits: Matrix) -> Result<Vec<Matrix>> {
+    /// The gradient of each weight, given that of the logits. `watch` sees the linear layers from
+    /// the last to the first.
+    pub fn backward(&self, pass: Pass, d_logits: Matrix, watch: Watcher) -> Result<Vec<Matrix>> {
         let [tokens, positions, blocks @ .., norm, head] = &self.weights[..] else {
             unreachable!()
         };
 
         let d = softcap_backward(&pass.logits, d_logits);
-        let (d, d_head) = linear_backward(&pass.normed, head, &d)?;
+        let (d, d_head) = linear_backward(&pass.normed, head, &d, watch)?;
         let (mut d, d_norm) = rms_norm_backward(&pass.stream, norm, d)?;
         let mut gradients = vec![d_head, d_norm];
         for (weights, tape) in blocks.as_chunks().0.iter().zip(pass.tapes).rev() {
-            let (d_input, d_weights) = block::backward(weights, pass.attention, tape, &d)?;
+            let (d_input, d_weights) = block::backward(weights, pass.attention, tape, &d, watch)?;
             d = d_input;
             gradients.extend(d_weights.into_iter().rev());
         }
