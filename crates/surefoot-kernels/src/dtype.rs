@@ -37,6 +37,7 @@ impl Dtype {
     }
 
     /// The type in which arithmetic on such elements is done.
+    #[doc(hidden)]
     pub const fn computed_in(self) -> Dtype {
         if self.is_half() { Dtype::F32 } else { self }
     }

@@ -95,6 +95,7 @@ impl<'a> Tensor<'a> {
     }
 
     #[doc(hidden)]
+    #[doc(hidden)]
     #[inline]
     pub fn region(&self) -> &Region {
         &self.region
@@ -107,11 +108,13 @@ impl<'a> Tensor<'a> {
     }
 
     #[doc(hidden)]
+    #[doc(hidden)]
     #[inline]
     pub fn device(&self) -> &'a Arc<dyn Device> {
         self.device
     }
 
+    #[doc(hidden)]
     #[doc(hidden)]
     #[inline]
     pub fn place(&self) -> DeviceId {

@@ -17,17 +17,23 @@ pub const MAX_WIDTH: usize = 16;
 /// A type that kernels compute in: `f32` or `f64`.
 pub trait Real: Element + SimdFloatElement {
     /// The range of the type.
+    #[doc(hidden)]
     const LIMITS: Limits;
 
     /// Rounds to nearest.
+    #[doc(hidden)]
     fn from_f64(value: f64) -> Self;
     /// Exact.
+    #[doc(hidden)]
     fn to_f64(self) -> f64;
     /// `value * factor + addend`, rounded once on any CPU.
+    #[doc(hidden)]
     fn fused(value: Self, factor: Self, addend: Self) -> Self;
     /// Hands `sink` the elements as `f64` vectors, each with the position of its first element.
+    #[doc(hidden)]
     fn widen<S: Simd>(vector: Vector<Self, S>, sink: impl FnMut(usize, Vector<f64, S>));
     /// [`Lane::zero_unless`] in one instruction, which needs the concrete type.
+    #[doc(hidden)]
     fn masked<S: Simd>(vector: Vector<Self, S>, mask: Mask<Self, S>) -> Vector<Self, S>;
 }
 
