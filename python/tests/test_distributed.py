@@ -283,7 +283,7 @@ def test_ranks_divide_the_preconditioners(count):
 
 def counted():
     calls = collections.Counter()
-    for name in ("all_gather", "all_gather_object", "all_reduce", "all_to_all_single", "broadcast"):
+    for name in ("all_gather", "all_gather_object", "all_reduce", "batch_isend_irecv", "broadcast"):
 
         def spy(*args, name=name, real=getattr(distributed, name), **keywords):  # noqa: B008
             calls[name] += 1
@@ -295,7 +295,7 @@ def counted():
         (optim.AdamW, Guard(), {"all_gather": 1}),
         (optim.Lamb, Guard(), {"all_gather": 1, "all_reduce": 1}),
         (optim.Adafactor, Guard(), {"all_gather": 1, "all_reduce": 2}),
-        (soap, Guard(), {"all_gather": 1, "all_to_all_single": 2}),
+        (soap, Guard(), {"all_gather": 2, "batch_isend_irecv": 2}),
     ]:
         optimizer = make(sharded(), guard=guard)
         train(optimizer, [0])

@@ -98,6 +98,31 @@ def other_forms():
     assert_same(train(together, range(4, 7)), train(alone, range(4, 7)))
 
 
+def one_file(path):
+    def saved_by_the_first(optimizer):
+        train(optimizer, range(4))
+        saved = optimizer.state_dict()
+        distributed.barrier()
+        if distributed.get_rank() == 0:
+            torch.save(saved, path)
+        distributed.barrier()
+        return torch.load(path)
+
+    _, replica = build("soap", torch.float32, "replicas")
+    replica.load_state_dict(saved_by_the_first(replica))
+    assert_same(train(replica, range(4, 7)), uninterrupted("soap", torch.float32))
+
+    shard = optim.AdamW(sharded(shapes=[(4, 4)]))
+    saved = saved_by_the_first(shard)
+    if distributed.get_rank() == 1:
+        with pytest.raises(ValueError, match="another rank's shard"):
+            shard.load_state_dict(saved)
+
+
+def test_the_first_ranks_file_serves_replicas_but_not_shards(tmp_path):
+    on_ranks(2, one_file, tmp_path / "state.pt")
+
+
 def test_whole_and_flattened_state_dicts():
     on_ranks(2, other_forms)
 

@@ -1,6 +1,9 @@
 """Whatever goes wrong on one rank, all of them do the same, and none waits."""
 
 import copy
+import resource
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -56,7 +59,7 @@ def test_a_nan_on_one_rank_skips_or_raises_on_all():
 def refusing():
     is_odd = distributed.get_rank() == 1
     for refused, clean in zip(optimizers(guard=Guard()), optimizers(guard=Guard()), strict=True):
-        train(refused, [0])
+        give_grads(params_of(refused), 0)
         group = refused.param_groups[0]
         lr, group["lr"] = group["lr"], -1.0 if is_odd else group["lr"]
         with pytest.raises(ValueError if is_odd else RuntimeError, match=r"lr must|ranks \[1\]"):
@@ -66,14 +69,39 @@ def refusing():
             group["params"][0].grad = None
         with pytest.raises(ValueError, match="gradients for different parameters"):
             refused.step()
-        assert_same(train(refused, [1, 2]), train(clean, [0, 1, 2]))
+        assert_same(train(refused, [1, 2]), train(clean, [1, 2]))
 
 
 def test_a_step_that_one_rank_refuses_is_refused_by_all():
     on_ranks(2, refusing)
 
 
+def starved():
+    world, shapes = distributed.group.WORLD, [(3000, 3000), (3,)]
+    # Whatever is loaded or started on first use must not count against the limit.
+    train(optim.Muon(weights(), process_group=world), [0])
+    optimizer = optim.Muon(params := weights(shapes=shapes), process_group=world)
+    give_grads(params, 0)
+    if is_owner := distributed.get_rank() == 0:
+        # Room for the momentum and the broadcast, but not for the iteration's scratch.
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        limit = (used + 4 * params[0].nbytes, resource.RLIM_INFINITY)
+        resource.setrlimit(resource.RLIMIT_AS, limit)
+    with pytest.raises(MemoryError if is_owner else RuntimeError, match=r"allocate|ranks \[0\]"):
+        optimizer.step()
+    resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+    assert_same(params, weights(shapes=shapes))
+    assert optimizer.state_dict()["state"] == {}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_an_owner_that_runs_out_of_memory_stops_all_before_any_write():
+    on_ranks(2, starved)
+
+
 def misuse():
+    with pytest.raises(ValueError, match="same seed"):
+        train(optim.AdamW(sharded(), guard=Guard(), seed=distributed.get_rank()), [0])
     with pytest.raises(TypeError, match="process group cannot be copied"):
         copy.deepcopy(optim.AdamW(weights(), process_group=distributed.group.WORLD))
     with pytest.raises(ValueError, match="partitioned=True needs"):

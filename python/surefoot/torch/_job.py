@@ -5,11 +5,13 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import distributed
+
+from surefoot import _native
 
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
@@ -25,27 +27,44 @@ class Job:
     process_group: distributed.ProcessGroup | None = None
     # Whether they hold other parameters, rather than replicas of these.
     partitioned: bool = False
-    # Where the group's collectives take their tensors, if this rank may have no parameters.
-    device: torch.device | None = None
-    # Each parameter's position in the whole model, if that is known.
-    positions: dict[torch.Tensor, int] = field(default_factory=dict)
+    # The `ZeroRedundancyOptimizer` that made the optimizer, and knows the whole model.
+    zero: Any = None
 
     @staticmethod
     def find(process_group: distributed.ProcessGroup | None, partitioned: bool) -> Job:
         if not (process_group is None or isinstance(process_group, distributed.ProcessGroup)):
             raise TypeError(f"process_group must be a ProcessGroup or None, got {process_group!r}")
         if has_begun() and (zero := _caller(_ZERO)) is not None:
-            positions = {param: position for position, param in enumerate(zero._all_params)}
-            return Job(process_group or zero.process_group, True, zero._default_device, positions)
+            return Job(process_group or zero.process_group, True, zero)
         if partitioned and process_group is None:
             raise ValueError("partitioned=True needs the process_group that holds the other parts")
         return Job(process_group, partitioned)
 
     def names(self, group: dict[str, Any], first: int) -> Sequence[str]:
         """What a group's parameters are called, if `first` parameters come before them."""
-        numbered = enumerate(group["params"], first)
         names: Sequence[str] | None = group.get("param_names")
-        return names or [str(self.positions.get(param, position)) for position, param in numbered]
+        if names is None and self.zero is not None:
+            model = (param for group in self.zero.param_groups for param in group["params"])
+            positions = {param: str(position) for position, param in enumerate(model)}
+            return [positions[param] for param in group["params"]]
+        return names or [str(first + index) for index in range(len(group["params"]))]
+
+    def check_flattened(
+        self, method: _native.Method, options: dict[str, Any], is_guarded: bool
+    ) -> None:
+        """Refuses what would be silently wrong on a group that a wrapper has flattened."""
+        if (wrapper := flattener(options["params"])) is None:
+            return
+        [(reach, _)] = method.reach(options, [(2,) * 8])
+        if reach != "element":
+            raise ValueError(
+                f"this method needs the shapes that {wrapper} flattens away; use fully_shard"
+            )
+        if is_guarded and not self.partitioned:
+            raise ValueError(
+                f"a guard under {wrapper} would see only this rank's gradients; pass the ranks "
+                "that hold the slices as process_group, and partitioned=True"
+            )
 
 
 def flattener(params: Iterable[torch.Tensor]) -> str | None:

@@ -31,7 +31,7 @@ from torch.optim.optimizer import (
 
 from surefoot import _native
 from surefoot._guard import Guard
-from surefoot.torch._job import Job, flattener, has_begun
+from surefoot.torch._job import Job, has_begun
 from surefoot.torch._load import ALGORITHM, adopt
 from surefoot.torch._report import Report
 from surefoot.torch._untraced import untraced
@@ -130,6 +130,8 @@ class Optimizer(torch.optim.Optimizer):
         self._lock = threading.RLock()
         self._job = Job()
         self._kept_plan: Plan | None = None
+        # The rank that has the state of each parameter, where only one has.
+        self._owners: dict[torch.Tensor, int] = {}
         # Whether `scale` has been called since the last step.
         self._scaled = False
         # Whether `step_together` is doing this optimizer's work.
@@ -201,18 +203,7 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups.append(group)
 
     def _check_flattened(self, group: dict[str, Any], is_guarded: bool) -> None:
-        if (wrapper := flattener(group["params"])) is None:
-            return
-        [(reach, _)] = self._method.reach(self._options(group), [(2,) * 8])
-        if reach != "element":
-            raise ValueError(
-                f"{self._algorithm} needs the shapes that {wrapper} flattens away; use fully_shard"
-            )
-        if is_guarded and not self._job.partitioned:
-            raise ValueError(
-                f"a guard under {wrapper} would see only this rank's gradients; pass the ranks "
-                "that hold the slices as process_group, and partitioned=True"
-            )
+        self._job.check_flattened(self._method, self._options(group), is_guarded)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -284,7 +275,8 @@ class Optimizer(torch.optim.Optimizer):
         with self._lock:
             if self._engine.interrupted:
                 raise RuntimeError(
-                    "an earlier failure left the state half written; load a checkpoint"
+                    "an earlier failure left the state half written; load a checkpoint, into a new "
+                    "optimizer if that takes a template"
                 )
             plan = self._plan()
             if plan is None or not plan.has_owners:

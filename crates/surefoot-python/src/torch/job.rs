@@ -48,6 +48,10 @@ impl Collective for Job {
         Ok(stats)
     }
 
+    fn ready(&mut self, is_ready: bool) -> Result<()> {
+        self.call(|conference| conference.call_method1("ready", (is_ready,)).map(drop))
+    }
+
     fn sum(&mut self, peers: usize, numbers: &mut [f64]) -> Result<()> {
         self.call(|conference| {
             let array = numpy::PyArray1::from_slice(conference.py(), numbers);

@@ -153,8 +153,6 @@ impl Engine {
         if !report.skipped() {
             let scale =
                 GradientScale { unscale: 1.0 / loss_scale, clip: report.clip().unwrap_or(1.0) };
-            // The other processes go ahead, so from here on even a refusal leaves the job uneven.
-            self.interrupted = job.is_some();
             self.apply(tasks, action, scale, lr_scale, job, &mut report)?;
         }
         if let (Some(guard), Some(next)) = (guard, next_guard) {
@@ -169,7 +167,7 @@ impl Engine {
         action: Action,
         scale: GradientScale<f64>,
         lr_scale: f64,
-        job: Option<&mut dyn Collective>,
+        mut job: Option<&mut dyn Collective>,
         report: &mut Report,
     ) -> Result<()> {
         let (mut programs, layers) = layers::record(layers::take(&mut tasks), scale, lr_scale);
@@ -180,7 +178,9 @@ impl Engine {
             programs.push(step.program);
             commits.push((counters, step.clock.counters));
         }
-        let prepared = self.runner.prepare(&mut programs)?;
+        let prepared = self.runner.prepare(&mut programs);
+        let all_ready = job.as_mut().map_or(Ok(()), |job| job.ready(prepared.is_ok()));
+        let prepared = prepared.and_then(|prepared| all_ready.map(|()| prepared))?;
 
         // The first write is in here, so whatever cuts this short leaves the flag set.
         self.interrupted = true;

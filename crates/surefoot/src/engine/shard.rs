@@ -24,8 +24,11 @@ pub struct Shard {
 pub trait Collective {
     /// Called once this process has found its input good, and before any write. It returns the
     /// statistics of the whole job's gradients, or an error if another process has refused.
-    /// No tensor has been read yet, so this is also the time to fill any that is being gathered.
     fn agree(&mut self) -> Result<GradStats>;
+
+    /// Called for a step that is to be applied, once this process has got its scratch or failed to.
+    /// No tensor has been read yet, so this is also the time to fill any that is being gathered.
+    fn ready(&mut self, is_ready: bool) -> Result<()>;
 
     /// Replaces numbers with their sums over `peers`, counting each shard once.
     fn sum(&mut self, peers: usize, numbers: &mut [f64]) -> Result<()>;

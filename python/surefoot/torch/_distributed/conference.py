@@ -1,10 +1,10 @@
-"""What the ranks tell each other during one step. The engine calls `agree` and `sum`."""
+"""What the ranks tell each other during one step. The engine calls `agree`, `ready` and `sum`."""
 
 from __future__ import annotations
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, distributed
 
 from surefoot import _native
-from surefoot.torch._distributed.exchange import Held
+from surefoot.torch._distributed.exchange import Transfer
 from surefoot.torch._distributed.plan import Plan
 from surefoot.torch._distributed.spread import Spread
 
@@ -23,8 +23,8 @@ class Conference:
     """One verdict for the whole job from one collective, and then any sums over shards.
 
     Attributes:
-        gathered: Filled once all ranks have agreed to a step, and before the engine reads them.
-        has_failed: Whether one of those collectives was cut short.
+        gather: Run once all ranks are ready, and before the engine reads any tensor.
+        has_failed: Whether other ranks may have taken a step that this one has not.
     """
 
     def __init__(self, plans: dict[str, Plan], engine: _native.Engine) -> None:
@@ -33,16 +33,18 @@ class Conference:
         self.exchange, self._partitioned = leader.exchange, leader.partitioned
         if any(it.is_local or it.exchange.ranks != self.exchange.ranks for it in plans.values()):
             raise ValueError("optimizers that step together must have the same process_group")
+        rosters = {prefix: plan.introduce() for prefix, plan in plans.items()}
         self._names = [
-            [prefix + name for prefix, plan in plans.items() for name in plan.names_by_rank[index]]
+            [prefix + name for prefix, roster in rosters.items() for name in roster.names[index]]
             for index in range(len(self.exchange.ranks))
         ]
+        self._has_owners = any(roster.has_owners for roster in rosters.values())
         self._engine, self._peers, self._has_met = engine, list[Spread](), False
         summary, _ = engine.summarize([], 1.0)
         fields = [("refused", "?"), ("present", "u4"), ("summary", "f8", len(summary))]
         bits = ("nonfinite", "u1", (max(map(len, self._names)) // 8 + 1,))
         self._record = np.zeros(1, np.dtype([*fields, bits]))
-        self.gathered: list[Held] = []
+        self.gather: Transfer = lambda: None
         self.has_failed = False
 
     def declare(self, names: Iterable[str]) -> None:
@@ -60,10 +62,7 @@ class Conference:
 
     def agree(self) -> tuple[list[list[float]], list[str]]:
         """Every rank's summary, and the names of the gradients that are not finite on any."""
-        records, ranks = self._meet(), np.array(self.exchange.ranks)
-        if records["refused"].any():
-            refusing = ranks[records["refused"]].tolist()
-            raise RuntimeError(f"the step was refused on the ranks {refusing}, which say why")
+        records, ranks = self._meet_unrefused(), np.array(self.exchange.ranks)
         if (differs := records["present"] != records["present"][0]).any():
             raise ValueError(
                 f"ranks {ranks[0]} and {ranks[differs][0]} have gradients for different parameters"
@@ -72,9 +71,20 @@ class Conference:
         # In the order of the parameters, whichever rank found each.
         found = sorted(zip(positions.tolist(), indices.tolist(), strict=True))
         offenders = list(dict.fromkeys(self._names[index][position] for position, index in found))
-        if self.gathered and not offenders:
-            self._collectively(self.exchange.gather, self.gathered)
         return records["summary"].tolist(), offenders
+
+    def ready(self, is_ready: bool) -> None:
+        """An owner needs scratch that the others do not, so it alone may run out of memory. That is
+        worth a second collective. Element-wise steps need next to none, and go without."""
+        if not self._has_owners:
+            self.has_failed = not is_ready
+        elif not is_ready:
+            self._has_met = False
+            self.refuse()
+        else:
+            self._meet_unrefused()
+            with self._at_risk():
+                self.gather()
 
     def refuse(self) -> None:
         """Tells the others, who would wait for good, unless they have already been met."""
@@ -102,15 +112,23 @@ class Conference:
             distributed.all_reduce(total, group=spread.mesh.get_group(along))
         host.copy_(total)
 
-    def _collectively(self, collective: Callable[..., object], *arguments: object) -> None:
-        """One that fails here may have succeeded elsewhere, where the step then goes on."""
+    @contextlib.contextmanager
+    def _at_risk(self) -> Iterator[None]:
+        """A collective that fails here may have succeeded elsewhere, where the step goes on."""
         self.has_failed = True
-        collective(*arguments)
+        yield
         self.has_failed = False
 
     def _meet(self) -> NDArray[np.void]:
         self._has_met = True
-        own = torch.from_numpy(self._record.view(np.uint8)).to(self.exchange.device)
-        everyone = own.new_empty(len(self.exchange.ranks), len(own))
-        self._collectively(distributed.all_gather, list(everyone), own, self.exchange.group)
-        return everyone.cpu().numpy().reshape(-1).view(self._record.dtype)
+        with self._at_risk():
+            own = torch.from_numpy(self._record.view(np.uint8)).to(self.exchange.device)
+            everyone = own.new_empty(len(self.exchange.ranks), len(own))
+            distributed.all_gather(list(everyone), own, self.exchange.group)
+            return everyone.cpu().numpy().reshape(-1).view(self._record.dtype)
+
+    def _meet_unrefused(self) -> NDArray[np.void]:
+        records = self._meet()
+        if refusing := np.array(self.exchange.ranks)[records["refused"]].tolist():
+            raise RuntimeError(f"the step was refused on the ranks {refusing}, which say why")
+        return records

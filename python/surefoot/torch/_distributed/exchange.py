@@ -1,14 +1,21 @@
-"""Moves many tensors between their shards and their owners, in one collective."""
+"""Moves many tensors between their shards and their owners, with one message for each peer.
+
+A transfer gets its memory when it is made, so that running out is found before a step writes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, distributed
 
 from surefoot.torch._distributed.spread import Spread
+
+Transfer = Callable[[], None]
+_ByRank = dict[int, list[Tensor]]
 
 # Each piece starts at a multiple of this, so that its bytes can be viewed as any dtype.
 _ALIGNMENT = 8
@@ -26,7 +33,7 @@ class Held:
 
 
 class Exchange:
-    """The collectives of one process group. Ranks are global ones."""
+    """The transfers of one process group. Ranks are global ones."""
 
     def __init__(self, group: distributed.ProcessGroup, device: torch.device) -> None:
         self.group, self.device = group, device
@@ -47,66 +54,86 @@ class Exchange:
                 self._kept[purpose] = kept
         return kept[:size]
 
-    def gather(self, tensors: Sequence[Held]) -> None:
-        """Fills each whole tensor, from the copy that its owner has a part of."""
+    def gathering(self, tensors: Sequence[Held]) -> Transfer:
+        """Will fill each whole tensor, from the copy that its owner has a part of."""
         parts, boxes = self._pieces(tensors, from_every_copy=False)
-        self._all_to_all(parts, boxes)
+        return self._transfer("gather", parts, boxes)
 
-    def scatter(self, tensors: Sequence[Held]) -> None:
-        """Fills every part from its whole tensor."""
+    def scattering(self, tensors: Sequence[Held]) -> Transfer:
+        """Will fill every part from its whole tensor."""
         parts, boxes = self._pieces(tensors, from_every_copy=True)
-        self._all_to_all(boxes, parts)
+        return self._transfer("scatter", boxes, parts)
 
-    @torch.no_grad()
-    def broadcast(self, replicas: Sequence[tuple[Tensor, int]]) -> None:
-        """Copies each tensor from its owner. One owner at a time keeps the buffer small."""
-        for owner in sorted({owner for _, owner in replicas}):
-            tensors = [tensor for tensor, its_owner in replicas if its_owner == owner]
-            buffer, views = self._buffer("out", tensors)
-            if owner == self.rank:
-                _copy(views, tensors)
-            distributed.broadcast(buffer, owner, self.group)
-            if owner != self.rank:
-                _copy(tensors, views)
+    def broadcasting(self, replicas: Sequence[tuple[Tensor, int]]) -> Transfer:
+        """Will copy each tensor from its owner. One owner at a time keeps the buffer small."""
+        owned: _ByRank = defaultdict(list)
+        for tensor, owner in replicas:
+            owned[owner].append(tensor.detach())
+        buffer = self.scratch("broadcast", max(map(_room, owned.values()), default=0), self.device)
 
-    def _pieces(
-        self, tensors: Sequence[Held], from_every_copy: bool
-    ) -> tuple[dict[int, list[Tensor]], dict[int, list[Tensor]]]:
+        def transfer() -> None:
+            for owner, tensors in sorted(owned.items()):
+                if owner == self.rank:
+                    _copy(_views(buffer, tensors), tensors)
+                distributed.broadcast(buffer[: _room(tensors)], owner, self.group)
+                if owner != self.rank:
+                    _copy(tensors, _views(buffer, tensors))
+
+        return transfer
+
+    def _pieces(self, tensors: Sequence[Held], from_every_copy: bool) -> tuple[_ByRank, _ByRank]:
         """This rank's parts, by owner, and the boxes of its whole tensors, by the rank of each."""
-        parts: dict[int, list[Tensor]] = {rank: [] for rank in self.ranks}
-        boxes: dict[int, list[Tensor]] = {rank: [] for rank in self.ranks}
+        parts: _ByRank = defaultdict(list)
+        boxes: _ByRank = defaultdict(list)
         for held in tensors:
             spread, owner = held.spread, held.owner
             for rank in spread.ranks if owner == self.rank else [self.rank]:
                 if from_every_copy or spread.copy_on(rank) == spread.copy_on(owner):
                     if rank == self.rank:
-                        parts[owner].append(held.part)
+                        parts[owner].append(held.part.detach())
                     if owner == self.rank:
                         boxes[rank].append(held.whole.detach()[spread.boxes[rank]])
         return parts, boxes
 
-    @torch.no_grad()
-    def _all_to_all(self, sent: dict[int, list[Tensor]], filled: dict[int, list[Tensor]]) -> None:
-        _copy(filled[self.rank], sent[self.rank])
-        sent[self.rank], filled[self.rank] = [], []
-        sources, targets = ([it for row in by.values() for it in row] for by in (sent, filled))
-        outgoing, packed = self._buffer("out", sources)
-        incoming, arrived = self._buffer("in", targets)
-        _copy(packed, sources)
-        ins, outs = ([sum(map(_room, row)) for row in by.values()] for by in (filled, sent))
-        distributed.all_to_all_single(incoming, outgoing, ins, outs, self.group)
-        _copy(targets, arrived)
+    def _transfer(self, purpose: str, sent: _ByRank, filled: _ByRank) -> Transfer:
+        """Unlike `all_to_all`, this concerns only the ranks that have something for each other."""
+        own_sources, own_targets = sent.pop(self.rank, []), filled.pop(self.rank, [])
 
-    def _buffer(self, purpose: str, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """Bytes with room for the tensors, and a view like each of them."""
-        rooms = [_room(tensor) for tensor in tensors]
-        buffer = self.scratch(purpose, sum(rooms), self.device)
-        pieces = zip(buffer.split_with_sizes(rooms), tensors, strict=True)
-        return buffer, [it.view(like.dtype)[: like.numel()].view(like.shape) for it, like in pieces]
+        def messages(way: str, pieces: _ByRank) -> dict[int, Tensor]:
+            sizes = {rank: _room(tensors) for rank, tensors in sorted(pieces.items())}
+            buffer = self.scratch((purpose, way), sum(sizes.values()), self.device)
+            parts = zip(sizes, buffer.split_with_sizes(list(sizes.values())), strict=True)
+            return {rank: message for rank, message in parts if len(message)}
+
+        outgoing, incoming = messages("out", sent), messages("in", filled)
+
+        def transfer() -> None:
+            for rank, message in outgoing.items():
+                _copy(_views(message, sent[rank]), sent[rank])
+            operations = [
+                distributed.P2POp(operation, message, rank, self.group)
+                for operation, way in ((distributed.irecv, incoming), (distributed.isend, outgoing))
+                for rank, message in way.items()
+            ]
+            requests = distributed.batch_isend_irecv(operations) if operations else []
+            _copy(own_targets, own_sources)
+            for request in requests:
+                request.wait()
+            for rank, message in incoming.items():
+                _copy(filled[rank], _views(message, filled[rank]))
+
+        return transfer
 
 
-def _room(tensor: Tensor) -> int:
-    return -(-tensor.numel() * tensor.element_size() // _ALIGNMENT) * _ALIGNMENT
+def _room(tensors: Iterable[Tensor]) -> int:
+    return sum(-(-it.numel() * it.itemsize // _ALIGNMENT) * _ALIGNMENT for it in tensors)
+
+
+def _views(buffer: Tensor, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
+    """The places of tensors in a buffer of bytes."""
+    for tensor in tensors:
+        yield buffer[: tensor.numel() * tensor.itemsize].view(tensor.dtype).view(tensor.shape)
+        buffer = buffer[_room([tensor]) :]
 
 
 def _copy(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, distributed
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from surefoot.torch._distributed.exchange import Exchange
 from surefoot.torch._distributed.spread import Spread, local
@@ -39,9 +38,23 @@ class Place:
     def label(self) -> str:
         return f'parameter "{self.name}"'
 
+    def kept_shape(self, whole: torch.Size) -> torch.Size:
+        """What this rank keeps of a tensor that goes to the parameter's owner."""
+        is_owner = self.owner == distributed.get_rank()
+        return whole if is_owner else torch.Size([0] * max(self.param.ndim, 1))
+
     @property
     def is_cut(self) -> bool:
-        return self.spread is not None and bool(self.spread.cuts)
+        return self.spread is not None and bool(self.spread.cuts) and self.param.numel() > 0
+
+
+@dataclass
+class Roster:
+    """What the ranks know of each other's plans."""
+
+    # Each rank's parameters.
+    names: list[list[str]]
+    has_owners: bool
 
 
 class Plan:
@@ -51,25 +64,30 @@ class Plan:
         self._job, self._engine = optimizer._job, optimizer._engine
         self.partitioned = self._job.partitioned
         self.groups: list[list[Place]] = []
+        self._seeds = [group["seed"] for group in groups]
+        self._roster: Roster | None = None
         for group in groups:
-            params, first = group["params"], sum(map(len, self.groups))
-            names = self._job.names(group, first)
-            reaches = optimizer._method.reach(optimizer._options(group), [p.shape for p in params])
+            params, names = group["params"], self._job.names(group, sum(map(len, self.groups)))
+            # A scheduler's bad rate is for the step to refuse, where the other ranks hear of it.
+            options = optimizer._options(group | {"lr": 0.0})
+            reaches = optimizer._method.reach(options, [param.shape for param in params])
             rows = zip(params, names, reaches, strict=True)
             self.groups.append([_place(param, name, *reach) for param, name, reach in rows])
         self.places = [place for group in self.groups for place in group]
         self._spreads = [place.spread for place in self.places if place.spread is not None]
         self.is_local = not self._spreads and self._job.process_group is None
         if not self.is_local:
-            self._choose_owners()
+            self._choose_owners(optimizer._owners)
             self._choose_counted()
         self.has_owners = any(place.owner is not None for place in self.places)
-        self.has_sums = any(place.reach == "sums" and place.is_cut for place in self.places)
+        has_sums = any(place.reach == "sums" and place.is_cut for place in self.places)
+        # The ranks of a given group may hold different things, so all confer whatever they hold.
+        self.confers = self.has_owners or has_sums or self._job.process_group is not None
 
     def fits(self, groups: list[dict[str, Any]]) -> bool:
         """Whether these are still the parameters that it was made for."""
-        given = [id(param) for group in groups for param in group["params"]]
-        return given == [id(place.param) for place in self.places]
+        given = [list(map(id, group["params"])) for group in groups]
+        return given == [[id(place.param) for place in places] for places in self.groups]
 
     @cached_property
     def exchange(self) -> Exchange:
@@ -83,37 +101,25 @@ class Plan:
         if self._spreads:
             device = torch.device(self._spreads[0].mesh.device_type)
         else:
-            device = self._job.device or self.places[0].param.device
+            # Under ZeRO a rank may have no parameters.
+            zero = self._job.zero
+            device = zero._default_device if zero else self.places[0].param.device
         exchange = Exchange(group or distributed.distributed_c10d._get_default_group(), device)
         if not set(widest) <= set(exchange.ranks):
             raise ValueError(f"process_group must include the parameters' ranks, {widest}")
         return exchange
 
-    @cached_property
-    def names_by_rank(self) -> list[list[str]]:
-        """Each rank's parameters. The first use is a collective, which also checks replicas."""
-        names = [place.name for place in self.places]
-        everyone: list[Any] = [None] * len(self.exchange.ranks)
-        own = (names, {} if self.partitioned else self._signatures())
-        distributed.all_gather_object(everyone, own, self.exchange.group)
-        first: dict[Any, tuple[int, Any]] = {}
-        for rank, (_, signatures) in zip(self.exchange.ranks, everyone, strict=True):
-            for part, signature in signatures.items():
-                other, expected = first.setdefault(part, (rank, signature))
-                if signature != expected:
-                    raise ValueError(
-                        f"ranks {other} and {rank} should be replicas, but their parameters differ;"
-                        " if they hold different parts of a model, pass partitioned=True"
-                    )
-        return [names for names, _ in everyone]
-
-    def spread_for_saving(self, place: Place) -> Spread:
-        """The parameter's spread. A plain tensor that has an owner is a replica on every rank."""
-        return place.spread or Spread(place.param.shape, self._mesh, (Replicate(),))
-
-    @cached_property
-    def _mesh(self) -> DeviceMesh:
-        return DeviceMesh.from_group(self.exchange.group, self.exchange.device.type)
+    def introduce(self) -> Roster:
+        """The first call is a collective, which also checks that replicas are replicas."""
+        if self._roster is None:
+            signatures = {} if self.partitioned else self._signatures()
+            own = ([place.name for place in self.places], self.has_owners, signatures)
+            everyone: list[Any] = [None] * len(self.exchange.ranks)
+            distributed.all_gather_object(everyone, own, self.exchange.group)
+            names, has_owners, everyones = zip(*everyone, strict=True)
+            _compare(dict(zip(self.exchange.ranks, everyones, strict=True)))
+            self._roster = Roster(list(names), any(has_owners))
+        return self._roster
 
     @cached_property
     def _widest(self) -> list[int]:
@@ -122,30 +128,34 @@ class Plan:
 
     def _signatures(self) -> dict[Any, Any]:
         """For each part of the model that this rank has, what all its replicas must agree on."""
-        parts = defaultdict(list)
-        for place in self.places:
-            spread, at = place.spread, None
+        parts: dict[Any, dict[str, Tensor]] = defaultdict(dict)
+        for place in (place for place in self.places if place.param.requires_grad):
+            spread, mesh, at = place.spread, None, {}
             if spread is not None:
-                own = spread.ranks[distributed.get_rank()]
-                at = (spread.mesh.shape, *((along, own[along]) for along, _ in spread.cuts))
-            parts[at].append(local(place.param))
+                mesh, own = spread.mesh, spread.ranks[distributed.get_rank()]
+                at = {along: own[along] for along, _ in spread.cuts}
+            parts[mesh, tuple(at.items())][place.name] = local(place.param)
+        # A mesh is another object on another rank, so a part goes by its first parameter.
+        norms = {
+            (next(iter(part)), at): self._engine.measure(list(part.values()))
+            for (_, at), part in parts.items()
+        }
         shapes = [(place.name, place.param.shape, place.param.dtype) for place in self.places]
-        return {"shapes": shapes} | {at: self._engine.measure(part) for at, part in parts.items()}
+        return {"seeds": self._seeds, "shapes": shapes, **norms}
 
-    def _choose_owners(self) -> None:
-        """Gives the costliest tensor left to the least busy rank. It goes group by group, so that
-        adding a group moves no state."""
+    def _choose_owners(self, chosen: dict[Tensor, int]) -> None:
+        """Gives the costliest tensor left to the least busy rank. Earlier choices stand, since
+        state lies where they put it. Frozen tensors are shared out apart, for when they thaw."""
         group, replicas = self._job.process_group, []
         if group is not None and not self.partitioned:
             replicas = distributed.get_process_group_ranks(group)
-        loads: dict[tuple[int, ...], dict[int, float]] = {}
-        for places in self.groups:
-            for place in sorted(places, key=lambda place: -place.flops):
-                ranks = tuple(place.spread.ranks if place.spread else replicas)
-                if place.reach == "whole" and len(ranks) > 1 and place.param.numel():
-                    load = loads.setdefault(ranks, dict.fromkeys(ranks, 0.0))
-                    place.owner = min(load, key=load.__getitem__)
-                    load[place.owner] += place.flops
+        loads: dict[Any, dict[int, float]] = {}
+        for place in sorted(self.places, key=lambda it: (it.param not in chosen, -it.flops)):
+            ranks = tuple(place.spread.ranks if place.spread else replicas)
+            if place.reach == "whole" and len(ranks) > 1 and place.param.numel():
+                load = loads.setdefault((ranks, place.param.requires_grad), dict.fromkeys(ranks, 0))
+                place.owner = chosen.setdefault(place.param, min(load, key=load.__getitem__))
+                load[place.owner] += place.flops
 
     def _choose_counted(self) -> None:
         """Counts the first copy within a mesh, and of meshes that repeat, the first rank's."""
@@ -159,7 +169,7 @@ class Plan:
                     place.spread.copy_on(rank)
                 )
             else:
-                place.is_counted = partitioned or rank == first
+                place.is_counted = rank == first
 
 
 def _place(param: Tensor, name: str, reach: _Reach, flops: float) -> Place:
@@ -167,3 +177,17 @@ def _place(param: Tensor, name: str, reach: _Reach, flops: float) -> Place:
     if isinstance(param, DTensor):
         place.spread = Spread.of(param, place.label)
     return place
+
+
+def _compare(signatures: dict[int, dict[Any, Any]]) -> None:
+    first: dict[Any, tuple[int, Any]] = {}
+    for rank, parts in signatures.items():
+        for part, signature in parts.items():
+            other, expected = first.setdefault(part, (rank, signature))
+            if signature != expected and part == "seeds":
+                raise ValueError(f"ranks {other} and {rank} must have the same seed")
+            if signature != expected:
+                raise ValueError(
+                    f"ranks {other} and {rank} should be replicas, but their parameters differ; "
+                    "if they hold different parts of a model, pass partitioned=True"
+                )

@@ -1,6 +1,7 @@
 """Turns state into what `torch.distributed.checkpoint` can save and reshard, and back.
 
-State that one rank owns is handed out in even slices, so a checkpoint knows nothing of owners.
+A checkpoint knows nothing of owners. What one rank owns of a `DTensor` is handed out in even
+slices. Replicas each get all of it, since it is usual to save only the first rank's state dict.
 """
 
 from __future__ import annotations
@@ -34,13 +35,21 @@ def spread_out(optimizer: Optimizer, plan: Plan) -> dict[int, dict[str, Any]]:
         shapes = {name: torch.Size(shape) for name, shape, _, _ in slots}
         entries[position] = entry = dict(entry)
         for name, whole in sorted(entry.items()):
-            if isinstance(whole, Tensor):
-                spread = plan.spread_for_saving(place).reshaped(shapes.get(name, place.param.shape))
+            if not isinstance(whole, Tensor):
+                continue
+            shape = shapes.get(name, place.param.shape)
+            if place.spread is None:
+                copy = whole if whole.shape == shape else whole.new_empty(shape)
+                plan.exchange.broadcasting([(copy, place.owner)])()
+                # The device may have room for no more than its own share.
+                entry[name] = copy.cpu()
+            else:
+                spread = place.spread.reshaped(shape)
                 part = whole.new_empty(lengths(spread.own_box))
                 moves.append(Held(spread, part, place.owner, whole))
                 entry[name] = spread.wrap(part)
     if moves:
-        plan.exchange.scatter(moves)
+        plan.exchange.scattering(moves)()
     return entries
 
 
@@ -50,13 +59,16 @@ def take_in(plan: Plan, slots: list[SavedSlot]) -> list[Tensor]:
     copies, moves = [], []
     for slot in slots:
         place, value = place_of[slot.param], slot.value.detach()
+        if isinstance(slot.value, DTensor) and not _is_this_ranks(slot.value):
+            raise ValueError(
+                f'{place.label}: its saved state "{slot.name}" is another rank\'s shard'
+            )
         if place.owner is not None:
-            is_owner = place.owner == distributed.get_rank()
-            copy = _empty(slot, value.shape if is_owner else [0] * max(slot.param.ndim, 1))
+            copy = _empty(slot, place.kept_shape(value.shape))
             if isinstance(value, DTensor):
                 spread = Spread.of(value, place.label)
                 moves.append(Held(spread, local(value).to(slot.dtype), place.owner, copy))
-            elif is_owner:
+            elif place.owner == distributed.get_rank():
                 copy.copy_(value)
         elif place.spread is not None and not slot.is_replicated:
             spread = place.spread
@@ -70,9 +82,16 @@ def take_in(plan: Plan, slots: list[SavedSlot]) -> list[Tensor]:
             copy = _empty(slot, value.shape).copy_(value)
         copies.append(copy)
     if moves:
-        plan.exchange.gather(moves)
+        plan.exchange.gathering(moves)()
     return copies
 
 
-def _empty(slot: SavedSlot, shape: torch.Size | list[int]) -> Tensor:
+def _is_this_ranks(tensor: DTensor) -> bool:
+    """A mesh that was pickled remembers the coordinates of the rank that saved it."""
+    mesh = tensor.device_mesh
+    at = mesh.get_coordinate()
+    return at is not None and int(mesh.mesh[tuple(at)]) == distributed.get_rank()
+
+
+def _empty(slot: SavedSlot, shape: torch.Size) -> Tensor:
     return local(slot.param).new_empty(shape, dtype=slot.dtype)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from surefoot import _native
 from surefoot.torch._distributed.conference import Conference
-from surefoot.torch._distributed.exchange import Held
+from surefoot.torch._distributed.exchange import Exchange, Held, Transfer
 from surefoot.torch._distributed.plan import Place, Plan
 from surefoot.torch._distributed.spread import local
 
@@ -32,6 +32,7 @@ class _StandIn:
         """Brings the parameter's state up to date with the stand-in's."""
         place, (method, options, state, *_) = self.place, self.group
         old = state.get(place.param, {})
+        # Slots were updated in place, so a `DTensor` that wraps one stays.
         entry = {
             name: old.get(name, value) if isinstance(value, Tensor) else value
             for name, value in self.entry.items()
@@ -66,13 +67,14 @@ class Step:
     ) -> None:
         self._engine, self._plans, self._action, self._guarded = engine, plans, action, guarded
         self._is_judged = action.startswith("hessian") or (action == "step" and bool(guarded))
-        shares = action == "step" and any(it.has_owners or it.has_sums for it in plans.values())
+        shares = action == "step" and any(plan.confers for plan in plans.values())
         self._conference = Conference(plans, engine) if self._is_judged or shares else None
         self._stand_ins: list[_StandIn] = []
         self._grads: list[tuple[str, Place, Tensor]] = []
         self._weights: list[Held] = []
         self._gathered_grads: list[Held] = []
         self._replicas: list[tuple[Tensor, int]] = []
+        self._returns: list[Transfer] = []
 
     def run(self, groups: list[_Group], unscaled: bool, factor: float) -> _Outcome:
         """As `Engine.run`. Every rank applies the action, or skips it, or raises."""
@@ -101,7 +103,7 @@ class Step:
         return outcome
 
     def _show(self, group: _Group, places: list[Place]) -> _Group:
-        method, options, state, first, prefix, given = group[:6]
+        method, options, state, first, prefix, given, _ = group
         weights, grads, shards, entries = [], [], [], dict[Tensor, Any]()
         for index, place in enumerate(places):
             grad = place.param.grad if given is None else given[index]
@@ -120,7 +122,7 @@ class Step:
             grads.append(grad)
             shards.append(self._shard(place))
         options = options | {"params": weights, "param_names": [place.name for place in places]}
-        return (method, options, entries, first, prefix, grads, shards, *group[7:])
+        return (method, options, entries, first, prefix, grads, shards)
 
     def _shard(self, place: Place) -> _Shard | None:
         spread, conference = place.spread, self._conference
@@ -136,26 +138,26 @@ class Step:
         spread, owner, conference = place.spread, place.owner, self._conference
         if grad is None or self._action != "step" or owner is None or conference is None:
             return weight.new_empty(0), None
-        is_owner = owner == conference.exchange.rank
+        exchange = conference.exchange
         if spread is None:
             self._replicas.append((weight, owner))
-            if is_owner:
+            if owner == exchange.rank:
                 return weight, grad
-        shape = place.param.shape if is_owner else torch.Size([0] * max(weight.ndim, 1))
-
-        def whole(part: Tensor, gathered: list[Held]) -> Tensor:
-            purpose, size = (id(place), gathered is self._weights), shape.numel() * part.itemsize
-            room = conference.exchange.scratch(purpose, size, weight.device)
-            tensor = room.view(part.dtype).view(shape)
-            if spread is not None:
-                gathered.append(Held(spread, part, owner, tensor))
-            return tensor
-
-        return whole(weight, self._weights), whole(grad, self._gathered_grads)
+        whole_weight = _whole(exchange, place, "weight", weight.dtype)
+        whole_grad = _whole(exchange, place, "gradient", grad.dtype)
+        if spread is not None:
+            self._weights.append(Held(spread, weight, owner, whole_weight))
+            self._gathered_grads.append(Held(spread, grad, owner, whole_grad))
+        return whole_weight, whole_grad
 
     def _prepare(self, conference: Conference) -> None:
+        exchange = conference.exchange
         conference.declare(name for name, _, _ in self._grads)
-        conference.gathered = self._weights + self._gathered_grads
+        if self._weights:
+            conference.gather = exchange.gathering(self._weights + self._gathered_grads)
+            self._returns.append(exchange.scattering(self._weights))
+        if self._replicas:
+            self._returns.append(exchange.broadcasting(self._replicas))
         if self._is_judged:
             is_scaled = self._guarded and self._action != "hessian"
             conference.measure(
@@ -167,12 +169,16 @@ class Step:
     def _finish(self) -> None:
         for stand_in in self._stand_ins:
             stand_in.commit()
-        if self._conference is not None:
-            if self._weights:
-                self._conference.exchange.scatter(self._weights)
-            self._conference.exchange.broadcast(self._replicas)
+        for transfer in self._returns:
+            transfer()
         if self._action == "step":
             torch.autograd.graph.increment_version([place.param for _, place, _ in self._grads])
+
+
+def _whole(exchange: Exchange, place: Place, part: str, dtype: torch.dtype) -> Tensor:
+    shape, device = place.kept_shape(place.param.shape), local(place.param).device
+    room = exchange.scratch((id(place), part), shape.numel() * dtype.itemsize, device)
+    return room.view(dtype).view(shape)
 
 
 def _own_part(place: Place, grad: Tensor | None) -> Tensor | None:
