@@ -22,6 +22,8 @@ use crate::{Result, ensure, error};
 /// The largest side of a block that runs in a lane. Past it, a lone block would pay dearly for
 /// its empty lanes.
 const MAX_INTERLEAVED: usize = 64;
+/// The least side of a block whose own products are shared among threads.
+const MIN_NESTED: usize = 384;
 /// The fewest elements of input that pay for handing a task to another thread.
 const MIN_TASK: usize = 1 << 15;
 
@@ -209,9 +211,11 @@ impl<'a, T: Real> Batch<'a, T> {
         let (needed, len) = (self.count * self.result_len(), out.len());
         ensure!(len == needed, InvalidInput, "the output must have {needed} elements, not {len}");
         let slots = workspace.lend_for_blocks(self.count, self.n)?;
-        precompiled!(share::<T> as fn(&Batch<T>, &mut [T], &mut [T], Report))(
-            self, out, slots, report,
-        );
+        let share = precompiled!(share::<T> as fn(&Batch<T>, &mut [T], &mut [T], Report));
+        match self.n {
+            ..MIN_NESTED => share(self, out, slots, report),
+            _ => pool::nest(|| share(self, out, slots, report)),
+        }
         Ok(())
     }
 

@@ -4,11 +4,16 @@ use std::ops::Range;
 
 use fearless_simd::SimdBase;
 
+use super::line::line;
 use super::view::{MatMut, MatRef, Raw, pieces};
-use crate::isa::{Isa, Simd};
+use crate::isa::{Isa, Simd, prefetch};
 use crate::settings::isa;
 use crate::vector::{MAX_WIDTH, Real, Vector};
 use crate::{Result, dispatch};
+
+/// Short rows that lie far apart come as a surprise to the hardware, so they are fetched this many
+/// ahead. That runs past the end too, where the next part of a larger matrix often is.
+pub(super) const ROWS_AHEAD: usize = 8;
 
 /// Copies a matrix into another of its shape, whatever their layouts, on the calling thread.
 pub fn copy<T: Real>(target: MatMut<'_, T>, source: MatRef<'_, T>) -> Result<()> {
@@ -59,6 +64,9 @@ unsafe fn copy_rows<T: Real, S: Simd>(simd: S, target: Raw<T>, source: Raw<T>) {
         if target.col_stride == 1 && source.col_stride == 1 {
             done_rows = rows;
             for row in 0..rows {
+                for col in (0..cols).step_by(line::<T>()) {
+                    prefetch(source.at(row + ROWS_AHEAD, col));
+                }
                 for col in (0..done_cols).step_by(width) {
                     store(load(simd, source.at(row, col)), target.at(row, col));
                 }

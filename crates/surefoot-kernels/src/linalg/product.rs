@@ -18,7 +18,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::copy::{copy_raw, mirror};
+use super::copy::{ROWS_AHEAD, copy_raw, mirror};
 use super::for_each_if;
 use super::line::line;
 use super::tile::{Strip, TILE_ROWS, tile_cols};
@@ -38,7 +38,7 @@ const B_BYTES: usize = 576 << 10;
 /// The most rows in a task, which bounds its running sums.
 const MAX_ROWS: usize = 128 * TILE_ROWS;
 /// Rows of A that are packed together: whole tiles, and whole cache lines.
-const A_ROWS: usize = 8 * TILE_ROWS;
+const A_ROWS: usize = 16 * TILE_ROWS;
 /// The fewest multiply-adds that pay for handing a task to another thread.
 const MIN_TASK: usize = 1 << 21;
 /// The fewest that pay for packing again, only so that a fast thread can relieve a slow one.
@@ -310,7 +310,7 @@ impl<T: Real> Product<'_, T> {
                 scratch.add(b.cols / plan.panel * len).write_bytes(0, len);
             }
             // Where B is stored by rows, a few at a time, so that it is read nearly in order.
-            let batch = if b.col_stride == 1 { STREAMS } else { MAX_DEPTH };
+            let batch = if b.col_stride == 1 { ROWS_AHEAD } else { MAX_DEPTH };
             for rows in pieces(0..b.rows, batch) {
                 for (index, cols) in pieces(0..b.cols, plan.panel).enumerate() {
                     let start = scratch.add(index * len + rows.start * plan.panel);
