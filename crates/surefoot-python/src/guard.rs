@@ -4,13 +4,14 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
+use surefoot::engine::saved::SavedGuard;
 use surefoot::engine::{GuardCounters, GuardState};
 use surefoot::{DynamicLossScale, Guard, NonFinite};
 
 use crate::error::raise;
 use crate::options::count;
 
-/// [`GuardCounters`] on its way to or from Python.
+/// A [`SavedGuard`] on its way to or from Python.
 #[derive(FromPyObject, IntoPyObject)]
 #[pyo3(from_item_all)]
 pub struct SavedCounters {
@@ -18,13 +19,20 @@ pub struct SavedCounters {
     applied_in_a_row: u64,
     skipped_in_a_row: u64,
     skipped: u64,
+    dynamic: bool,
 }
 
 impl SavedCounters {
     pub fn of(guard: &GuardState) -> Self {
-        let GuardCounters { loss_scale, applied_in_a_row, skipped_in_a_row, skipped } =
-            guard.counters();
-        Self { loss_scale, applied_in_a_row, skipped_in_a_row, skipped }
+        let SavedGuard { counters, dynamic } = SavedGuard::of(guard);
+        let GuardCounters { loss_scale, applied_in_a_row, skipped_in_a_row, skipped } = counters;
+        Self { loss_scale, applied_in_a_row, skipped_in_a_row, skipped, dynamic }
+    }
+
+    fn resume(self, guard: &GuardState) -> PyResult<GuardState> {
+        let Self { loss_scale, applied_in_a_row, skipped_in_a_row, skipped, dynamic } = self;
+        let counters = GuardCounters { loss_scale, applied_in_a_row, skipped_in_a_row, skipped };
+        SavedGuard { counters, dynamic }.resume(guard).map_err(raise)
     }
 }
 
@@ -34,12 +42,10 @@ pub fn guard_state(
     saved: Option<SavedCounters>,
 ) -> PyResult<GuardState> {
     let fresh = GuardState::new(guard(options)?).map_err(raise)?;
-    let Some(SavedCounters { loss_scale, applied_in_a_row, skipped_in_a_row, skipped }) = saved
-    else {
-        return Ok(fresh);
-    };
-    let saved = GuardCounters { loss_scale, applied_in_a_row, skipped_in_a_row, skipped };
-    fresh.resumed(saved).map_err(raise)
+    match saved {
+        Some(saved) => saved.resume(&fresh),
+        None => Ok(fresh),
+    }
 }
 
 /// Validates a guard, and gives the counters that it starts or resumes with.

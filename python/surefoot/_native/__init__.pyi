@@ -70,6 +70,22 @@ def wanted_sums(
     has_bias: bool,
     transposed: bool,
 ) -> tuple[list[list[int]], torch.dtype] | None: ...
+
+@final
+class Checkpoint:
+    def __init__(self, path: str) -> None: ...
+    @staticmethod
+    def write(
+        path: str,
+        method: Method,
+        groups: Sequence[tuple[dict[str, Any], dict[str, Any] | None]],
+        state: dict[torch.Tensor, Any],
+    ) -> None: ...
+    def fit(
+        self, method: Method, groups: Sequence[dict[str, Any]], state: dict[torch.Tensor, Any]
+    ) -> tuple[list[str], dict[str, float] | None, dict[str, dict[str, Any]]]: ...
+    def read(self, entries: dict[str, dict[str, Any]]) -> None: ...
+
 def guard_counters(
     options: Mapping[str, Any], saved: Mapping[str, float] | None = None
 ) -> dict[str, float]: ...

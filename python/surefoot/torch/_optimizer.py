@@ -7,6 +7,7 @@ Both are read anew on every step, since schedulers and wrappers rewrite them.
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import (
@@ -31,6 +32,7 @@ from torch.optim.optimizer import (
 
 from surefoot import _native
 from surefoot._guard import Guard
+from surefoot.torch import _checkpoint
 from surefoot.torch._job import Job, has_begun
 from surefoot.torch._load import ALGORITHM, adopt
 from surefoot.torch._report import Report
@@ -315,6 +317,23 @@ class Optimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint that Rust and candle can load too. It replaces the file in one step.
+
+        The optimizer must have been built from `named_parameters()`.
+        """
+        with self._lock:
+            _checkpoint.save(self, path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Continues from a checkpoint of any front, matched by name. A refusal changes nothing.
+
+        The file supplies the state and the options. The guard stays as it is, and carries on from
+        the saved counters. Build a scheduler before this call.
+        """
+        with self._lock:
+            _checkpoint.load(self, path)
 
     def _guarded_groups(self) -> list[dict[str, Any]]:
         groups = self.param_groups

@@ -1,6 +1,7 @@
 //! The engine on PyTorch's tensors, which are read through Python: nothing links to libtorch.
 
 mod blocks;
+mod checkpoint;
 mod device;
 mod dlpack;
 mod engine;
@@ -14,6 +15,7 @@ use pyo3::prelude::*;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     std::sync::LazyLock::force(&openmp::PROCESS);
+    module.add_class::<checkpoint::Checkpoint>()?;
     module.add_class::<engine::Engine>()?;
     module.add_function(wrap_pyfunction!(blocks::block_inverse, module)?)?;
     module.add_function(wrap_pyfunction!(kfac::wanted_sums, module)?)?;

@@ -2,12 +2,17 @@
 //!
 //! `docs/checkpoints.md` describes the format. Tensors are streamed in pieces both ways.
 
+pub(crate) mod contents;
+pub(crate) mod fit;
 mod read;
 mod write;
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use surefoot_kernels::formula::GradientScale;
+use surefoot_kernels::program::{Program, Runner};
+use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::{Result, error};
 
 pub use read::Checkpoint;
@@ -32,6 +37,24 @@ const DTYPES: [(Dtype, safetensors::Dtype); 4] = [
     (Dtype::F32, safetensors::Dtype::F32),
     (Dtype::F64, safetensors::Dtype::F64),
 ];
+
+fn stored_dtype(dtype: Dtype) -> safetensors::Dtype {
+    DTYPES.into_iter().find(|(ours, _)| *ours == dtype).expect("every dtype is listed").1
+}
+
+/// The file is row-major. A tensor that is not passes through this buffer, on its own device.
+fn staging(tensor: &Tensor<'_>) -> Result<Option<Buffer>> {
+    let layout = &tensor.region().layout;
+    let is_needed = !layout.is_dense() && !layout.is_empty();
+    is_needed.then(|| Buffer::zeros(tensor.device(), tensor.dtype(), tensor.shape())).transpose()
+}
+
+fn copy(to: Tensor<'_>, from: Tensor<'_>) -> Result<()> {
+    let mut program = Program::new(to.device(), GradientScale::NONE);
+    let (to, from) = (program.bind(to), program.bind(from));
+    program.copy(to, from);
+    Runner::default().run(vec![program]).map(drop)
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Manifest {
@@ -84,7 +107,7 @@ impl<'a> Attachments<'a> {
         self
     }
 
-    /// As [`tensor`](Self::tensor), from any device.
+    /// As [`tensor`](Self::tensor), from any device and with any strides.
     pub fn device_tensor(mut self, name: impl Into<String>, tensor: Tensor<'a>) -> Self {
         self.tensors.push((name.into(), Ok(tensor)));
         self

@@ -14,7 +14,10 @@ use surefoot_kernels::tensor::PIECE;
 use surefoot_kernels::{Error, Result, ensure, error};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{CHECKSUM_KEY, DTYPES, MANIFEST_KEY, MAX_HEADER_BYTES, Manifest, OWN_PREFIX, VERSION};
+use super::{
+    CHECKSUM_KEY, DTYPES, MANIFEST_KEY, MAX_HEADER_BYTES, Manifest, OWN_PREFIX, VERSION, copy,
+    staging,
+};
 use crate::{Dtype, Element, Tensor};
 
 /// An open checkpoint whose every byte has been verified. Its tensors stay on disk until read.
@@ -81,7 +84,7 @@ impl Checkpoint {
         self.read_into(name, Tensor::from_mut_slice(shape, target)?)
     }
 
-    /// As [`read`](Self::read), into a row-major tensor on any device.
+    /// As [`read`](Self::read), into a tensor on any device and with any strides.
     pub fn read_into(&self, name: &str, mut target: Tensor<'_>) -> Result<()> {
         let (dtype, info) = self.describe(name)?;
         ensure!(
@@ -92,6 +95,11 @@ impl Checkpoint {
             target.dtype(),
             target.shape()
         );
+        ensure!(target.is_writable(), InvalidInput, "the tensor for {name:?} is read-only");
+        if let Some(mut staged) = staging(&target)? {
+            self.read_into(name, staged.tensor_mut())?;
+            return copy(target, staged.tensor());
+        }
         let (start, end) = info.data_offsets;
         let mut buffer = vec![0; PIECE.min(end - start)];
         target.pieces().try_for_each(|piece| {

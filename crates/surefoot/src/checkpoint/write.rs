@@ -7,14 +7,14 @@ use std::path::Path;
 
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Serialize;
-use surefoot_kernels::tensor::PIECE;
+use surefoot_kernels::tensor::{Buffer, PIECE};
 use surefoot_kernels::{Result, ensure, error};
 use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{
-    Attachments, CHECKSUM_KEY, DTYPES, MANIFEST_KEY, MAX_HEADER_BYTES, Manifest, OWN_PREFIX,
-    VERSION,
+    Attachments, CHECKSUM_KEY, MANIFEST_KEY, MAX_HEADER_BYTES, Manifest, OWN_PREFIX, VERSION, copy,
+    staging, stored_dtype,
 };
 use crate::Tensor;
 
@@ -53,6 +53,11 @@ pub(crate) fn write(
     put(&header)?;
     let mut buffer = vec![0; PIECE];
     for (name, tensor) in &tensors {
+        let mut staged = staging(tensor)?;
+        if let Some(staged) = &mut staged {
+            copy(staged.tensor_mut(), tensor.share())?;
+        }
+        let tensor = staged.as_ref().map_or_else(|| tensor.share(), Buffer::tensor);
         for piece in tensor.pieces() {
             let buffer = &mut buffer[..piece.len()];
             tensor.download(piece.start, buffer).map_err(|error| error.in_parameter(name))?;
@@ -75,11 +80,7 @@ fn header(manifest: &Manifest, tensors: &[(String, Tensor<'_>)]) -> Result<Vec<u
     };
     for (name, tensor) in tensors {
         ensure!(names.insert(name), InvalidInput, "two tensors are named {name:?}");
-        let (_, dtype) = DTYPES
-            .into_iter()
-            .find(|(ours, _)| *ours == tensor.dtype())
-            .expect("every dtype is listed");
-        entry(name, dtype, tensor.shape());
+        entry(name, stored_dtype(tensor.dtype()), tensor.shape());
     }
     entry(CHECKSUM_KEY, safetensors::Dtype::U8, &[8]);
 

@@ -19,6 +19,12 @@ pub use crate::method::{Action, Counters, Reach, SlotSpec, SlotSpecs};
 pub use crate::precision::Precision;
 pub use shard::{Collective, Shard};
 
+/// An optimizer as checkpoints hold it, for a front that keeps its own state.
+pub mod saved {
+    pub use crate::checkpoint::contents::*;
+    pub use crate::checkpoint::fit::*;
+}
+
 use crate::guard::{Summing, Verdict};
 use crate::method::{Clock, MASTER, SlotList, Step};
 use crate::{Algorithm, Dtype, GradStats, Report, Rounding, Tensor};

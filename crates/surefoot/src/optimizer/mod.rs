@@ -6,7 +6,6 @@ mod store;
 
 use std::collections::{BTreeSet, HashMap};
 
-use serde::{Deserialize, Serialize};
 use surefoot_kernels::{ErrorKind, Result, ensure, error, settings};
 
 use crate::engine::{Action, Engine, GuardState, Precision, Request};
@@ -36,7 +35,7 @@ pub struct Optimizer {
     engine: Engine,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug)]
 struct Group {
     algorithm: Algorithm,
     parameters: BTreeSet<String>,

@@ -1,0 +1,247 @@
+//! A PyTorch optimizer in Surefoot's checkpoint format, which the `surefoot` crate writes and reads.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use serde_json::json;
+use surefoot::engine::saved::{
+    Contents, OwnGroup, Rates, SavedGroup, SavedGuard, SavedOptimizer, SavedParameter, SavedWeight,
+};
+use surefoot::engine::{GuardState, Precision};
+use surefoot::{Algorithm, Attachments};
+use surefoot_kernels::error;
+
+use super::state::read_counters;
+use super::tensor::{Held, Reader};
+use crate::error::{raise, raise_in};
+use crate::guard::{SavedCounters, guard_state};
+use crate::options::{Method, precision};
+
+type Dict<'py> = Bound<'py, PyDict>;
+/// Each group's options as JSON, the guard's counters, and each parameter's new entry in the state.
+type Fit<'py> = (Vec<String>, Option<SavedCounters>, Dict<'py>);
+
+/// A parameter group, as the algorithm sees it.
+struct Group<'py> {
+    algorithm: Algorithm,
+    precision: Precision,
+    params: Vec<(String, Bound<'py, PyAny>)>,
+}
+
+impl<'py> Group<'py> {
+    fn read(method: &Method, options: &Dict<'py>) -> PyResult<Self> {
+        let params: Vec<_> = options.as_any().get_item("params")?.extract()?;
+        let names = options.get_item("param_names")?;
+        let names: Vec<String> = names.map_or(Ok(Vec::new()), |names| names.extract())?;
+        let params = names.into_iter().zip(params).collect();
+        Ok(Self { algorithm: method.algorithm(options)?, precision: precision(options)?, params })
+    }
+}
+
+/// The guard, which every group has a copy of.
+fn guard(group: Option<&Dict<'_>>) -> PyResult<Option<GuardState>> {
+    let Some(group) = group else { return Ok(None) };
+    let options = group.get_item("guard")?.filter(|options| !options.is_none());
+    let counters = group.get_item("guard_counters")?.map(|it| it.extract()).transpose()?;
+    options.map(|options| guard_state(&options, counters)).transpose()
+}
+
+/// All weights but those of a dtype that no step would take, such as frozen integers.
+fn weights(reader: &Reader<'_>, groups: &[Group<'_>]) -> PyResult<BTreeMap<String, SavedWeight>> {
+    let mut weights = BTreeMap::new();
+    for (name, param) in groups.iter().flat_map(|group| &group.params) {
+        if let Some(dtype) = reader.dtype(param)? {
+            let shape = param.getattr("shape")?.extract()?;
+            weights.insert(name.clone(), SavedWeight::new(dtype, shape));
+        }
+    }
+    Ok(weights)
+}
+
+/// An open checkpoint whose every byte has been verified.
+#[pyclass(frozen, module = "surefoot._native")]
+pub struct Checkpoint(surefoot::Checkpoint);
+
+#[pymethods]
+impl Checkpoint {
+    #[new]
+    fn open(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        py.detach(|| surefoot::Checkpoint::open(path)).map(Self).map_err(raise)
+    }
+
+    /// Saves an optimizer. Each group comes with itself at its base rate, if it has a scheduler.
+    #[staticmethod]
+    fn write<'py>(
+        path: PathBuf,
+        method: &Method,
+        groups: Vec<(Dict<'py>, Option<Dict<'py>>)>,
+        state: Dict<'py>,
+    ) -> PyResult<()> {
+        let (py, mut reader) = (state.py(), Reader::new(state.py())?);
+        let own = groups.iter().map(|(options, _)| Group::read(method, options));
+        let own = own.collect::<PyResult<Vec<_>>>()?;
+        let (mut saved_groups, mut parameters, mut held) =
+            (Vec::new(), BTreeMap::new(), Vec::new());
+        for (group, (_, unscheduled)) in own.iter().zip(&groups) {
+            for (name, param) in &group.params {
+                let Some(entry) = state.get_item(param)? else { continue };
+                let entry: Dict<'py> = entry.cast_into()?;
+                let counters = read_counters(&entry, &group.algorithm, name)?;
+                let mut slots = BTreeSet::new();
+                for (slot, tensor) in slots_of(&entry, &group.algorithm)? {
+                    slots.insert(slot.clone());
+                    held.push((name, slot, reader.input(name, "state", tensor)?));
+                }
+                if counters.step > 0 || !slots.is_empty() {
+                    parameters.insert(name.clone(), SavedParameter { counters, slots });
+                }
+            }
+            saved_groups.push(SavedGroup {
+                algorithm: group.algorithm.clone(),
+                unscheduled: unscheduled.as_ref().map(|it| method.algorithm(it)).transpose()?,
+                precision: group.precision,
+                parameters: Some(group.params.iter().map(|(name, _)| name.clone()).collect()),
+            });
+        }
+        let contents = Contents {
+            groups: saved_groups,
+            // PyTorch counts steps per parameter only.
+            steps: parameters.values().map(|parameter| parameter.counters.step).max().unwrap_or(0),
+            lr_scale: 1.0,
+            schedule_factor: None,
+            guard: guard(groups.first().map(|(options, _)| options))?.as_ref().map(SavedGuard::of),
+            parameters,
+            weights: weights(&reader, &own)?,
+        };
+        let slots = held.iter().map(|(name, slot, tensor)| {
+            // SAFETY: they are only read, and as in a step no other thread may write them.
+            Ok((
+                name.as_str(),
+                slot.as_str(),
+                unsafe { tensor.lend(false) }.map_err(raise_in(name))?,
+            ))
+        });
+        let slots = slots.collect::<PyResult<Vec<_>>>()?;
+        py.detach(|| contents.write(&path, slots, &Attachments::new())).map_err(raise)
+    }
+
+    /// What an optimizer is to become, or why it cannot. This changes nothing: the new entries
+    /// share the tensors of the old ones where they can, and [`read`](Self::read) fills them.
+    fn fit<'py>(
+        &self,
+        method: &Method,
+        groups: Vec<Dict<'py>>,
+        state: Dict<'py>,
+    ) -> PyResult<Fit<'py>> {
+        let mut reader = Reader::new(state.py())?;
+        let own = groups.iter().map(|options| Group::read(method, options));
+        let own = own.collect::<PyResult<Vec<_>>>()?;
+        let mut saved = SavedOptimizer::new(&self.0).map_err(raise)?;
+        check_names(&saved, &own).map_err(raise)?;
+        saved.contents.weights.extend(weights(&reader, &own)?);
+
+        let (mut options, entries) = (Vec::new(), PyDict::new(state.py()));
+        for group in &own {
+            options.push(saved_options(&saved, group).map_err(raise)?);
+            for (name, param) in &group.params {
+                if saved.contents.parameters.contains_key(name) {
+                    let weight = reader.output(name, "weight", param.clone())?;
+                    let old = state.get_item(param)?.map(Bound::cast_into).transpose()?;
+                    entries.set_item(name, entry(&saved, &mut reader, name, &weight, old)?)?;
+                }
+            }
+        }
+        let guard = guard(groups.first())?.map(|guard| saved.resume(&guard));
+        let guard = guard.transpose().map_err(raise)?;
+        Ok((options, guard.as_ref().map(SavedCounters::of), entries))
+    }
+
+    /// Overwrites the tensors of the entries that [`fit`](Self::fit) gave.
+    fn read(&self, entries: Dict<'_>) -> PyResult<()> {
+        let (py, mut reader) = (entries.py(), Reader::new(entries.py())?);
+        let saved = SavedOptimizer::new(&self.0).map_err(raise)?;
+        for (name, parameter) in &saved.contents.parameters {
+            let entry = entries.as_any().get_item(name)?;
+            for slot in &parameter.slots {
+                let held = reader.output(name, "state", entry.get_item(slot)?)?;
+                // SAFETY: one tensor is lent at a time, and as in a step no other thread may use it.
+                let target = unsafe { held.lend(true) }.map_err(raise_in(name))?;
+                py.detach(|| saved.read(name, slot, target)).map_err(raise)?;
+                reader.mark_written([&held].into_iter())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The tensors of an entry, but for the counters, which are tensors too if PyTorch made them.
+fn slots_of<'py>(
+    entry: &Dict<'py>,
+    algorithm: &Algorithm,
+) -> PyResult<Vec<(String, Bound<'py, PyAny>)>> {
+    let (tensor, mut slots) = (entry.py().import("torch")?.getattr("Tensor")?, Vec::new());
+    for (key, value) in entry {
+        let key: String = key.extract()?;
+        let is_counter = key == "step" || algorithm.scalar_names().contains(&&*key);
+        if !is_counter && value.is_instance(&tensor)? {
+            slots.push((key, value));
+        }
+    }
+    Ok(slots)
+}
+
+/// State that no parameter takes would be lost without a word.
+fn check_names(saved: &SavedOptimizer<'_>, groups: &[Group<'_>]) -> surefoot::Result<()> {
+    let own: BTreeSet<_> = groups.iter().flat_map(|it| &it.params).map(|(name, _)| name).collect();
+    let theirs = &saved.contents.parameters;
+    let Some(stray) = theirs.keys().find(|name| !own.contains(name)) else { return Ok(()) };
+    let unmatched = own.into_iter().find(|name| !theirs.contains_key(*name));
+    let hint = unmatched.map_or(String::new(), |name| format!(", and none for its {name:?}"));
+    Err(error!(Mismatch, "the checkpoint has state for {stray:?}, which the optimizer lacks{hint}"))
+}
+
+/// What the group's options are to become, for the package to spell in its own way.
+fn saved_options(saved: &SavedOptimizer<'_>, group: &Group<'_>) -> surefoot::Result<String> {
+    let names: Vec<_> = group.params.iter().map(|(name, _)| name.as_str()).collect();
+    // Before its first step, a Rust optimizer knows only the names that its later groups list.
+    let is_open = saved.contents.parameters.is_empty();
+    let own = OwnGroup { algorithm: &group.algorithm, names: &names, is_open };
+    let (next, base) = (saved.options(&own, Rates::Next)?, saved.options(&own, Rates::Base)?);
+    let next = next.as_ref().unwrap_or(&group.algorithm).options();
+    let base = base.as_ref().map(Algorithm::options);
+    let precision = saved.precision(&names, is_open)?.unwrap_or(group.precision);
+    Ok(json!({ "next": next, "base": base, "precision": precision }).to_string())
+}
+
+/// A parameter's saved counters, with a tensor for each saved slot to be read into.
+fn entry<'py>(
+    saved: &SavedOptimizer<'_>,
+    reader: &mut Reader<'py>,
+    name: &str,
+    weight: &Held<'py>,
+    old: Option<Dict<'py>>,
+) -> PyResult<Dict<'py>> {
+    let SavedParameter { counters, slots } = &saved.contents.parameters[name];
+    let entry = PyDict::new(weight.object.py());
+    entry.set_item("step", counters.step)?;
+    entry.set_item("stream", counters.stream)?;
+    counters.scalars.iter().try_for_each(|(scalar, value)| entry.set_item(scalar, value))?;
+    let device = weight.object.getattr("device")?;
+    for slot in slots {
+        let (dtype, shape) = saved.slot(name, slot).map_err(raise)?;
+        let old = old.as_ref().map(|old| old.get_item(slot)).transpose()?.flatten();
+        let tensor = match old.and_then(|old| reader.output(name, "state", old).ok()) {
+            Some(Held { object, region, .. })
+                if (region.dtype, region.layout.shape()) == (dtype, shape)
+                    && object.getattr("device")?.eq(&device)? =>
+            {
+                object
+            }
+            _ => reader.zeros(weight, shape, dtype)?,
+        };
+        entry.set_item(slot, tensor)?;
+    }
+    Ok(entry)
+}
