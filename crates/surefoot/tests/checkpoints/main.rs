@@ -1,0 +1,10 @@
+//! Checkpoints over time: those of earlier releases, those that are wrong, and thousands in a row.
+
+mod allocations;
+mod file;
+mod fuzz;
+#[allow(dead_code)]
+#[path = "../optimizers/model.rs"]
+mod model;
+mod runs;
+mod soak;
