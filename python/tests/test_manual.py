@@ -23,12 +23,15 @@ def closure():
 PAGES = {
     "README.md": "",
     "docs/checkpoints.md": MODEL,
+    "docs/kfac.md": MODEL,
     "docs/matrix-methods.md": MODEL,
     "docs/minimisation.md": MODEL,
     "docs/pytorch.md": MODEL,
 }
 
 
+# The loss above is older than K-FAC's hooks.
+@pytest.mark.filterwarnings("ignore:KFAC has seen no call")
 @pytest.mark.parametrize("page", PAGES)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -8,13 +8,13 @@ use std::path::Path;
 use serde_json::json;
 use surefoot::lbfgs::{Lbfgs, Solver};
 use surefoot::{
-    AdamW, Algorithm, Attachments, Checkpoint, Dtype, DynamicLossScale, Guard, Muon, Optimizer,
-    Result, Rounding, Schedule, bf16, f16,
+    AdamW, Algorithm, Attachments, Checkpoint, Dtype, DynamicLossScale, Guard, Layer, Muon,
+    Optimizer, Result, Rounding, Schedule, Tensor, bf16, f16,
 };
 
 use crate::model::{Model, Number};
 
-const SHAPES: &[&[usize]] = &[&[4, 3], &[3]];
+const SHAPES: &[&[usize]] = &[&[4, 3], &[4]];
 /// A run is saved after the first steps, and its result is taken after the others.
 const BEFORE: Range<u64> = 1..6;
 const AFTER: Range<u64> = 6..10;
@@ -30,7 +30,7 @@ pub trait Run {
 
 /// Each run, by the name of its fixture.
 pub fn all() -> Vec<(&'static str, Box<dyn Run>)> {
-    let plain = |&name| (name, Training::<f32>::boxed(move || Optimizer::new(rich(name))));
+    let plain = |&name| (name, Training::<f32>::boxed(move || alone(name)));
     let mut runs: Vec<_> = Algorithm::NAMES.iter().map(plain).collect();
     runs.extend([
         ("f64", Training::<f64>::boxed(|| Optimizer::new(rich("nadam")))),
@@ -56,6 +56,11 @@ fn rich(name: &str) -> Algorithm {
         }
     }
     Algorithm::from_options(name, options).unwrap()
+}
+
+fn alone(name: &str) -> Result<Optimizer> {
+    let optimizer = Optimizer::new(rich(name))?;
+    if name == "kfac" { optimizer.with_layer(Layer::new("p0").bias("p1")) } else { Ok(optimizer) }
 }
 
 fn narrow() -> Result<Optimizer> {
@@ -103,6 +108,11 @@ impl<T: Number> Training<T> {
         for step in steps {
             let grads = numbers(step, optimizer.loss_scale());
             optimizer.update_hessian_from_grads(model.params(&grads), 100.0)?;
+            if optimizer.algorithm(0)?.name() == "kfac" {
+                let [inputs, grads] = [100, 200].map(|offset| numbers::<T>(offset + step, 1.0));
+                let inputs = Tensor::from_slice(&[3, 3], &inputs[0][..9])?;
+                optimizer.observe("p0", inputs, Tensor::from_slice(&[3, 4], &grads[0])?, 3)?;
+            }
             optimizer.step(model.params(&grads))?;
         }
         Ok(())
