@@ -38,6 +38,15 @@ pub struct Snapshot {
     products: Option<(u64, usize)>,
 }
 
+impl Snapshot {
+    /// The tensors whose lengths decide what [`Driver::import`] allocates, with those lengths.
+    pub(super) fn lengths(&self) -> impl Iterator<Item = (&'static str, usize)> {
+        let products =
+            self.products.map(|(_, rows)| ("products", 4 * entries_in(rows.min(1 << 30))));
+        LIMITS.into_iter().zip(self.limits).chain([("x", self.variables)]).chain(products)
+    }
+}
+
 fn pair_names(index: usize) -> [String; 2] {
     ["s", "y"].map(|half| format!("{half}{index}"))
 }

@@ -11,6 +11,7 @@ use super::driver::Driver;
 use super::geometry::{elements, elements_mut};
 use super::history::{pairs_of, vector};
 use super::options::{Lbfgs, Reason};
+use super::persist::Snapshot;
 use crate::{Attachments, Checkpoint, Result, checkpoint};
 
 const KIND: &str = "lbfgs";
@@ -163,10 +164,16 @@ impl<T: Real> Solver<T> {
 
     /// As [`load`](Self::load), from a checkpoint that is open.
     pub fn from_checkpoint(checkpoint: &Checkpoint) -> Result<Self> {
-        let driver =
-            Driver::import(checkpoint.contents(KIND)?, (cpu(), T::DTYPE), &|name, out| {
-                checkpoint.read_own(name, out)
-            })?;
+        let snapshot: Snapshot = checkpoint.contents(KIND)?;
+        // So that a small file cannot ask for a great deal of memory.
+        for (name, len) in snapshot.lengths() {
+            if checkpoint.describe_own(name)?.1 != [len] {
+                return Err(checkpoint.damaged(format_args!("{name:?} is not of length {len}")));
+            }
+        }
+        let driver = Driver::import(snapshot, (cpu(), T::DTYPE), &|name, out| {
+            checkpoint.read_own(name, out)
+        })?;
         Ok(Self { driver, element: PhantomData })
     }
 }
