@@ -2,6 +2,7 @@
 
 mod allocations;
 mod file;
+mod fixtures;
 mod fuzz;
 #[allow(dead_code)]
 #[path = "../optimizers/model.rs"]
