@@ -241,6 +241,8 @@ def flattened():
     for cls in (optim.Muon, optim.Lamb):
         with pytest.raises(ValueError, match="flattens away"):
             cls(model.parameters())
+    with pytest.raises(ValueError, match="needs the whole model"):
+        optim.LBFGS(model.parameters())
     plain = small_model()
     optimizer = optim.AdamW(
         model.parameters(), guard=Guard(), process_group=world, partitioned=True
@@ -339,6 +341,8 @@ def odd_placements():
     partial = nn.Parameter(DTensor.from_local(torch.ones(2), line(), [Partial()]))
     with pytest.raises(TypeError, match=r'parameter "w": it is placed as \[Partial'):
         optim.SGD([("w", partial)]).step()
+    with pytest.raises(TypeError, match="is a DTensor"):
+        optim.LBFGS(params)
 
 
 def test_partial_gradients_are_summed_and_the_rest_is_refused():

@@ -1,6 +1,6 @@
 //! Checkpoints, which are those of plain Rust.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use surefoot::{Attachments, Checkpoint};
@@ -73,7 +73,15 @@ impl Optimizer {
 
     fn open(&self, path: &Path) -> surefoot::Result<Checkpoint> {
         self.check_named()?;
-        Checkpoint::open(path)
+        let checkpoint = Checkpoint::open(path)?;
+        let (own, saved): (HashSet<_>, _) =
+            (self.variables.names().collect(), checkpoint.parameter_names()?);
+        ensure!(
+            saved.is_empty() || saved.iter().any(|name| own.contains(name.as_str())),
+            Mismatch,
+            "the checkpoint has none of these variables, so it is another model's"
+        );
+        Ok(checkpoint)
     }
 
     fn check_named(&self) -> surefoot::Result<()> {

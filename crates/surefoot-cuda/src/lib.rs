@@ -115,7 +115,7 @@ impl Cuda {
     /// diagonal, as `surefoot::linalg::block_inverse` does, and waits to hear of bad blocks. Blocks
     /// with a side of more than 128 go through the host.
     pub fn block_inverse(&self, out: Tensor<'_>, blocks: Tensor<'_>, damping: f64) -> Result<()> {
-        queue::lock(&self.runner).block_inverse(out, blocks, damping)
+        surefoot_kernels::pool::lock(&self.runner).block_inverse(out, blocks, damping)
     }
 
     #[doc(hidden)]

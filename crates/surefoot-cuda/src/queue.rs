@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use surefoot_kernels::device::{Batch, Device, DeviceId, Launch};
+use surefoot_kernels::pool::lock;
 use surefoot_kernels::{Result, error};
 
 use crate::gpu::{Function, Gpu};
@@ -50,10 +51,6 @@ impl Drop for Growing {
             unsafe { self.gpu.free(self.address) };
         }
     }
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Queue {

@@ -3,10 +3,11 @@
 use surefoot_kernels::Result;
 use surefoot_kernels::dtype::Dtype;
 use surefoot_kernels::order::CHUNK;
+use surefoot_kernels::pool::lock;
 use surefoot_kernels::vectors::{Extent, SPAN, Vectors, Work};
 
 use crate::launch::Grid;
-use crate::queue::{Queue, lock};
+use crate::queue::Queue;
 use crate::source::{Source, THREADS};
 
 /// The rows and columns whose dot products one block keeps in registers.

@@ -1,7 +1,7 @@
 //! What the tests of every crate share: seeded data, and runs on each path through the kernels.
 
 use std::fmt::Debug;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::{Rng, SeedableRng};
@@ -31,7 +31,7 @@ pub fn fingerprint<T: Element>(values: &[T]) -> u64 {
 pub fn same_on_every_path<R: PartialEq + Debug>(what: &str, compute: impl Fn() -> R) -> R {
     // The settings are global. Other tests may run under them, but may not change them.
     static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = crate::pool::lock(&TURN);
 
     let usual = (isa(), num_threads());
     let choose = |(isa, threads): (Isa, usize)| {

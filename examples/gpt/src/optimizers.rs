@@ -34,7 +34,7 @@ const CHOICES: &[Choice] = &[
     Choice::new("adafactor", 3e-2, |lr, _| Adafactor::new().lr(lr).into()),
     // Under this adjustment one rate suits both the hidden matrices and AdamW's part.
     Choice::new("muon", 1e-2, |lr, p| Muon::new().lr(lr).adjust_lr_fn(LrAdjustment::MatchRmsAdamw).use_muon(is_hidden(p)).adamw_lr(lr).adamw_betas(BETAS).weight_decay(decay(p)).into()),
-    Choice::new("soap", 6e-3, |lr, p| Soap::new().lr(lr).weight_decay(decay(p)).into()),
+    Choice::new("soap", 1.2e-2, |lr, p| Soap::new().lr(lr).weight_decay(decay(p)).into()),
     Choice::new("shampoo", 6e-3, |lr, p| Shampoo::new().lr(lr).weight_decay(decay(p)).into()),
     Choice::new("kron", 2e-3, |lr, p| Kron::new().lr(lr).weight_decay(decay(p)).into()),
     // The rate is 50 times AdamW's, so AdamW's part and the decay are scaled back.

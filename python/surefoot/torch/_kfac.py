@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from surefoot import _native
 from surefoot.torch._kfac_layers import Hook, Layer, Sums, find_layers, on_backward
+from surefoot.torch._matrix import with_adamw_lr_scaled
 from surefoot.torch._optimizer import Keywords, Optimizer
 from surefoot.torch._report import Report
 
@@ -231,9 +232,7 @@ class KFAC(Optimizer):
             layer.sums = None
 
     def _options(self, group: dict[str, Any]) -> dict[str, Any]:
-        if base := group.get("base_lr"):
-            return group | {"adamw_lr": group["adamw_lr"] * (float(group["lr"]) / base)}
-        return group
+        return with_adamw_lr_scaled(group)
 
     def _native_groups(
         self, prefix: str = "", grads: Sequence[Tensor | None] | None = None

@@ -16,6 +16,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from surefoot._minimize import count
 from surefoot._native.lbfgs import Options, Stepper
+from surefoot.torch._job import flattener
 from surefoot.torch._untraced import untraced
 
 __all__ = ["LBFGS"]
@@ -123,6 +124,8 @@ class LBFGS(torch.optim.Optimizer):
                 name = repr(group["param_names"][index]) if "param_names" in group else index
                 kind = type(param).__name__
                 raise TypeError(f"parameter {name} is a {kind}, which LBFGS does not support")
+        if wrapper := flattener(group["params"]):
+            raise ValueError(f"LBFGS needs the whole model, but {wrapper} shows it a slice")
 
     def reset(self) -> None:
         """Forgets the curvature that has been learnt. Call this when the loss changes its form."""

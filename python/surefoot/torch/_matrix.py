@@ -139,9 +139,14 @@ class Muon(Optimizer):
             betas = group.get("betas", group["adamw_betas"])
             adamw = dict(adamw_lr=group["lr"], adamw_betas=betas, adamw_eps=group["eps"])
             return group | derived | adamw
-        if base := group.get("base_lr"):
-            return group | derived | {"adamw_lr": group["adamw_lr"] * (float(group["lr"]) / base)}
-        return group | derived
+        return with_adamw_lr_scaled(group) | derived
+
+
+def with_adamw_lr_scaled(group: dict[str, Any]) -> dict[str, Any]:
+    """Moves `adamw_lr` as a scheduler has moved `lr` from the `base_lr` that it began at."""
+    if base := group.get("base_lr"):
+        return group | {"adamw_lr": group["adamw_lr"] * (float(group["lr"]) / base)}
+    return group
 
 
 def _place(model: nn.Module, name: str) -> list[str]:

@@ -90,6 +90,7 @@ fn a_refused_file_changes_nothing() -> Result<()> {
         (join(&beside_b("w", variable(6, (3, 4), DType::F32))?, AdamW::new()), Some("w")),
         (join(&beside_b("w", variable(6, (4, 3), DType::F16))?, AdamW::new()), Some("w")),
         (join(&beside_b("x", variable(6, (4, 3), DType::F32))?, AdamW::new()), Some("x")),
+        (join(&layer(5, DType::F32), Lion::new()), Some("b")),
     ];
     for (mut optimizer, culprit) in cases {
         let start = values(optimizer.variables());
@@ -97,10 +98,9 @@ fn a_refused_file_changes_nothing() -> Result<()> {
         assert_eq!((values(optimizer.variables()), optimizer.inner().steps()), (start, 0));
     }
 
-    let mut lion = join(&layer(5, DType::F32), Lion::new());
-    let refusal = lion.load_with_weights(&path);
-    assert!(matches!(refusal, Err(Error::Surefoot(error)) if error.kind() == ErrorKind::Mismatch));
-    assert_eq!(values(lion.variables()), values(&layer(5, DType::F32)));
+    let mut stranger = join(&Variables::new([("x", variable(0, 4, DType::F32))])?, AdamW::new());
+    assert_refused(stranger.load(&path), ErrorKind::Mismatch, None);
+    assert_eq!(stranger.inner().steps(), 0);
     Ok(())
 }
 

@@ -7,9 +7,8 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use libloading::Library;
+use surefoot_kernels::pool::lock;
 use surefoot_kernels::{Result, error};
-
-use crate::queue::lock;
 
 static FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 

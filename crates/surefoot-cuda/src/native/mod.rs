@@ -10,12 +10,12 @@ use std::fmt;
 use std::sync::Mutex;
 
 use surefoot_kernels::Result;
+use surefoot_kernels::pool::lock;
 
 pub use library::add_library_folder;
 pub use nvrtc::{Compiled, compile};
 
 use crate::gpu::{Function, Gemm, Gpu};
-use crate::queue::lock;
 use cublas::Blas;
 use driver::{Driver, Stream};
 

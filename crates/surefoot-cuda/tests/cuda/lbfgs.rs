@@ -42,6 +42,6 @@ fn a_whole_solve_asks_for_the_points_of_the_cpu() {
         });
     }
     let options = Lbfgs::new().history_size(4);
-    check::<f32>(options.clone());
+    check::<f32>(options.clone().value_tolerance(0.0).gradient_tolerance(1e-3));
     check::<f64>(options.like_torch(TorchRules { lr: 1.0, line_search: true }));
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -45,7 +45,7 @@ fn glue(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
 /// Kept for good, with its compiled kernels. PyTorch has a small, fixed pool of streams.
 fn on_stream(ordinal: usize, stream: usize) -> surefoot::Result<&'static Cuda> {
     static KNOWN: Mutex<BTreeMap<(usize, usize), &Cuda>> = Mutex::new(BTreeMap::new());
-    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut known = surefoot_kernels::pool::lock(&KNOWN);
     if let Some(gpu) = known.get(&(ordinal, stream)) {
         return Ok(gpu);
     }
