@@ -9,6 +9,7 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 from torch import distributed, nn
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_device_mesh
@@ -20,17 +21,18 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # Uneven on 2 and 3 ranks, and with empty shards on 3.
 SHAPES = [(13, 8), (8, 12), (2, 9), (1, 5), (7,), (2,), (5, 3, 4), (12, 12)]
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest"]
-)
+PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest"]
 
 
 def launch(count, body, *args):
     """Calls `body(*args)` on each rank, and returns their exit codes."""
+    if sys.platform == "win32":
+        pytest.skip("the ranks come from a fork server")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            _context.Process(target=_rank, args=(rank, count, folder, body, args))
+            context.Process(target=_rank, args=(rank, count, folder, body, args))
             for rank in range(count)
         ]
         for process in ranks:

@@ -250,3 +250,24 @@ def test_a_failed_save_leaves_the_old_file_and_a_load_mends_an_interrupted_run(p
     assert [it.read_bytes() for it in path.parent.iterdir()] == [saved]
     optimizer.load(path)
     run(optimizer, [2])
+
+
+def test_base_rates_come_from_the_file(path):
+    def scheduled(optimizer):
+        for group in optimizer.param_groups:
+            group["lr"] = 0.3 * group["base_lr"]
+        return [(it["lr"], it["base_lr"], it["adamw_lr"]) for it in optimizer.param_groups]
+
+    model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
+    first, second = optim.Muon.for_model(model, lr=0.02, adamw_lr=3e-3), optim.Muon.for_model(model)
+    expected = scheduled(first)
+    run(first, [0])
+    first.save(path)
+    second.load(path)
+    assert scheduled(second) == expected
+
+
+def test_another_models_file_is_refused_even_without_state(path):
+    optim.AdamW([("other", weights()[0])]).save(path)
+    with pytest.raises(ValueError, match="another model's"):
+        optim.AdamW(named(weights())).load(path)

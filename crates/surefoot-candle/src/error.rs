@@ -15,6 +15,16 @@ pub enum Error {
     Candle(candle_core::Error),
 }
 
+impl Error {
+    /// What went wrong, if it was Surefoot that refused.
+    pub fn kind(&self) -> Option<surefoot::ErrorKind> {
+        match self {
+            Self::Surefoot(error) => Some(error.kind()),
+            Self::Candle(_) => None,
+        }
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -1,5 +1,7 @@
 //! Steps, and candle's trait for them.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use candle_core::backprop::GradStore;
 use candle_core::{Tensor, Var};
 use surefoot::{Param, Report};
@@ -22,12 +24,15 @@ pub struct Optimizer {
     pub(crate) interruption: Option<surefoot::Error>,
     /// Why the last `set_learning_rate` failed, which its signature cannot say.
     bad_rate: Option<surefoot::Error>,
+    /// Whether [`backward`](Self::backward) has been called since the last step.
+    scaled: AtomicBool,
 }
 
 impl Optimizer {
     /// Trains the variables with the algorithm, groups, guard and schedule of `inner`.
     pub fn from_variables(variables: Variables, inner: surefoot::Optimizer) -> Self {
-        Self { variables, inner, positional: false, interruption: None, bad_rate: None }
+        let scaled = AtomicBool::new(false);
+        Self { variables, inner, positional: false, interruption: None, bad_rate: None, scaled }
     }
 
     /// The variables that it trains.
@@ -45,9 +50,11 @@ impl Optimizer {
         &mut self.inner
     }
 
-    /// The gradients of `loss` times the guard's loss scale, which a step undoes.
+    /// The gradients of `loss` times the guard's loss scale, which a step undoes. With a loss
+    /// scale, a step is refused unless this has been called since the last.
     pub fn backward(&self, loss: &Tensor) -> Result<GradStore> {
         let scale = self.inner.loss_scale();
+        self.scaled.store(true, Ordering::Relaxed);
         Ok(if scale == 1.0 { loss.backward() } else { loss.affine(scale, 0.0)?.backward() }?)
     }
 
@@ -59,7 +66,10 @@ impl Optimizer {
     /// One step. A variable without a gradient neither moves nor decays.
     pub fn step(&mut self, grads: &GradStore) -> Result<Report> {
         self.bad_rate.clone().map_or(Ok(()), Err)?;
-        self.run(Some(grads), |inner, params| inner.step(params))
+        self.check_scaled()?;
+        let report = self.run(Some(grads), |inner, params| inner.step(params))?;
+        *self.scaled.get_mut() = false;
+        Ok(report)
     }
 
     /// [`surefoot::Optimizer::update_hessian`], with the estimates in place of gradients.
@@ -70,6 +80,7 @@ impl Optimizer {
     /// [`surefoot::Optimizer::update_hessian_from_grads`], on gradients from
     /// [`backward`](Self::backward).
     pub fn update_hessian_from_grads(&mut self, grads: &GradStore, factor: f64) -> Result<Report> {
+        self.check_scaled()?;
         self.run(Some(grads), |inner, params| inner.update_hessian_from_grads(params, factor))
     }
 
@@ -128,6 +139,15 @@ impl Optimizer {
         self.interruption.as_ref().map_or(Ok(()), |cause| {
             Err(error!(Interrupted, "a load stopped halfway, so load the weights again: {cause}"))
         })
+    }
+
+    fn check_scaled(&self) -> surefoot::Result<()> {
+        ensure!(
+            self.inner.loss_scale() == 1.0 || self.scaled.load(Ordering::Relaxed),
+            InvalidInput,
+            "the guard has a loss scale, so gradients must come from `optimizer.backward(&loss)`"
+        );
+        Ok(())
     }
 
     fn base_rate(&self) -> f64 {

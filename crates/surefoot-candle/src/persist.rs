@@ -76,12 +76,14 @@ impl Optimizer {
         let checkpoint = Checkpoint::open(path)?;
         let (own, saved): (HashSet<_>, _) =
             (self.variables.names().collect(), checkpoint.parameter_names()?);
-        ensure!(
-            saved.is_empty() || saved.iter().any(|name| own.contains(name.as_str())),
-            Mismatch,
-            "the checkpoint has none of these variables, so it is another model's"
-        );
-        Ok(checkpoint)
+        // State that no variable takes would be lost without a word.
+        match saved.iter().find(|name| !own.contains(name.as_str())) {
+            Some(stray) => {
+                Err(error!(Mismatch, "the checkpoint has its state, but no variable has this name")
+                    .in_parameter(stray))
+            }
+            None => Ok(checkpoint),
+        }
     }
 
     fn check_named(&self) -> surefoot::Result<()> {

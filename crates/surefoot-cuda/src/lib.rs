@@ -49,7 +49,8 @@ use queue::Queue;
 
 /// One stream of one GPU. Keep it from step to step, since it holds the compiled kernels.
 ///
-/// A step queues its work on the stream and returns. Only a guard waits, for its statistics.
+/// A step queues its work on the stream and returns. It waits only for a guard, a decomposition
+/// or K-FAC.
 #[derive(Debug)]
 pub struct Cuda {
     queue: Arc<Queue>,

@@ -95,7 +95,6 @@ impl<'a> Tensor<'a> {
     }
 
     #[doc(hidden)]
-    #[doc(hidden)]
     #[inline]
     pub fn region(&self) -> &Region {
         &self.region
@@ -108,13 +107,11 @@ impl<'a> Tensor<'a> {
     }
 
     #[doc(hidden)]
-    #[doc(hidden)]
     #[inline]
     pub fn device(&self) -> &'a Arc<dyn Device> {
         self.device
     }
 
-    #[doc(hidden)]
     #[doc(hidden)]
     #[inline]
     pub fn place(&self) -> DeviceId {

@@ -78,7 +78,7 @@ class Checkpoint:
     def write(
         path: str,
         method: Method,
-        groups: Sequence[tuple[dict[str, Any], dict[str, Any] | None]],
+        groups: Sequence[tuple[dict[str, Any], dict[str, Any] | None, dict[str, float]]],
         state: dict[torch.Tensor, Any],
     ) -> None: ...
     def fit(

@@ -26,7 +26,7 @@ def save(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
     if optimizer._engine.interrupted:
         raise RuntimeError("an earlier failure left the state half written, so it cannot be saved")
     groups = [
-        (optimizer._options(group), _at_base_rate(optimizer, group))
+        (optimizer._options(group), _at_base_rate(optimizer, group), _origins(group))
         for group in optimizer.param_groups
     ]
     _native.Checkpoint.write(os.fspath(path), optimizer._method, groups, optimizer.state)
@@ -108,15 +108,22 @@ def _at_base_rate(optimizer: Optimizer, group: Group) -> Group | None:
     return optimizer._options(group | {"lr": group["initial_lr"]})
 
 
+def _origins(group: Group) -> dict[str, float]:
+    """What AdamW's rate under Muon and K-FAC follows from. Users' own schedules read it too."""
+    return {key: float(group[key]) for key in ("base_lr", "adamw_lr") if key in group}
+
+
 def _respell(optimizer: Optimizer, group: Group, saved: dict[str, Any]) -> Group:
     """The changes to a group under which `Optimizer._options` gives the saved options."""
     options, base, precision = saved["next"], saved["base"], saved["precision"]
+    origins = saved["origins"] or {}
     if options.get("use_muon") is False:
         # Such a group's plain options are AdamW's.
         options |= {key: options[f"adamw_{key}"] for key in ("lr", "betas", "eps") if key in group}
         base = base and {"lr": base["adamw_lr"]}
+        options |= origins
     elif "adamw_lr" in options:
-        options |= _ratio(optimizer, group, options, base)
+        options |= _ratio(optimizer, group | origins, options, base)
     if base is not None:
         options["initial_lr"] = base["lr"]
     options |= {"rounding": precision["rounding"], "seed": precision["seed"]}
@@ -134,7 +141,7 @@ def _ratio(optimizer: Optimizer, group: Group, options: Group, base: Group | Non
             for it in (options, base or options)
         )
 
-    # The group's own spelling of the ratio, if it has not changed, also rounds as it did before.
+    # The spelling that was saved, or else the group's own, also rounds as it did before.
     ratios = [{"base_lr": group["base_lr"], "adamw_lr": group["adamw_lr"]}]
     ratios += [{"base_lr": it["lr"], "adamw_lr": it["adamw_lr"]} for it in (base, options) if it]
     return next(filter(gives_saved_rates, ratios), ratios[-1])

@@ -19,7 +19,7 @@ from surefoot._native.lbfgs import Options, Stepper
 from surefoot.torch._job import flattener
 from surefoot.torch._untraced import untraced
 
-__all__ = ["LBFGS"]
+__all__ = ["LBFGS", "LBFGSReport"]
 
 _Loss = TypeVar("_Loss", bound=Tensor | float)
 _Pair: TypeAlias = tuple[Tensor | float | None, Tensor | float | None]

@@ -89,7 +89,7 @@ fn a_refused_file_changes_nothing() -> Result<()> {
     let cases = [
         (join(&beside_b("w", variable(6, (3, 4), DType::F32))?, AdamW::new()), Some("w")),
         (join(&beside_b("w", variable(6, (4, 3), DType::F16))?, AdamW::new()), Some("w")),
-        (join(&beside_b("x", variable(6, (4, 3), DType::F32))?, AdamW::new()), Some("x")),
+        (join(&beside_b("x", variable(6, (4, 3), DType::F32))?, AdamW::new()), Some("w")),
         (join(&layer(5, DType::F32), Lion::new()), Some("b")),
     ];
     for (mut optimizer, culprit) in cases {
@@ -99,7 +99,7 @@ fn a_refused_file_changes_nothing() -> Result<()> {
     }
 
     let mut stranger = join(&Variables::new([("x", variable(0, 4, DType::F32))])?, AdamW::new());
-    assert_refused(stranger.load(&path), ErrorKind::Mismatch, None);
+    assert_refused(stranger.load(&path), ErrorKind::Mismatch, Some("b"));
     assert_eq!(stranger.inner().steps(), 0);
     Ok(())
 }

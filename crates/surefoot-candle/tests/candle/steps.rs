@@ -52,6 +52,20 @@ fn sgd_under_a_loss_scale_follows_candles_own() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn gradients_that_missed_the_loss_scale_are_refused() -> Result<()> {
+    let weight = variable(0, 2, DType::F32);
+    let sgd = surefoot::Optimizer::new(Sgd::new())?.with_guard(Guard::new().loss_scale(8.0))?;
+    let mut optimizer = Optimizer::from_variables(Variables::new([("w", weight.clone())])?, sgd);
+    optimizer.backward_step(&weight.sum_all()?)?;
+    let error = optimizer.step(&weight.sum_all()?.backward()?).unwrap_err();
+    assert_eq!(
+        (error.kind(), optimizer.inner().steps()),
+        (Some(surefoot::ErrorKind::InvalidInput), 1)
+    );
+    Ok(())
+}
+
 /// The adapter, and beside it the same optimizer on copies in plain vectors.
 struct Twins<T> {
     adapter: Optimizer,

@@ -71,20 +71,21 @@ impl Checkpoint {
         py.detach(|| surefoot::Checkpoint::open(path)).map(Self).map_err(raise)
     }
 
-    /// Saves an optimizer. Each group comes with itself at its base rate, if it has a scheduler.
+    /// Saves an optimizer. Each group comes with itself at its base rate, if it has a scheduler,
+    /// and with its [`SavedGroup::origins`].
     #[staticmethod]
     fn write<'py>(
         path: PathBuf,
         method: &Method,
-        groups: Vec<(Dict<'py>, Option<Dict<'py>>)>,
+        groups: Vec<(Dict<'py>, Option<Dict<'py>>, Dict<'py>)>,
         state: Dict<'py>,
     ) -> PyResult<()> {
         let (py, mut reader) = (state.py(), Reader::new(state.py())?);
-        let own = groups.iter().map(|(options, _)| Group::read(method, options));
+        let own = groups.iter().map(|(options, ..)| Group::read(method, options));
         let own = own.collect::<PyResult<Vec<_>>>()?;
         let (mut saved_groups, mut parameters, mut held) =
             (Vec::new(), BTreeMap::new(), Vec::new());
-        for (group, (_, unscheduled)) in own.iter().zip(&groups) {
+        for (group, (_, unscheduled, origins)) in own.iter().zip(&groups) {
             for (name, param) in &group.params {
                 let Some(entry) = state.get_item(param)? else { continue };
                 let entry: Dict<'py> = entry.cast_into()?;
@@ -103,6 +104,7 @@ impl Checkpoint {
                 unscheduled: unscheduled.as_ref().map(|it| method.algorithm(it)).transpose()?,
                 precision: group.precision,
                 parameters: Some(group.params.iter().map(|(name, _)| name.clone()).collect()),
+                origins: origins.extract()?,
             });
         }
         let contents = Contents {
@@ -111,7 +113,7 @@ impl Checkpoint {
             steps: parameters.values().map(|parameter| parameter.counters.step).max().unwrap_or(0),
             lr_scale: 1.0,
             schedule_factor: None,
-            guard: guard(groups.first().map(|(options, _)| options))?.as_ref().map(SavedGuard::of),
+            guard: guard(groups.first().map(|(options, ..)| options))?.as_ref().map(SavedGuard::of),
             parameters,
             weights: weights(&reader, &own)?,
         };
@@ -195,7 +197,12 @@ fn slots_of<'py>(
 /// State that no parameter takes would be lost without a word.
 fn check_names(saved: &SavedOptimizer<'_>, groups: &[Group<'_>]) -> surefoot::Result<()> {
     let own: BTreeSet<_> = groups.iter().flat_map(|it| &it.params).map(|(name, _)| name).collect();
-    let theirs = &saved.contents.parameters;
+    let Contents { parameters: theirs, weights, .. } = &saved.contents;
+    surefoot_kernels::ensure!(
+        !theirs.is_empty() || weights.is_empty() || weights.keys().any(|name| own.contains(name)),
+        Mismatch,
+        "the checkpoint has none of this optimizer's parameters, so it is another model's"
+    );
     let Some(stray) = theirs.keys().find(|name| !own.contains(name)) else { return Ok(()) };
     let unmatched = own.into_iter().find(|name| !theirs.contains_key(*name));
     let hint = unmatched.map_or(String::new(), |name| format!(", and none for its {name:?}"));
@@ -212,7 +219,9 @@ fn saved_options(saved: &SavedOptimizer<'_>, group: &Group<'_>) -> surefoot::Res
     let next = next.as_ref().unwrap_or(&group.algorithm).options();
     let base = base.as_ref().map(Algorithm::options);
     let precision = saved.precision(&names, is_open)?.unwrap_or(group.precision);
-    Ok(json!({ "next": next, "base": base, "precision": precision }).to_string())
+    let origins = names.iter().find_map(|name| saved.group_of(name)).map(|it| &it.origins);
+    Ok(json!({ "next": next, "base": base, "precision": precision, "origins": origins })
+        .to_string())
 }
 
 /// A parameter's saved counters, with a tensor for each saved slot to be read into.

@@ -43,6 +43,9 @@ pub struct SavedGroup {
     pub precision: Precision,
     /// `None` stands for all that no other group names.
     pub parameters: Option<BTreeSet<String>>,
+    /// The numbers that a front derived its rates from, which other fronts can ignore.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub origins: BTreeMap<String, f64>,
 }
 
 /// A guard's counters.
@@ -174,7 +177,7 @@ impl<'a> SavedOptimizer<'a> {
     }
 
     /// The group of one of the [`names`](Self::names).
-    pub(super) fn group_of(&self, name: &str) -> Option<&SavedGroup> {
+    pub fn group_of(&self, name: &str) -> Option<&SavedGroup> {
         match self.group_of.get(name) {
             Some(&number) => Some(&self.contents.groups[number]),
             None => self.open_group().filter(|_| self.contents.parameters.contains_key(name)),

@@ -140,19 +140,20 @@ impl Optimizer {
     }
 
     /// Changes all options of a group from the next step on. Its algorithm must stay the same.
-    pub fn set_options(&mut self, group: usize, options: impl Into<Algorithm>) -> Result<()> {
+    pub fn set_algorithm(&mut self, group: usize, options: impl Into<Algorithm>) -> Result<()> {
         let (old, new) = (self.algorithm(group)?.name(), options.into().validated()?);
         ensure!(old == new.name(), Mismatch, "group {group} uses {old}, not {}", new.name());
         self.groups[group].algorithm = new;
         Ok(())
     }
 
-    /// Changes a group's learning rate, and none of its other options.
+    /// Changes a group's `lr`, and none of its other options. To reach `adamw_lr` under Muon and
+    /// K-FAC too, use [`set_lr_scale`](Self::set_lr_scale).
     pub fn set_lr(&mut self, group: usize, lr: f64) -> Result<()> {
         NON_NEGATIVE.check("lr", &lr)?;
         let (name, mut options) = self.algorithm(group).map(|old| (old.name(), old.options()))?;
         options["lr"] = lr.into();
-        self.set_options(group, Algorithm::from_options(name, options)?)
+        self.set_algorithm(group, Algorithm::from_options(name, options)?)
     }
 
     /// A group's learning rate, before [`lr_factor`](Self::lr_factor).
@@ -167,9 +168,9 @@ impl Optimizer {
         Ok(&self.groups[group].algorithm)
     }
 
-    /// The names of the parameters that have state, in no particular order.
+    /// The names of the parameters that have state, in order.
     pub fn parameter_names(&self) -> impl Iterator<Item = &str> {
-        self.store.states.keys().map(String::as_str)
+        BTreeSet::from_iter(self.store.states.keys()).into_iter().map(String::as_str)
     }
 
     /// Multiplies every group's learning rate by this, on top of any schedule. It starts at 1.

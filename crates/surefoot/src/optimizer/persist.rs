@@ -35,6 +35,7 @@ impl Optimizer {
             unscheduled: None,
             precision: self.precision,
             parameters: (number > 0).then(|| group.parameters.clone()),
+            origins: Default::default(),
         });
         let parameters = self.store.states.iter().map(|(name, State { counters, slots })| {
             let slots = slots.iter().map(|(slot, _)| slot.clone()).collect();

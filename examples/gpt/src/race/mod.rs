@@ -34,8 +34,8 @@ pub struct Args {
     /// The text to learn; its last tenth is held out [default: Surefoot's own sources]
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
-    /// Who races, each for --steps unless it says otherwise [default: AdamW and the matrix
-    /// methods, and AdamW again for about 1.5 times as long]
+    /// Who races, each for --steps unless it says otherwise [default: AdamW, Muon, SOAP,
+    /// Shampoo, Kron and K-FAC, and AdamW again for about 1.5 times as long]
     #[arg(long, value_name = "NAME[:STEPS],...", value_delimiter = ',')]
     optimizers: Vec<Entry>,
     /// The length of a run, over which the rate rises and falls
