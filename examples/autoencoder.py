@@ -35,8 +35,8 @@ class Contender:
     best: dict[str, Any]
 
 
-# Each grid has the option that sets the length of a step, and the momentum. A wider search chose
-# Adam's second beta and K-FAC's rate.
+# Each grid has the option that sets the length of a step, and the momentum. A wider search, which
+# --tune does not repeat, chose Adam's second beta and K-FAC's other options.
 ADAM = Contender(
     "Adam",
     lambda model, lr, momentum: optim.Adam(model.parameters(), lr, betas=(momentum, 0.9)),
@@ -46,7 +46,7 @@ ADAM = Contender(
 )
 KFAC = Contender(
     "K-FAC",
-    partial(optim.KFAC, lr=0.3, factor_frequency=5),
+    partial(optim.KFAC, lr=0.3, damping=1e-3, factor_frequency=5),
     steps=500,
     grid={"kl_clip": [0.01, 0.03, 0.1], "momentum": [0.5, 0.7, 0.9]},
     best={"kl_clip": 0.03, "momentum": 0.7},

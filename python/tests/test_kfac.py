@@ -299,7 +299,7 @@ def test_loss_scales_are_taken_out():
     assert_same(snapshot(optimizer), expected)
 
     model, scaler = mlp(torch.float32), torch.amp.GradScaler("cpu")
-    optimizer = optim.KFAC(model, grad_scaler=scaler)
+    optimizer = optim.KFAC(model, grad_scaler=scaler if is_named else None)
     for factor in (torch.inf, 1.0):
         model.zero_grad()
         scaler.scale(loss_of(model(noise(8, 5).float())) * factor).backward()

@@ -34,7 +34,7 @@ class Job:
     def find(process_group: distributed.ProcessGroup | None, partitioned: bool) -> Job:
         if not (process_group is None or isinstance(process_group, distributed.ProcessGroup)):
             raise TypeError(f"process_group must be a ProcessGroup or None, got {process_group!r}")
-        if has_begun() and (zero := _caller(_ZERO)) is not None:
+        if has_begun() and (zero := caller(_ZERO)) is not None:
             return Job(process_group or zero.process_group, True, zero)
         if partitioned and process_group is None:
             raise ValueError("partitioned=True needs the process_group that holds the other parts")
@@ -74,10 +74,10 @@ def flattener(params: Iterable[torch.Tensor]) -> str | None:
     # It marks both its flat parameters and the original ones that are views of them.
     if any(getattr(param, "_fsdp_flattened", False) for param in params):
         return "FullyShardedDataParallel"
-    return "DeepSpeed's ZeRO" if _caller("deepspeed.runtime.zero") is not None else None
+    return "DeepSpeed's ZeRO" if caller("deepspeed.runtime.zero") is not None else None
 
 
-def _caller(package: str) -> Any:
+def caller(package: str) -> Any:
     """The innermost object of a package whose method is being called. Some wrappers pass on no
     process group and leave no mark on the parameters, so only the call stack shows them."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):

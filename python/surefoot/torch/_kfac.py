@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, StateDict
 from torch.utils.hooks import RemovableHandle
 
 from surefoot import _native
+from surefoot.torch._job import caller
 from surefoot.torch._kfac_layers import Hook, Layer, Sums, find_layers, on_backward
+from surefoot.torch._load import ALGORITHM
 from surefoot.torch._matrix import with_adamw_lr_scaled
 from surefoot.torch._optimizer import Keywords, Optimizer
 from surefoot.torch._report import Report
@@ -47,8 +49,8 @@ class KFAC(Optimizer):
         adamw_betas, adamw_eps: As in `AdamW`.
         params: Parameters or groups, in place of all the model's.
         exclude: Modules that go to AdamW, with all that they contain.
-        grad_scaler: The `torch.amp.GradScaler` that scales the loss, if one does. It can also be
-            set later, as an attribute. A guard's loss scale needs no mention.
+        grad_scaler: The `torch.amp.GradScaler` that scales the loss. It is found by itself if the
+            first step comes through `scaler.step`. A guard's loss scale needs no mention.
         process_group: The replicas to average the factors over. By default they are those of the
             `DistributedDataParallel` that the model is, or runs in.
 
@@ -65,8 +67,8 @@ class KFAC(Optimizer):
     def __init__(
         self,
         model: nn.Module,
-        lr: float | Tensor = 0.1,
-        damping: float = 1e-3,
+        lr: float | Tensor = 0.03,
+        damping: float = 1e-2,
         momentum: float = 0.9,
         weight_decay: float = 0.0,
         *,
@@ -156,6 +158,12 @@ class KFAC(Optimizer):
         super().zero_grad(set_to_none)
         self._forget()
 
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """As for the other optimizers, but PyTorch's state has no factors and other rates."""
+        if any(ALGORITHM not in group for group in state_dict["param_groups"]):
+            raise ValueError("the state was not saved by KFAC")
+        super().load_state_dict(state_dict)
+
     def remove_hooks(self) -> None:
         """Leaves the model as it was. Further steps use the factors as they stand."""
         self._is_watching = False
@@ -191,6 +199,8 @@ class KFAC(Optimizer):
             self._replicas = wrapper.process_group
         if layer is None or not output.requires_grad or output.is_nested:
             return
+        if torch._C._are_functorch_transforms_active():
+            return
         # Not the stand-in of a functional call, or of a replica in this process.
         is_own = module.weight is layer.weight and isinstance(layer.weight, nn.Parameter)
         if is_own and layer.weight.requires_grad and (wanted := self._wanted(layer)):
@@ -213,8 +223,11 @@ class KFAC(Optimizer):
         inputs: Tensor,
         grads: Tensor,
         examples: int,
+        accumulates: bool,
     ) -> None:
         with self._lock:
+            if not layer.admit(accumulates):
+                return
             examples = layer.count(examples)
             if layer.sums is None:
                 layer.sums = self._zeros(layer, *wanted)
@@ -237,6 +250,7 @@ class KFAC(Optimizer):
     def _native_groups(
         self, prefix: str = "", grads: Sequence[Tensor | None] | None = None
     ) -> list[_Group]:
+        self._find_scaler()
         layers = {}
         for layer, sums in self._sums_of_all_replicas().items():
             seen = sums and sums.rows and (sums.tensors, sums.rows, sums.examples, sums.loss_scale)
@@ -244,6 +258,14 @@ class KFAC(Optimizer):
             layers[layer.weight] = (layer.transposed, bias, seen or None)
         groups = super()._native_groups(prefix, grads)
         return [(it[0], it[1] | {"kfac_layers": layers}, *it[2:]) for it in groups]
+
+    def _find_scaler(self) -> None:
+        """Its scale, squared in the factors, would bring the layers to a standstill."""
+        if self.grad_scaler is None and (scaler := caller("torch.amp.grad_scaler")) is not None:
+            self.grad_scaler = scaler
+            for layer in self._layers:
+                if layer.sums is not None:
+                    layer.sums.loss_scale /= scaler.get_scale()
 
     def _sums_of_all_replicas(self) -> dict[Layer, Sums | None]:
         """Each layer's sums, by one collective. This rank's own stay as they are."""

@@ -52,14 +52,23 @@ class Layer:
     def transposed(self) -> bool:
         return _is_conv1d(self.modules[0])
 
+    def admit(self, accumulates: bool) -> bool:
+        """Whether the running backward pass counts. One by `autograd.grad` counts only if it is the
+        first, since after that it is taken to be a diagnostic."""
+        backward = torch._C._current_graph_task_id()
+        if backward != self.backward[0]:
+            grad = self.weight.grad
+            # The gradient has been dropped or zeroed without a step, so its sums go too.
+            if self.sums is not None and (grad is None or not grad.any()):
+                self.sums = None
+            if self.sums is not None and not accumulates:
+                return False
+            self.backward = (backward, 0)
+        return True
+
     def count(self, examples: int) -> int:
         """How many of these examples are new. A layer that is called twice sees the same ones."""
-        backward, (last, counted) = torch._C._current_graph_task_id(), self.backward
-        if backward != last:
-            counted = 0
-            # The gradient has been dropped without a step, so its sums go too.
-            if self.weight.grad is None:
-                self.sums = None
+        backward, counted = self.backward
         self.backward = (backward, max(counted, examples))
         return max(0, examples - counted)
 
@@ -114,31 +123,44 @@ class Hook:
     def __reduce__(self) -> tuple[type[Hook], tuple[()]]:
         return Hook, ()
 
-    @untraced
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> None:
-        if self._method is not None and (method := self._method()) is not None:
-            method(self._layer, module, (*args, *kwargs.values()), output)
+        if self._method is not None:
+            _call(self._method, self._layer, module, (*args, *kwargs.values()), output)
+
+
+@untraced
+def _call(weak: weakref.WeakMethod[Callable[..., None]], *arguments: object) -> None:
+    if (method := weak()) is not None:
+        method(*arguments)
 
 
 def on_backward(
-    module: nn.Module, inputs: Tensor, output: Tensor, report: Callable[[Tensor, Tensor, int], None]
+    module: nn.Module,
+    inputs: Tensor,
+    output: Tensor,
+    report: Callable[[Tensor, Tensor, int, bool], None],
 ) -> None:
     """Has each backward pass that reaches the module's weight report this call of it.
 
-    `report` gets the inputs and the output gradients as rows, and the number of examples.
+    `report` gets the inputs and the output gradients as rows, the number of examples, and whether
+    the pass adds to the weight's `grad`.
     """
     accumulator = get_gradient_edge(cast(Tensor, module.weight)).node
     # Under autocast this is a copy, and the original is free to change.
     kept, shape = [inputs.detach().to(output.dtype)], output.shape
 
     def hook(grad: Tensor | None) -> None:
+        reaches, accumulates = _course(accumulator)
+        if not (reaches and kept):
+            return
         # The graph outlives its backward pass as long as the loss does, and the inputs need not.
         is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
         inputs = kept[0] if is_retained else kept.pop()
-        if grad is not None and grad.numel() and _will_reach(accumulator):
-            report(*_as_rows(module, inputs, grad.detach().reshape(shape)))
+        if grad is not None and grad.numel():
+            rows = _as_rows(module, inputs.to_dense(), grad.detach().reshape(shape))
+            report(*rows, accumulates)
 
     # A sequence's output is a reshaped view. An in-place activation would take that out of the
     # graph, hook and all, but not its base.
@@ -147,12 +169,13 @@ def on_backward(
     cast(Any, base if is_reshaped else output).register_hook(hook)
 
 
-def _will_reach(node: Any) -> bool:
+def _course(accumulator: Any) -> tuple[bool, bool]:
+    """Whether the running backward pass will reach a weight, and whether it will add to `grad`."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))
+        return bool(torch._C._will_engine_execute_node(accumulator)), True
     except RuntimeError:
         # It refuses to answer just when `autograd.grad` was asked for this weight.
-        return True
+        return True, False
 
 
 def _as_rows(module: nn.Module, inputs: Tensor, grads: Tensor) -> tuple[Tensor, Tensor, int]:

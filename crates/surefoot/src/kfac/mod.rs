@@ -52,9 +52,9 @@ options! {
     /// ```
     pub struct Kfac {
         /// The learning rate of the layers.
-        lr: f64 = 0.1, NON_NEGATIVE;
+        lr: f64 = 0.03, NON_NEGATIVE;
         /// What is added to the curvature's eigenvalues, roughly: each factor gets a share.
-        damping: f64 = 1e-3, POSITIVE;
+        damping: f64 = 1e-2, POSITIVE;
         /// The decay rate of the average of the gradient.
         momentum: f64 = 0.9, DECAY;
         /// Each step shrinks a weight by this times its learning rate, under AdamW too.
