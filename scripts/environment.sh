@@ -22,7 +22,7 @@ use_python() {
 # The same, with this checkout's package built and installed.
 use_package() {
   use_python
-  maturin develop --release --locked --quiet
+  PIP_QUIET=1 maturin develop --release --locked --quiet
 }
 
 # Puts NVIDIA's run-time compiler on the library path. It needs no GPU.

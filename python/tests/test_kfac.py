@@ -298,6 +298,9 @@ def test_loss_scales_are_taken_out():
     optim.step_together(leader, optimizer)
     assert_same(snapshot(optimizer), expected)
 
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_grad_scaler_leaves_no_trace(is_named):
     model, scaler = mlp(torch.float32), torch.amp.GradScaler("cpu")
     optimizer = optim.KFAC(model, grad_scaler=scaler if is_named else None)
     for factor in (torch.inf, 1.0):
@@ -463,3 +466,42 @@ def test_bad_arguments_are_refused():
         with pytest.raises(ValueError, match=option):
             optim.KFAC(model, **{option: 0})
     assert not any(module._forward_hooks for module in model.modules())
+
+
+def zeroed_in_place(model, _):
+    (100 * loss_of(model(noise(8, 5, seed=1)))).backward()
+    model.zero_grad(set_to_none=False)
+    usual(model, _)
+
+
+def with_diagnostics(model, _):
+    usual(model, _)
+    torch.autograd.grad(model(noise(8, 5)).sum(), [*model.parameters()])
+    torch.func.grad(lambda x: model(x).sum())(noise(8, 5))
+
+
+def in_two_parts(model, _):
+    output = model(noise(8, 5))
+    output.backward(torch.autograd.grad(loss_of(output), output))
+
+
+@pytest.mark.parametrize("backward", [zeroed_in_place, with_diagnostics, in_two_parts])
+def test_only_the_passes_behind_the_gradient_count(backward):
+    assert_same(after(backward), after(usual))
+
+
+def test_the_defaults_keep_a_solved_regression_solved():
+    model, x = seeded(lambda: nn.Linear(5, 3)), noise(64, 5)
+    optimizer, losses = optim.KFAC(model), []
+    for _ in range(500):
+        optimizer.zero_grad()
+        (loss := functional.mse_loss(model(x), x @ noise(5, 3, seed=1) / 3)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert max(losses[400:]) < 1e-4
+
+
+def test_pytorchs_state_is_refused():
+    model = mlp()
+    with pytest.raises(ValueError, match="not saved by KFAC"):
+        optim.KFAC(model).load_state_dict(torch.optim.AdamW(model.parameters()).state_dict())
