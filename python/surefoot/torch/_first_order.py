@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from surefoot.torch._optimizer import Keywords, Optimizer
+from surefoot.torch._keywords import Keywords
+from surefoot.torch._optimizer import Optimizer
 from surefoot.torch._report import Report
 from surefoot.torch._untraced import untraced
 

@@ -17,10 +17,11 @@ from torch.utils.hooks import RemovableHandle
 
 from surefoot import _native
 from surefoot.torch._job import caller
+from surefoot.torch._keywords import Keywords
 from surefoot.torch._kfac_layers import Hook, Layer, Sums, find_layers, on_backward
 from surefoot.torch._load import ALGORITHM
 from surefoot.torch._matrix import with_adamw_lr_scaled
-from surefoot.torch._optimizer import Keywords, Optimizer
+from surefoot.torch._optimizer import Optimizer
 from surefoot.torch._report import Report
 
 if TYPE_CHECKING:

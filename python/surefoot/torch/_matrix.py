@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim.optimizer import ParamsT
 
-from surefoot.torch._optimizer import Keywords, Optimizer
+from surefoot.torch._keywords import Keywords
+from surefoot.torch._optimizer import Optimizer
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack

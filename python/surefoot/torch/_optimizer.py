@@ -6,66 +6,28 @@ Both are read anew on every step, since schedulers and wrappers rewrite them.
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    ClassVar,
-    Literal,
-    ParamSpec,
-    TypedDict,
-    TypeVar,
-    cast,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
 import torch
-from torch.optim.optimizer import (
-    ParamsT,
-    StateDict,
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-)
+from torch.optim.optimizer import ParamsT, StateDict
 
 from surefoot import _native
 from surefoot._guard import Guard
 from surefoot.torch import _checkpoint
+from surefoot.torch._hooks import profile_hook_step
 from surefoot.torch._job import Job, has_begun
+from surefoot.torch._keywords import Rounding
 from surefoot.torch._load import ALGORITHM, adopt
 from surefoot.torch._report import Report
-from surefoot.torch._untraced import untraced
 
 if TYPE_CHECKING:
     from surefoot._native import _Action, _Group, _Outcome
     from surefoot.torch._distributed.plan import Plan
 
-_Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-Rounding = Literal["stochastic", "master", "nearest"]
-
-
-class OwnKeywords(TypedDict, total=False):
-    """The keywords that Surefoot adds to every class."""
-
-    guard: Guard | None
-    rounding: Rounding
-    state_dtype: torch.dtype | None
-    seed: int
-    process_group: torch.distributed.ProcessGroup | None
-    partitioned: bool
-
-
-class Keywords(OwnKeywords, total=False):
-    """The keywords of every class."""
-
-    maximize: bool
-    foreach: bool | None
-    fused: bool | None
-    capturable: bool
-    differentiable: bool
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -91,6 +53,7 @@ class Optimizer(torch.optim.Optimizer):
 
     # The name in the Rust registry, which also says which keys of a group are options.
     _algorithm: ClassVar[str]
+    profile_hook_step = staticmethod(profile_hook_step)
 
     def __init__(
         self,
@@ -149,28 +112,6 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if "_engine" not in vars(self):
             self._start()
-
-    @staticmethod
-    def profile_hook_step(func: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        """Wraps `step` as PyTorch does, but only while a hook or the profiler is watching.
-
-        The wrapper alone takes longer than the update of a small model.
-        """
-        watched = torch.optim.Optimizer.profile_hook_step(func)
-
-        @functools.wraps(func)
-        def step(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            optimizer = cast(Optimizer, args[0])
-            is_watched = (
-                optimizer._optimizer_step_pre_hooks
-                or optimizer._optimizer_step_post_hooks
-                or _global_optimizer_pre_hooks
-                or _global_optimizer_post_hooks
-                or torch._C._autograd._profiler_enabled()
-            )
-            return (watched if is_watched else func)(*args, **kwargs)
-
-        return untraced(step)
 
     def _options(self, group: dict[str, Any]) -> dict[str, Any]:
         """The group as the algorithm is to see it. Override this to derive options from others."""

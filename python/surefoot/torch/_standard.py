@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from surefoot.torch._optimizer import Keywords, Optimizer, OwnKeywords
+from surefoot.torch._keywords import Keywords, OwnKeywords
+from surefoot.torch._optimizer import Optimizer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
