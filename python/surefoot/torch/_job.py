@@ -20,6 +20,10 @@ def has_begun() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
+def has_other_ranks() -> bool:
+    return has_begun() and distributed.get_world_size() > 1
+
+
 @dataclass(frozen=True)
 class Job:
     """What an optimizer has been told, or has found out, about the other ranks."""
@@ -69,7 +73,7 @@ class Job:
 
 def flattener(params: Iterable[torch.Tensor]) -> str | None:
     """The wrapper, if any, that has cut these parameters into flat slices for several ranks."""
-    if not has_begun() or distributed.get_world_size() == 1:
+    if not has_other_ranks():
         return None
     # It marks both its flat parameters and the original ones that are views of them.
     if any(getattr(param, "_fsdp_flattened", False) for param in params):

@@ -16,7 +16,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from torch.utils.hooks import RemovableHandle
 
 from surefoot import _native
-from surefoot.torch._job import caller
+from surefoot.torch._job import caller, has_other_ranks
 from surefoot.torch._keywords import Keywords
 from surefoot.torch._kfac_layers import Hook, Layer, Sums, find_layers, on_backward
 from surefoot.torch._load import ALGORITHM
@@ -272,7 +272,7 @@ class KFAC(Optimizer):
         """Each layer's sums, by one collective. This rank's own stay as they are."""
         found = {layer: layer.sums for layer in self._layers if layer.group is not None}
         if self._replicas is None:
-            if _world_size() > 1:
+            if has_other_ranks():
                 warnings.warn(
                     "KFAC's factors come from this rank's data alone, so replicas will drift "
                     "apart. Pass process_group, with this rank alone if it has no replicas.",
@@ -327,11 +327,6 @@ def _all_reduce(own: list[Sums], replicas: distributed.ProcessGroup) -> list[Sum
             own, summed, next(totals).view(-1, 2).tolist(), strict=True
         )
     ]
-
-
-def _world_size() -> int:
-    is_job = distributed.is_available() and distributed.is_initialized()
-    return distributed.get_world_size() if is_job else 1
 
 
 def _require_whole(model: nn.Module) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -33,19 +34,24 @@ class Conference:
         self.exchange, self._partitioned = leader.exchange, leader.partitioned
         if any(it.is_local or it.exchange.ranks != self.exchange.ranks for it in plans.values()):
             raise ValueError("optimizers that step together must have the same process_group")
-        rosters = {prefix: plan.introduce() for prefix, plan in plans.items()}
-        self._names = [
-            [prefix + name for prefix, roster in rosters.items() for name in roster.names[index]]
-            for index in range(len(self.exchange.ranks))
-        ]
-        self._has_owners = any(roster.has_owners for roster in rosters.values())
+        self._rosters = {prefix: plan.introduce() for prefix, plan in plans.items()}
+        self._has_owners = any(roster.has_owners for roster in self._rosters.values())
         self._engine, self._peers, self._has_met = engine, list[Spread](), False
         summary, _ = engine.summarize([], 1.0)
         fields = [("refused", "?"), ("present", "u4"), ("summary", "f8", len(summary))]
-        bits = ("nonfinite", "u1", (max(map(len, self._names)) // 8 + 1,))
+        by_rank = zip(*(roster.names for roster in self._rosters.values()), strict=True)
+        bits = ("nonfinite", "u1", (max(sum(map(len, names)) for names in by_rank) // 8 + 1,))
         self._record = np.zeros(1, np.dtype([*fields, bits]))
         self.gather: Transfer = lambda: None
         self.has_failed = False
+
+    @cached_property
+    def _names(self) -> list[list[str]]:
+        """Every rank's parameters. Only a step that is not finite pays for listing them."""
+        return [
+            [prefix + name for prefix, it in self._rosters.items() for name in it.names[index]]
+            for index in range(len(self.exchange.ranks))
+        ]
 
     def declare(self, names: Iterable[str]) -> None:
         """Says which parameters have gradients. Ranks that differ in that would drift apart."""
