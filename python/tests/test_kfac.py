@@ -1,8 +1,6 @@
-"""K-FAC against an explicit Kronecker solve and curvlinops, and its ways with autograd."""
+"""K-FAC against an explicit Kronecker solve and curvlinops, and its state and replicas."""
 
 import copy
-import gc
-import weakref
 from functools import partial
 
 import pytest
@@ -10,73 +8,26 @@ import torch
 from torch import distributed, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
 import surefoot
 import surefoot.torch as optim
+from kfac_support import (
+    DAMPING,
+    PLAIN,
+    after,
+    assert_close,
+    explicit_step,
+    loss_of,
+    mlp,
+    noise,
+    seeded,
+    train,
+    usual,
+)
 from ranks import on_ranks, sharded
 from support import assert_same, snapshot, through_a_file
 
 pytestmark = pytest.mark.filterwarnings("error:KFAC")
-
-DAMPING = 0.01
-# The first step is then minus the preconditioned gradient.
-PLAIN = dict(lr=1.0, damping=DAMPING, kl_clip=None)
-FACTORS = ("input_factor", "output_factor")
-
-
-def noise(*shape, seed=0, dtype=torch.float64):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
-
-
-def seeded(make, dtype=torch.float64):
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return make().to(dtype)
-
-
-def mlp(dtype=torch.float64, inplace=False):
-    return seeded(lambda: nn.Sequential(nn.Linear(5, 7), nn.ReLU(inplace), nn.Linear(7, 3)), dtype)
-
-
-def loss_of(output):
-    return (output - 1).square().mean()
-
-
-def train(model, optimizer, steps, shape=(8, 5)):
-    for step in steps:
-        optimizer.zero_grad()
-        x = noise(*shape, seed=step, dtype=next(model.parameters()).dtype)
-        optimizer.scale(loss_of(model(x))).backward()
-        optimizer.step()
-    return snapshot(optimizer)
-
-
-def after(backward, model=None, **options):
-    """Weights and state after one step on the gradients that `backward` leaves."""
-    model = mlp() if model is None else model
-    optimizer = optim.KFAC(model, **options)
-    backward(model, optimizer)
-    optimizer.step()
-    return snapshot(optimizer)
-
-
-def usual(model, _):
-    loss_of(model(noise(8, 5))).backward()
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-12)
-
-
-def explicit_step(inputs, grads, examples):
-    """The step of [weight, bias], from rows of inputs and output gradients."""
-    inputs = functional.pad(inputs, (0, 1), value=1.0)
-    a, s = inputs.T @ inputs / len(inputs), grads.T @ grads * examples
-    split = (a.diag().mean() / s.diag().mean()).sqrt()
-    a.diagonal().add_(DAMPING**0.5 * split)
-    s.diagonal().add_(DAMPING**0.5 / split)
-    return torch.linalg.solve(torch.kron(s, a), (grads.T @ inputs).flatten()).view(len(s), -1)
 
 
 def conv1d():
@@ -224,93 +175,6 @@ def test_only_plain_layers_with_weights_of_their_own_get_factors():
     assert sides == {"plain.weight": 5, "frozen_bias.weight": 4}
 
 
-def test_accumulated_micro_batches_are_their_batch():
-    def in_parts(model, _):
-        for part in noise(8, 5).split([5, 3]):
-            (loss_of(model(part)) * len(part) / 8).backward()
-
-    assert_close(after(in_parts), after(usual))
-
-
-def test_a_layer_that_is_called_twice_counts_its_examples_once():
-    layer, x = seeded(lambda: nn.Linear(3, 3)), noise(8, 3)
-    before, optimizer = layer.weight.detach().clone(), optim.KFAC(layer, **PLAIN)
-    outputs = [first := layer(x), layer(input=first.tanh())]
-    for output in outputs:
-        output.retain_grad()
-    loss_of(outputs[1]).backward()
-    optimizer.step()
-    inputs, grads = torch.cat([x, first.detach().tanh()]), torch.cat([it.grad for it in outputs])
-    assert_close(before - layer.weight, explicit_step(inputs, grads, 8)[:, :3])
-
-
-def test_passes_that_add_nothing_to_the_gradient_add_nothing_to_the_factors():
-    def distracted(model, optimizer):
-        other = noise(4, 5, seed=1).requires_grad_()
-        for drop in (model.zero_grad, partial(optimizer.zero_grad, set_to_none=False)):
-            loss_of(model(other * torch.inf)).backward()
-            drop()
-        model.zero_grad()
-        loss_of(model(other)).backward()
-        model.zero_grad()
-        usual(model, optimizer)
-        model.eval()(other)
-        for mode in (torch.no_grad, torch.inference_mode):
-            with mode():
-                model(other)
-        torch.autograd.grad(loss_of(model(other)), other)
-        loss_of(copy.deepcopy(model)(other)).backward()
-        model(other[:0]).sum().backward()
-
-    assert_same(after(distracted), after(usual))
-
-
-def test_other_ways_to_the_same_gradient_give_the_same_step():
-    def by_hand(model, _):
-        params = [*model.parameters()]
-        grads = torch.autograd.grad(loss_of(model(noise(8, 5))), params)
-        for param, grad in zip(params, grads, strict=True):
-            param.grad = grad
-
-    def recomputed(model, _, reentrant):
-        x = noise(8, 5).requires_grad_()
-        loss_of(checkpoint(model, x, use_reentrant=reentrant)).backward()
-
-    def compiled(model, _):
-        usual(torch.compile(model, backend="eager"), None)
-
-    ways = [by_hand, compiled, *(partial(recomputed, reentrant=it) for it in (False, True))]
-    for way in ways:
-        assert_same(after(way), after(usual))
-
-
-def test_loss_scales_are_taken_out():
-    def scaled(model, optimizer):
-        optimizer.scale(loss_of(model(noise(8, 5)))).backward()
-
-    expected, guard = after(usual), surefoot.Guard(max_norm=None, loss_scale=2.0**20)
-    assert_same(after(scaled, guard=guard), expected)
-
-    # Under another optimizer's guard.
-    model = mlp()
-    optimizer, leader = optim.KFAC(model), optim.SGD([nn.Parameter(noise(1))], guard=guard)
-    scaled(model, leader)
-    optim.step_together(leader, optimizer)
-    assert_same(snapshot(optimizer), expected)
-
-
-@pytest.mark.parametrize("is_named", [True, False])
-def test_a_grad_scaler_leaves_no_trace(is_named):
-    model, scaler = mlp(torch.float32), torch.amp.GradScaler("cpu")
-    optimizer = optim.KFAC(model, grad_scaler=scaler if is_named else None)
-    for factor in (torch.inf, 1.0):
-        model.zero_grad()
-        scaler.scale(loss_of(model(noise(8, 5).float())) * factor).backward()
-        scaler.step(optimizer)
-        scaler.update()
-    assert_same(snapshot(optimizer), train(model := mlp(torch.float32), optim.KFAC(model), [0]))
-
-
 def test_activations_whose_squares_overflow_skip_the_step_and_leave_no_trace():
     model = mlp(torch.float32)
     optimizer = optim.KFAC(model, guard=surefoot.Guard(max_norm=1e30))
@@ -363,21 +227,6 @@ def test_distributed_checkpoint_finds_every_slot_before_any_pass():
     assert outline(mlp(), []) == outline(mlp(), [0])
 
 
-def test_autocast_and_channels_last_give_about_the_same_factors():
-    def factors(is_mixed):
-        model = seeded(lambda: nn.Sequential(nn.Conv2d(2, 4, 2), nn.Linear(3, 3)), torch.float32)
-        layout = torch.channels_last if is_mixed else torch.contiguous_format
-        optimizer = optim.KFAC(model.to(memory_format=layout))
-        with torch.autocast("cpu", torch.bfloat16, is_mixed):
-            loss = loss_of(model(noise(6, 2, 4, 4).float().contiguous(memory_format=layout)))
-        loss.backward()
-        optimizer.step()
-        return [optimizer.state[layer.weight][name] for layer in model for name in FACTORS]
-
-    for found, expected in zip(factors(True), factors(False), strict=True):
-        assert 0 < (found - expected).norm() < 0.03 * expected.norm()
-
-
 def test_groups_have_their_own_options_and_a_schedule_reaches_adamw():
     def run(factor, lr, adamw_lr):
         model = mlp().append(nn.LayerNorm(3, dtype=torch.float64))
@@ -390,23 +239,6 @@ def test_groups_have_their_own_options_and_a_schedule_reaches_adamw():
         return found
 
     assert_same(run(0.25, 0.5, 0.01), run(1.0, 0.125, 0.0025))
-
-
-def test_hooks_go_on_request_or_with_the_optimizer_and_keep_no_activation():
-    model = mlp()
-    optimizer, x = optim.KFAC(model), noise(8, 5)
-    storage, loss = weakref.ref(x.untyped_storage()), loss_of(model(x))
-    del x
-    loss.backward()
-    assert storage() is None
-    optimizer.step()
-    optimizer.remove_hooks()
-    assert not any(module._forward_hooks for module in model.modules())
-    assert train(model, optimizer, [1])["state"][0]["observations"] == 1
-
-    optim.KFAC(model)
-    gc.collect()
-    assert not any(module._forward_hooks for module in model.modules())
 
 
 class Branches(nn.Module):
@@ -466,28 +298,6 @@ def test_bad_arguments_are_refused():
         with pytest.raises(ValueError, match=option):
             optim.KFAC(model, **{option: 0})
     assert not any(module._forward_hooks for module in model.modules())
-
-
-def zeroed_in_place(model, _):
-    (100 * loss_of(model(noise(8, 5, seed=1)))).backward()
-    model.zero_grad(set_to_none=False)
-    usual(model, _)
-
-
-def with_diagnostics(model, _):
-    usual(model, _)
-    torch.autograd.grad(model(noise(8, 5)).sum(), [*model.parameters()])
-    torch.func.grad(lambda x: model(x).sum())(noise(8, 5))
-
-
-def in_two_parts(model, _):
-    output = model(noise(8, 5))
-    output.backward(torch.autograd.grad(loss_of(output), output))
-
-
-@pytest.mark.parametrize("backward", [zeroed_in_place, with_diagnostics, in_two_parts])
-def test_only_the_passes_behind_the_gradient_count(backward):
-    assert_same(after(backward), after(usual))
 
 
 def test_the_defaults_keep_a_solved_regression_solved():
