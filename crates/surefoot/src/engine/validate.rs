@@ -60,6 +60,7 @@ fn fits_together(task: &Task<'_>, action: Action) -> Result<()> {
         Shard::localize(&mut specs, shape);
     }
     if let Some(layer) = &task.layer {
+        layer.form.check(task.counters)?;
         layer.form.list_slots(task.algorithm, shape, dtype, &mut specs)?;
     }
     let names_match = specs.iter().map(|spec| &*spec.name).eq(slots.iter().map(|slot| slot.name));

@@ -3,7 +3,7 @@
 use surefoot_kernels::error;
 
 use super::factor::stack_shape;
-use super::{FACTORS, INVERSES, Kfac, OBSERVATIONS, Sums};
+use super::{FACTORS, HAS_BIAS, INVERSES, Kfac, OBSERVATIONS, Sums, TRANSPOSED};
 use crate::Algorithm;
 use crate::engine::{Counters, SlotSpec, SlotSpecs, Task};
 use crate::matrix::refresh::is_due;
@@ -46,6 +46,26 @@ impl Form {
     /// The sides of the two factors.
     pub(super) fn lens(self, [inputs, outputs]: [usize; 2]) -> [usize; 2] {
         [inputs + usize::from(self.has_bias), outputs]
+    }
+
+    /// As a weight's state holds it.
+    pub(super) fn scalars(self) -> [(&'static str, f64); 2] {
+        [(HAS_BIAS, flag(self.has_bias)), (TRANSPOSED, flag(self.transposed))]
+    }
+
+    /// Refuses state that was made for another form.
+    pub(crate) fn check(self, counters: &Counters) -> Result<()> {
+        for (name, now) in self.scalars() {
+            let saved = counters.scalars.get(name).copied().unwrap_or(now);
+            ensure!(
+                saved == now,
+                Mismatch,
+                "its state is of a layer with {name} = {}, but now that is {}",
+                saved != 0.0,
+                now != 0.0
+            );
+        }
+        Ok(())
     }
 
     /// Adds the slots that a weight needs for being that of a layer.

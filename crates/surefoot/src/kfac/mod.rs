@@ -90,6 +90,9 @@ const OBSERVATIONS: &str = "observations";
 const RAISED_DAMPING: &str = "raised_damping";
 /// How many blocks had no inverse at the last refresh.
 const FAILED_BLOCKS: &str = "failed_blocks";
+/// The [`Form`] that the factors were made for, as 0 or 1. Their shapes need not tell.
+const HAS_BIAS: &str = "has_bias";
+const TRANSPOSED: &str = "transposed";
 
 impl Kfac {
     fn adamw(&self) -> AdamW {
@@ -100,7 +103,7 @@ impl Kfac {
 
 impl Method for Kfac {
     fn scalar_names(&self) -> &'static [&'static str] {
-        &[OBSERVATIONS, RAISED_DAMPING, FAILED_BLOCKS]
+        &[OBSERVATIONS, RAISED_DAMPING, FAILED_BLOCKS, HAS_BIAS, TRANSPOSED]
     }
 
     /// A layer has these too, and more. So it can take either update at any step, and its slots do

@@ -37,6 +37,7 @@ pub(crate) fn record<'a>(
         let zeros = options.scalar_names().iter().map(|&name| (name.into(), 0.0));
         step.clock.counters.scalars.extend(zeros);
     }
+    step.clock.counters.scalars.extend(form.scalars().map(|(name, value)| (name.into(), value)));
     if sums.is_none() && *step.clock.scalar(OBSERVATIONS, 0.0) == 0.0 {
         options.record(step);
         if let Some(Member { options, step: bias }) = bias {
