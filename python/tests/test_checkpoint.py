@@ -218,7 +218,7 @@ def save_two_rates(path):
         (
             lambda path: trained(params=named(weights(shapes=[(5, 7), (12,)])), lr=0.5).save(path),
             ValueError,
-            r'"p1".*\[12\], not torch.float32 \[11\]',
+            r'"p1".*\[12\], not \[11\]',
         ),
         (
             lambda path: trained(params=named(weights(torch.float64))).save(path),

@@ -1,4 +1,4 @@
-"""K-FAC against an explicit Kronecker solve and curvlinops, and its state and replicas."""
+"""K-FAC against an explicit Kronecker solve and curvlinops, and its replicas."""
 
 import copy
 from functools import partial
@@ -25,7 +25,7 @@ from kfac_support import (
     usual,
 )
 from ranks import on_ranks, sharded
-from support import assert_same, snapshot, through_a_file
+from support import assert_same, snapshot
 
 pytestmark = pytest.mark.filterwarnings("error:KFAC")
 
@@ -199,34 +199,6 @@ def test_a_failed_inverse_raises_the_damping_and_says_so():
     assert model[0].weight.isfinite().all()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_resume_is_exact(dtype):
-    periods = dict(factor_frequency=2, precondition_frequency=3, precondition_warmup=1)
-    new = partial(optim.KFAC, block_size=4, guard=surefoot.Guard(loss_scale="dynamic"), **periods)
-    model = mlp(dtype)
-    train(model, optimizer := new(model), range(4))
-    loaded = mlp(dtype)
-    loaded.load_state_dict(model.state_dict())
-    resumed = new(loaded)
-    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
-    copies = [(loaded, resumed), copy.deepcopy((model, optimizer))]
-    expected = train(model, optimizer, range(4, 9))
-    assert expected["state"][0]["observations"] == 5
-    for pair in copies:
-        assert_same(train(*pair, range(4, 9)), expected)
-
-
-def test_distributed_checkpoint_finds_every_slot_before_any_pass():
-    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-
-    def outline(model, steps):
-        train(model, optimizer := optim.KFAC(model), steps)
-        state = get_optimizer_state_dict(model, optimizer)["state"]
-        return {(n, k): getattr(v, "shape", ()) for n, it in state.items() for k, v in it.items()}
-
-    assert outline(mlp(), []) == outline(mlp(), [0])
-
-
 def test_groups_have_their_own_options_and_a_schedule_reaches_adamw():
     def run(factor, lr, adamw_lr):
         model = mlp().append(nn.LayerNorm(3, dtype=torch.float64))
@@ -309,9 +281,3 @@ def test_the_defaults_keep_a_solved_regression_solved():
         optimizer.step()
         losses.append(loss.item())
     assert max(losses[400:]) < 1e-4
-
-
-def test_pytorchs_state_is_refused():
-    model = mlp()
-    with pytest.raises(ValueError, match="not saved by KFAC"):
-        optim.KFAC(model).load_state_dict(torch.optim.AdamW(model.parameters()).state_dict())

@@ -15,7 +15,7 @@ import torch
 
 from surefoot import _native
 from surefoot.torch._job import flattener
-from surefoot.torch._load import Group, _check_slots
+from surefoot.torch._load import Group, SavedEntry, checked_slots
 
 if TYPE_CHECKING:
     from surefoot.torch._optimizer import Optimizer
@@ -39,41 +39,31 @@ def load(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
     checkpoint, groups = _native.Checkpoint(os.fspath(path)), optimizer.param_groups
     options = [optimizer._options(group) for group in groups]
     fitted, counters, entries = checkpoint.fit(optimizer._method, options, optimizer.state)
-    changes, state = [], {}
-    for group, saved in zip(groups, fitted, strict=True):
-        change = _respell(optimizer, group, json.loads(saved))
+    changes, saved = [], []
+    for group, text in zip(groups, fitted, strict=True):
+        change = _respell(optimizer, group, json.loads(text))
         changes.append(change if counters is None else change | {"guard_counters": counters.copy()})
         loaded = optimizer._options(group | change)
         for name, param in zip(group.get("param_names", ()), group["params"], strict=True):
             if name in entries:
-                state[param] = entries[name]
-                _check_entry(optimizer, loaded, name, param, entries[name])
+                saved.append(SavedEntry(param, name, loaded, entries[name]))
+    for slot in checked_slots(optimizer, saved):
+        # The file is read straight into the slots, so nothing is cast.
+        if slot.value.dtype != slot.dtype:
+            raise ValueError(
+                f'{slot.entry.label}: its saved state "{slot.name}" is {slot.value.dtype}, '
+                f"not {slot.dtype}"
+            )
 
     # Slots are overwritten where they are, so whatever cuts this short must stop further steps.
     optimizer._engine.interrupted = True
     checkpoint.read(entries)
     optimizer.state.clear()
-    optimizer.state.update(state)
+    optimizer.state.update({entry.param: entry.values for entry in saved})
     for group, change in zip(groups, changes, strict=True):
         group.update(change)
+    optimizer._follow_loaded_state()
     optimizer._engine.interrupted = False
-
-
-def _check_entry(
-    optimizer: Optimizer, options: Group, name: str, param: torch.Tensor, entry: dict[str, Any]
-) -> None:
-    """Refuses state that the next step would refuse, or would start anew."""
-    specs, label = (
-        _native.slots(optimizer._method, options, name, param, entry),
-        f'parameter "{name}"',
-    )
-    _check_slots(entry, {spec[0] for spec in specs}, label)
-    for slot, shape, dtype, _ in specs:
-        if slot in entry and (list(entry[slot].shape), entry[slot].dtype) != (shape, dtype):
-            raise ValueError(
-                f'{label}: its saved state "{slot}" is {entry[slot].dtype} '
-                f"{list(entry[slot].shape)}, not {dtype} {shape}"
-            )
 
 
 def _require_named_and_whole(optimizer: Optimizer, verb: str) -> None:

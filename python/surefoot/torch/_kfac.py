@@ -7,6 +7,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,7 +20,7 @@ from surefoot import _native
 from surefoot.torch._job import caller, has_other_ranks
 from surefoot.torch._keywords import Keywords
 from surefoot.torch._kfac_layers import Hook, Layer, Sums, find_layers, on_backward
-from surefoot.torch._load import ALGORITHM
+from surefoot.torch._load import ALGORITHM, SavedEntry, SlotSpec
 from surefoot.torch._matrix import with_adamw_lr_scaled
 from surefoot.torch._optimizer import Optimizer
 from surefoot.torch._report import Report
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from surefoot._native import _Group, _Outcome
+
+# The slots that a layer's weight has beside AdamW's, for its inputs and then for its outputs.
+_STACKS = (("input_factor", "input_inverse"), ("output_factor", "output_inverse"))
 
 
 class KFAC(Optimizer):
@@ -170,6 +174,34 @@ class KFAC(Optimizer):
         self._is_watching = False
         _remove(self._handles)
 
+    def _slot_specs(self, entries: list[SavedEntry]) -> list[list[SlotSpec]]:
+        layer_of = {layer.weight: layer for layer in self._layers}
+        return [
+            specs + self._layer_specs(layer_of[it.param], it) if it.param in layer_of else specs
+            for it, specs in zip(entries, super()._slot_specs(entries), strict=True)
+        ]
+
+    def _layer_specs(self, layer: Layer, entry: SavedEntry) -> list[SlotSpec]:
+        layer.check_form(entry.values, entry.label)
+        # The weight was no layer's, and its factors will start with the next step.
+        if entry.values.keys().isdisjoint(chain(["observations"], *_STACKS)):
+            return []
+        form = (layer.has_bias_in(entry.values), layer.transposed)
+        # The sums are like the factors, and a layer without state wants them unless it is empty.
+        sums = _native.wanted_sums(self._method, entry.options, entry.name, entry.param, {}, *form)
+        if sums is None:
+            return []
+        shapes, dtype = sums
+        sides = zip(_STACKS, shapes, strict=True)
+        return [(name, shape, dtype, False) for names, shape in sides for name in names]
+
+    def _follow_loaded_state(self) -> None:
+        super()._follow_loaded_state()
+        for layer in self._layers:
+            has_bias = layer.has_bias_in(self.state.get(layer.weight, {}))
+            if has_bias != layer.has_bias:
+                layer.has_bias, layer.sums = has_bias, None
+
     def _watch(self) -> None:
         """Hooks the layers whose weights are in a group."""
         if not self._is_watching:
@@ -184,7 +216,8 @@ class KFAC(Optimizer):
                 is_frozen = layer.bias is not None and (
                     layer.weight.requires_grad and not layer.bias.requires_grad
                 )
-                layer.has_bias &= layer.bias in group_of and not is_frozen
+                is_trained = layer.owns_bias and layer.bias in group_of and not is_frozen
+                layer.has_bias = layer.starts_with_bias = is_trained
             if layer.group is not None:
                 hooked += [(module, layer) for module in layer.modules]
         for module, own in hooked:

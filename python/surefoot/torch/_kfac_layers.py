@@ -34,6 +34,10 @@ class Layer:
     modules: list[nn.Module]
     # The position of the weight's group, once the optimizer has it.
     group: int | None = None
+    # Whether the bias can be part of the layer, whether it is in a run that starts here, and
+    # whether it is now, which loaded state decides.
+    owns_bias: bool = False
+    starts_with_bias: bool = False
     has_bias: bool = False
     has_warned: bool = False
     sums: Sums | None = None
@@ -51,6 +55,20 @@ class Layer:
     @property
     def transposed(self) -> bool:
         return _is_conv1d(self.modules[0])
+
+    def has_bias_in(self, entry: dict[str, Any]) -> bool:
+        """Whether the bias is part of the layer under this state of its weight."""
+        return bool(entry.get("has_bias", self.starts_with_bias))
+
+    def check_form(self, entry: dict[str, Any], label: str) -> None:
+        """Refuses state of a form that the layer cannot take. The factors' shapes need not tell."""
+        forms = {"has_bias": (False, self.owns_bias), "transposed": (self.transposed,)}
+        for key, possible in forms.items():
+            if key in entry and entry[key] not in possible:
+                raise ValueError(
+                    f'{label}: its saved state "{key}" is {entry[key]!r}, which does not suit '
+                    f'the layer "{self.name}"'
+                )
 
     def admit(self, accumulates: bool) -> bool:
         """Whether the running backward pass counts. One by `autograd.grad` counts only if it is the
@@ -94,7 +112,7 @@ def find_layers(model: nn.Module, excluded: set[nn.Module]) -> list[Layer]:
             layers.append(Layer(named[0][0] or type(model).__name__, modules))
     for layer in layers:
         # Not one that is computed, or that another layer has too.
-        layer.has_bias = len(owners.get(cast(Tensor, layer.bias), ())) == len(layer.modules)
+        layer.owns_bias = len(owners.get(cast(Tensor, layer.bias), ())) == len(layer.modules)
     return layers
 
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from surefoot.torch._optimizer import Optimizer
 
 Group = dict[str, Any]
+# A slot's name, shape and dtype, and whether each shard of its parameter keeps all of it.
+SlotSpec = tuple[str, list[int], torch.dtype, bool]
 
 # The key under which a group names its method. Users' groups may have a plain "algorithm".
 ALGORITHM = "surefoot_algorithm"
@@ -25,10 +27,23 @@ _NOT_LOADED = {"params", "param_names", "foreach", "fused", "capturable", "diffe
 _OPTIONAL_SLOTS = {"master", "max_exp_avg_sq", "momentum_buffer"}
 
 
+class SavedEntry(NamedTuple):
+    """What was saved for a parameter, with the options that its next step would have."""
+
+    param: torch.Tensor
+    name: str
+    options: Group
+    values: dict[str, Any]
+
+    @property
+    def label(self) -> str:
+        return f'parameter "{self.name}"'
+
+
 class SavedSlot(NamedTuple):
     """A saved tensor that has been checked, and is yet to be copied into an entry."""
 
-    param: torch.Tensor
+    entry: SavedEntry
     name: str
     value: torch.Tensor
     dtype: torch.dtype
@@ -41,18 +56,18 @@ def adopt(optimizer: Optimizer, saved: StateDict) -> tuple[list[Group], dict[tor
     ours = optimizer.param_groups
     _check_algorithm(optimizer._algorithm, saved["param_groups"])
     theirs, keys = _match(ours, saved["param_groups"])
-    groups, state, slots, position = [], {}, [], 0
+    groups, entries, position = [], [], 0
     for own_group, saved_group in zip(ours, theirs, strict=True):
         group = _merge(own_group, saved_group)
         optimizer._admit(group)
         options, names = optimizer._options(group), optimizer._job.names(group, position)
         for param, name in zip(group["params"], names, strict=True):
-            if entry := saved["state"].get(keys[position]):
-                wanted = _native.slots(optimizer._method, options, name, param, entry)
-                slots += _checked_slots(entry, param, wanted, f'parameter "{name}"')
-                state[param] = _counters(entry)
+            if values := saved["state"].get(keys[position]):
+                entries.append(SavedEntry(param, name, options, values))
             position += 1
         groups.append(group)
+    slots = checked_slots(optimizer, entries)
+    state = {entry.param: _counters(entry.values) for entry in entries}
 
     if (plan := optimizer._plan(groups)) is None:
         copies = [_empty(slot).copy_(slot.value.detach().to_dense()) for slot in slots]
@@ -61,7 +76,7 @@ def adopt(optimizer: Optimizer, saved: StateDict) -> tuple[list[Group], dict[tor
 
         copies = take_in(plan, slots)
     for slot, tensor in zip(slots, copies, strict=True):
-        state[slot.param][slot.name] = tensor
+        state[slot.entry.param][slot.name] = tensor
     # The base class copies the groups, and must not copy the weights with them.
     return [group | {"params": list(range(len(group["params"])))} for group in groups], state
 
@@ -134,47 +149,47 @@ def _counters(saved: dict[str, Any]) -> dict[str, Any]:
     return copy.deepcopy(plain) | step
 
 
-def _checked_slots(
-    saved: dict[str, Any],
-    param: torch.Tensor,
-    wanted: list[tuple[str, list[int], torch.dtype, bool]],
-    label: str,
-) -> list[SavedSlot]:
+def checked_slots(optimizer: Optimizer, entries: list[SavedEntry]) -> list[SavedSlot]:
     """Each with the dtype that a step needs, in an order that is the same on every rank."""
-    specs = {
-        name: (torch.Size(shape), dtype, replicated) for name, shape, dtype, replicated in wanted
-    }
-    _check_slots(saved, set(specs), label)
     slots = []
-    for name in sorted(name for name in saved if name != "step" and torch.is_tensor(saved[name])):
-        value = saved[name]
-        unknown = (value.shape, value.dtype, value.shape != param.shape)
-        shape, dtype, is_replicated = specs.get(name, unknown)
-        if value.shape != shape:
-            raise ValueError(
-                f'{label}: its saved state "{name}" has shape {list(value.shape)}, '
-                f"not {list(shape)}"
-            )
-        slots.append(SavedSlot(param, name, value, dtype, is_replicated))
+    for entry, specs in zip(entries, optimizer._slot_specs(entries), strict=True):
+        wanted = {spec[0]: spec[1:] for spec in specs}
+        _check_names(entry, set(wanted))
+        for name, value in _tensors(entry).items():
+            shape = list(value.shape)
+            unknown = (shape, value.dtype, value.shape != entry.param.shape)
+            needed, dtype, is_replicated = wanted.get(name, unknown)
+            if shape != needed:
+                raise ValueError(
+                    f'{entry.label}: its saved state "{name}" has shape {shape}, not {needed}'
+                )
+            slots.append(SavedSlot(entry, name, value, dtype, is_replicated))
     return slots
 
 
-def _check_slots(saved: dict[str, Any], wanted: set[str], label: str) -> None:
+def _tensors(entry: SavedEntry) -> dict[str, torch.Tensor]:
+    names = (name for name, value in entry.values.items() if torch.is_tensor(value))
+    return {name: entry.values[name] for name in sorted(names) if name != "step"}
+
+
+def _check_names(entry: SavedEntry, wanted: set[str]) -> None:
     """A moment that starts from zero late in a run has no bias correction, and the step is huge."""
-    tensors = {name for name, value in saved.items() if torch.is_tensor(value)} - {"step"}
+    tensors = _tensors(entry)
     # PyTorch's SGD and Muon count no steps, and have no state before their first.
-    has_stepped = saved.get("step", len(tensors)) > 0
-    is_incomplete = has_stepped and not wanted - _OPTIONAL_SLOTS <= tensors
+    has_stepped = entry.values.get("step", len(tensors)) > 0
+    is_incomplete = has_stepped and not wanted - _OPTIONAL_SLOTS <= tensors.keys()
     # Every method has a master copy, so that says nothing about whose state this is.
-    found, needed = {name for name in tensors if saved[name].ndim} - {"master"}, wanted - {"master"}
+    found = {name for name, tensor in tensors.items() if tensor.ndim} - {"master"}
+    needed = wanted - {"master"}
     if is_incomplete or (found and needed and found.isdisjoint(needed)):
         raise ValueError(
-            f"{label}: the saved state has {sorted(tensors)}, "
+            f"{entry.label}: the saved state has {list(tensors)}, "
             f"but this method needs {sorted(needed)}"
         )
 
 
 def _empty(slot: SavedSlot) -> torch.Tensor:
-    if slot.value.shape == slot.param.shape:
-        return torch.empty_like(slot.param, dtype=slot.dtype)
-    return torch.empty(slot.value.shape, dtype=slot.dtype, device=slot.param.device)
+    param = slot.entry.param
+    if slot.value.shape == param.shape:
+        return torch.empty_like(param, dtype=slot.dtype)
+    return torch.empty(slot.value.shape, dtype=slot.dtype, device=param.device)

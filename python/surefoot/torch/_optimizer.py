@@ -20,7 +20,7 @@ from surefoot.torch import _checkpoint
 from surefoot.torch._hooks import profile_hook_step
 from surefoot.torch._job import Job, has_begun
 from surefoot.torch._keywords import Rounding
-from surefoot.torch._load import ALGORITHM, adopt
+from surefoot.torch._load import ALGORITHM, SavedEntry, SlotSpec, adopt
 from surefoot.torch._report import Report
 
 if TYPE_CHECKING:
@@ -249,8 +249,8 @@ class Optimizer(torch.optim.Optimizer):
 
         def install(_: torch.optim.Optimizer) -> None:
             self.state.update(state)
+            self._follow_loaded_state()
             self._engine.interrupted = False
-            self._kept_plan = None
 
         with (
             self._lock,
@@ -275,6 +275,15 @@ class Optimizer(torch.optim.Optimizer):
         """
         with self._lock:
             _checkpoint.load(self, path)
+
+    def _slot_specs(self, entries: list[SavedEntry]) -> list[list[SlotSpec]]:
+        """The slots that a step would need of each entry. This may refuse one, too."""
+        method = self._method
+        return [_native.slots(method, it.options, it.name, it.param, it.values) for it in entries]
+
+    def _follow_loaded_state(self) -> None:
+        """Renews whatever was worked out from the old groups and state."""
+        self._kept_plan = None
 
     def _guarded_groups(self) -> list[dict[str, Any]]:
         groups = self.param_groups

@@ -58,7 +58,7 @@ def take_in(plan: Plan, slots: list[SavedSlot]) -> list[Tensor]:
     place_of = {place.param: place for place in plan.places}
     copies, moves = [], []
     for slot in slots:
-        place, value = place_of[slot.param], slot.value.detach()
+        place, value = place_of[slot.entry.param], slot.value.detach()
         if isinstance(slot.value, DTensor) and not _is_this_ranks(slot.value):
             raise ValueError(
                 f'{place.label}: its saved state "{slot.name}" is another rank\'s shard'
@@ -94,4 +94,4 @@ def _is_this_ranks(tensor: DTensor) -> bool:
 
 
 def _empty(slot: SavedSlot, shape: torch.Size) -> Tensor:
-    return local(slot.param).new_empty(shape, dtype=slot.dtype)
+    return local(slot.entry.param).new_empty(shape, dtype=slot.dtype)
