@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
+from torch.distributed.tensor import Shard
 
 import surefoot.torch as optim
 from ranks import LOOPBACK, SHAPES, launch, on_ranks, sharded, soap, train
@@ -96,6 +97,14 @@ def other_forms():
     together.state.clear()
     together.load_state_dict(alone.state_dict())
     assert_same(train(together, range(4, 7)), train(alone, range(4, 7)))
+
+    by_rows = optim.AdamW(sharded())
+    train(by_rows, range(2))
+    for params in (sharded(placements=[Shard(1)]), weights(shapes=SHAPES)):
+        train(other := optim.AdamW(params, guard=Guard(max_norm=None)), range(2))
+        other.state.clear()
+        other.load_state_dict(by_rows.state_dict())
+        assert_same(train(other, [2]), train(optim.AdamW(weights(shapes=SHAPES)), range(3)))
 
 
 def one_file(path):

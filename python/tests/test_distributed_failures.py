@@ -76,6 +76,54 @@ def test_a_step_that_one_rank_refuses_is_refused_by_all():
     on_ranks(2, refusing)
 
 
+def refusing_a_load(folder):
+    rank, world = distributed.get_rank(), distributed.group.WORLD
+
+    def raises(error, message):
+        if rank != 1:
+            error, message = RuntimeError, r"load was refused on the ranks \[1\]"
+        return pytest.raises(error, match=message)
+
+    def every_kind():
+        yield from optimizers(guard=Guard())
+        yield soap(sharded())
+
+    for refused, clean in zip(every_kind(), every_kind(), strict=True):
+        train(refused, [0])
+        saved = copy.deepcopy(refused.state_dict())
+        train(refused, [1])
+        spoilt = saved | {"state": saved["state"] | {7: saved["state"][0]}}
+        with raises(ValueError, '"7"'):
+            refused.load_state_dict(spoilt if rank == 1 else saved)
+        with (
+            refused.register_load_state_dict_pre_hook(lambda *_: None if rank != 1 else 1 / 0),
+            raises(ZeroDivisionError, "zero"),
+        ):
+            refused.load_state_dict(saved)
+        with pytest.raises(ValueError, match="ranks 0 and 1 were given different"):
+            refused.load_state_dict(saved | {"state": {}} if rank == 1 else saved)
+        assert_same(train(refused, [2]), train(clean, [0, 1, 2]))
+
+    refused, clean = (
+        optim.AdamW(zip("abcd", weights(), strict=True), process_group=world) for _ in range(2)
+    )
+    path = folder / str(rank)
+    with pytest.raises(FileNotFoundError):
+        refused.load(path)
+    if rank != 1:
+        refused.save(path)
+    train(refused, [0])
+    with raises(FileNotFoundError, "No such file"):
+        refused.load(path)
+    assert_same(train(refused, [1]), train(clean, [0, 1]))
+    refused.load(folder / "0")
+    assert not refused.state
+
+
+def test_a_load_that_one_rank_refuses_is_refused_by_all(tmp_path):
+    on_ranks(2, refusing_a_load, tmp_path)
+
+
 def starved():
     world, shapes = distributed.group.WORLD, [(3000, 3000), (3,)]
     # Whatever is loaded or started on first use must not count against the limit.

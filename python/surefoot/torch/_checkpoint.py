@@ -15,7 +15,7 @@ import torch
 
 from surefoot import _native
 from surefoot.torch._job import flattener
-from surefoot.torch._load import Group, SavedEntry, checked_slots
+from surefoot.torch._load import Group, SavedEntry, SavedSlot, checked_slots, with_all_ranks
 
 if TYPE_CHECKING:
     from surefoot.torch._optimizer import Optimizer
@@ -34,36 +34,52 @@ def save(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
 
 def load(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
     _require_named_and_whole(optimizer, "load")
-    # For `FileNotFoundError`, by which a script knows that this is its first start.
-    os.stat(path)
-    checkpoint, groups = _native.Checkpoint(os.fspath(path)), optimizer.param_groups
+    with with_all_ranks(optimizer) as agree:
+        # For `FileNotFoundError`, by which a script knows that this is its first start.
+        os.stat(path := os.fspath(path))
+        checkpoint = _native.Checkpoint(path)
+        changes, entries = _fit(optimizer, checkpoint)
+        slots = checked_slots(optimizer, entries)
+        _check_dtypes(slots)
+        agree(slots)
+
+    # Slots are overwritten where they are, so whatever cuts this short must stop further steps.
+    optimizer._engine.interrupted = True
+    checkpoint.read({entry.name: entry.values for entry in entries})
+    optimizer.state.clear()
+    optimizer.state.update({entry.param: entry.values for entry in entries})
+    for group, change in zip(optimizer.param_groups, changes, strict=True):
+        group.update(change)
+    optimizer._follow_loaded_state()
+    optimizer._engine.interrupted = False
+
+
+def _fit(
+    optimizer: Optimizer, checkpoint: _native.Checkpoint
+) -> tuple[list[Group], list[SavedEntry]]:
+    """The changes to each group, and the new entries, whose slots are yet to be read."""
+    groups = optimizer.param_groups
     options = [optimizer._options(group) for group in groups]
-    fitted, counters, entries = checkpoint.fit(optimizer._method, options, optimizer.state)
-    changes, saved = [], []
-    for group, text in zip(groups, fitted, strict=True):
-        change = _respell(optimizer, group, json.loads(text))
+    fitted, counters, values = checkpoint.fit(optimizer._method, options, optimizer.state)
+    changes, entries = [], []
+    for group, saved in zip(groups, fitted, strict=True):
+        change = _respell(optimizer, group, json.loads(saved))
         changes.append(change if counters is None else change | {"guard_counters": counters.copy()})
         loaded = optimizer._options(group | change)
         for name, param in zip(group.get("param_names", ()), group["params"], strict=True):
-            if name in entries:
-                saved.append(SavedEntry(param, name, loaded, entries[name]))
-    for slot in checked_slots(optimizer, saved):
-        # The file is read straight into the slots, so nothing is cast.
+            if name in values:
+                entries.append(SavedEntry(param, name, loaded, values[name]))
+    return changes, entries
+
+
+def _check_dtypes(slots: list[SavedSlot]) -> None:
+    """The file is read straight into the slots, so nothing can be cast."""
+    for slot in slots:
         if slot.value.dtype != slot.dtype:
             raise ValueError(
                 f'{slot.entry.label}: its saved state "{slot.name}" is {slot.value.dtype}, '
                 f"not {slot.dtype}"
             )
-
-    # Slots are overwritten where they are, so whatever cuts this short must stop further steps.
-    optimizer._engine.interrupted = True
-    checkpoint.read(entries)
-    optimizer.state.clear()
-    optimizer.state.update({entry.param: entry.values for entry in saved})
-    for group, change in zip(groups, changes, strict=True):
-        group.update(change)
-    optimizer._follow_loaded_state()
-    optimizer._engine.interrupted = False
 
 
 def _require_named_and_whole(optimizer: Optimizer, verb: str) -> None:

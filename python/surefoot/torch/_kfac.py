@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import ParamsT, StateDict
+from torch.optim.optimizer import ParamsT
 from torch.utils.hooks import RemovableHandle
 
 from surefoot import _native
 from surefoot.torch._job import caller, has_other_ranks
 from surefoot.torch._keywords import Keywords
 from surefoot.torch._kfac_layers import Hook, Layer, Sums, find_layers, on_backward
-from surefoot.torch._load import ALGORITHM, SavedEntry, SlotSpec
+from surefoot.torch._load import SavedEntry, SlotSpec
 from surefoot.torch._matrix import with_adamw_lr_scaled
 from surefoot.torch._optimizer import Optimizer
 from surefoot.torch._report import Report
@@ -68,6 +68,8 @@ class KFAC(Optimizer):
     """
 
     _algorithm = "kfac"
+    # It has no factors, and other rates.
+    _takes_torch_state = False
 
     def __init__(
         self,
@@ -162,12 +164,6 @@ class KFAC(Optimizer):
         """Resets the gradients, and with them what has been observed since the last step."""
         super().zero_grad(set_to_none)
         self._forget()
-
-    def load_state_dict(self, state_dict: StateDict) -> None:
-        """As for the other optimizers, but PyTorch's state has no factors and other rates."""
-        if any(ALGORITHM not in group for group in state_dict["param_groups"]):
-            raise ValueError("the state was not saved by KFAC")
-        super().load_state_dict(state_dict)
 
     def remove_hooks(self) -> None:
         """Leaves the model as it was. Further steps use the factors as they stand."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from torch.optim.optimizer import StateDict
 from surefoot import _native
 
 if TYPE_CHECKING:
+    from surefoot.torch._distributed.exchange import Transfer
     from surefoot.torch._optimizer import Optimizer
 
 Group = dict[str, Any]
@@ -51,10 +54,26 @@ class SavedSlot(NamedTuple):
     is_replicated: bool
 
 
-def adopt(optimizer: Optimizer, saved: StateDict) -> tuple[list[Group], dict[torch.Tensor, Any]]:
+# Says that this rank is ready to take these slots, and raises unless all ranks are.
+Agree = Callable[[list[SavedSlot]], None]
+
+
+def with_all_ranks(optimizer: Optimizer) -> AbstractContextManager[Agree]:
+    """The context of a load. Ranks that confer on steps would wait for one that refused it."""
+    plan = optimizer._plan()
+    if plan is None or plan.is_local or not (plan.confers or optimizer._guarded_groups()):
+        return nullcontext(lambda _: None)
+    from surefoot.torch._distributed.state import ballot
+
+    return ballot(plan)
+
+
+def adopt(
+    optimizer: Optimizer, saved: StateDict, agree: Agree
+) -> tuple[list[Group], dict[torch.Tensor, Any]]:
     """The options of each group and the state of each parameter, once `saved` is loaded."""
     ours = optimizer.param_groups
-    _check_algorithm(optimizer._algorithm, saved["param_groups"])
+    _check_algorithm(optimizer, saved["param_groups"])
     theirs, keys = _match(ours, saved["param_groups"])
     groups, entries, position = [], [], 0
     for own_group, saved_group in zip(ours, theirs, strict=True):
@@ -69,21 +88,28 @@ def adopt(optimizer: Optimizer, saved: StateDict) -> tuple[list[Group], dict[tor
     slots = checked_slots(optimizer, entries)
     state = {entry.param: _counters(entry.values) for entry in entries}
 
+    transfers: list[Transfer] = []
     if (plan := optimizer._plan(groups)) is None:
         copies = [_empty(slot).copy_(slot.value.detach().to_dense()) for slot in slots]
     else:
         from surefoot.torch._distributed.state import take_in
 
-        copies = take_in(plan, slots)
+        copies, transfers = take_in(plan, slots)
+    agree(slots)
+    for transfer in transfers:
+        transfer()
     for slot, tensor in zip(slots, copies, strict=True):
         state[slot.entry.param][slot.name] = tensor
     # The base class copies the groups, and must not copy the weights with them.
     return [group | {"params": list(range(len(group["params"])))} for group in groups], state
 
 
-def _check_algorithm(ours: str, groups: list[Group]) -> None:
+def _check_algorithm(optimizer: Optimizer, groups: list[Group]) -> None:
+    ours = optimizer._algorithm
     for group in groups:
         # PyTorch's own groups name none.
+        if ALGORITHM not in group and not optimizer._takes_torch_state:
+            raise ValueError(f"the state was not saved by {type(optimizer).__name__}")
         theirs = group.get(ALGORITHM, ours)
         if theirs != ours and {theirs, ours} != {"adam", "adamw"}:
             raise ValueError(f'the state was saved by "{theirs}", but this optimizer is "{ours}"')

@@ -20,7 +20,7 @@ from surefoot.torch import _checkpoint
 from surefoot.torch._hooks import profile_hook_step
 from surefoot.torch._job import Job, has_begun
 from surefoot.torch._keywords import Rounding
-from surefoot.torch._load import ALGORITHM, SavedEntry, SlotSpec, adopt
+from surefoot.torch._load import ALGORITHM, SavedEntry, SlotSpec, adopt, with_all_ranks
 from surefoot.torch._report import Report
 
 if TYPE_CHECKING:
@@ -53,6 +53,8 @@ class Optimizer(torch.optim.Optimizer):
 
     # The name in the Rust registry, which also says which keys of a group are options.
     _algorithm: ClassVar[str]
+    # Whether a state dict of `torch.optim` can be loaded.
+    _takes_torch_state: ClassVar[bool] = True
     profile_hook_step = staticmethod(profile_hook_step)
 
     def __init__(
@@ -237,13 +239,15 @@ class Optimizer(torch.optim.Optimizer):
 
         Named parameters are matched by name. Options that were not saved stay as they are. So does
         the guard, which carries on from the saved counters.
+
+        Where ranks confer on their steps, all of them must call it, and all raise if one does.
         """
         state: dict[torch.Tensor, Any] = {}
 
         # The base class would cast state to the parameters' dtypes, and share its memory with the
         # source. So it is given the groups alone, after the user's hooks and before their others.
         def withhold(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
-            groups, entries = adopt(self, saved)
+            groups, entries = adopt(self, saved, agree)
             state.update(entries)
             return {"param_groups": groups, "state": {}}
 
@@ -254,6 +258,7 @@ class Optimizer(torch.optim.Optimizer):
 
         with (
             self._lock,
+            with_all_ranks(self) as agree,
             self.register_load_state_dict_pre_hook(withhold),
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):
@@ -271,7 +276,8 @@ class Optimizer(torch.optim.Optimizer):
         """Continues from a checkpoint of any front, matched by name. A refusal changes nothing.
 
         The file supplies the state and the options. The guard stays as it is, and carries on from
-        the saved counters. Build a scheduler before this call.
+        the saved counters. Build a scheduler before this call. With a `process_group`, all ranks
+        must make it.
         """
         with self._lock:
             _checkpoint.load(self, path)

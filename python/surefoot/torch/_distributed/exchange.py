@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
@@ -15,6 +16,7 @@ from torch import Tensor, distributed
 from surefoot.torch._distributed.spread import Spread
 
 Transfer = Callable[[], None]
+_Value = TypeVar("_Value")
 _ByRank = dict[int, list[Tensor]]
 
 # Each piece starts at a multiple of this, so that its bytes can be viewed as any dtype.
@@ -53,6 +55,12 @@ class Exchange:
             if device.type == "cpu":
                 self._kept[purpose] = kept
         return kept[:size]
+
+    def all_gather_object(self, own: _Value) -> dict[int, _Value]:
+        """Each rank's value. It is pickled, so this is not for every step."""
+        everyone: list[Any] = [None] * len(self.ranks)
+        distributed.all_gather_object(everyone, own, self.group)
+        return dict(zip(self.ranks, everyone, strict=True))
 
     def gathering(self, tensors: Sequence[Held]) -> Transfer:
         """Will fill each whole tensor, from the copy that its owner has a part of."""

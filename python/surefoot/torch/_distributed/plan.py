@@ -114,10 +114,9 @@ class Plan:
         if self._roster is None:
             signatures = {} if self.partitioned else self._signatures()
             own = ([place.name for place in self.places], self.has_owners, signatures)
-            everyone: list[Any] = [None] * len(self.exchange.ranks)
-            distributed.all_gather_object(everyone, own, self.exchange.group)
-            names, has_owners, everyones = zip(*everyone, strict=True)
-            _compare(dict(zip(self.exchange.ranks, everyones, strict=True)))
+            everyone = self.exchange.all_gather_object(own)
+            _compare({rank: theirs for rank, (_, _, theirs) in everyone.items()})
+            names, has_owners, _ = zip(*everyone.values(), strict=True)
             self._roster = Roster(list(names), any(has_owners))
         return self._roster
 

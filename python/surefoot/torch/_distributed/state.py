@@ -6,6 +6,10 @@ slices. Replicas each get all of it, since it is usual to save only the first ra
 
 from __future__ import annotations
 
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,12 +17,12 @@ from torch import Tensor, distributed
 from torch.distributed.tensor import DTensor
 
 from surefoot import _native
-from surefoot.torch._distributed.exchange import Held
+from surefoot.torch._distributed.exchange import Held, Transfer
 from surefoot.torch._distributed.plan import Plan
 from surefoot.torch._distributed.spread import Spread, lengths, local
 
 if TYPE_CHECKING:
-    from surefoot.torch._load import SavedSlot
+    from surefoot.torch._load import Agree, SavedSlot
     from surefoot.torch._optimizer import Optimizer
 
 
@@ -53,10 +57,42 @@ def spread_out(optimizer: Optimizer, plan: Plan) -> dict[int, dict[str, Any]]:
     return entries
 
 
-def take_in(plan: Plan, slots: list[SavedSlot]) -> list[Tensor]:
-    """Copies saved slots, whole or spread in any way, to where the plan keeps them."""
+@contextmanager
+def ballot(plan: Plan) -> Iterator[Agree]:
+    """Has all ranks load, or all raise, by one collective. A rank joins that by agreeing, which it
+    must do before it sends or changes anything, or else by raising."""
+    exchange, has_voted = plan.exchange, False
+
+    def vote(own: int | None) -> dict[int, int | None]:
+        nonlocal has_voted
+        has_voted = True
+        return exchange.all_gather_object(own)
+
+    def agree(slots: list[SavedSlot]) -> None:
+        # Ranks that differ in this would wait for transfers that the others never make.
+        outline = [(it.entry.name, it.name, isinstance(it.value, DTensor)) for it in slots]
+        votes = vote(0 if plan.partitioned else zlib.crc32(repr(outline).encode()))
+        if refusing := [rank for rank, theirs in votes.items() if theirs is None]:
+            raise RuntimeError(f"the load was refused on the ranks {refusing}, which say why")
+        first = exchange.ranks[0]
+        if other := [rank for rank, theirs in votes.items() if theirs != votes[first]]:
+            raise ValueError(f"ranks {first} and {other[0]} were given different kinds of state")
+
+    try:
+        yield agree
+    except Exception:
+        if not has_voted:
+            # The cause matters more than a broken connection.
+            with suppress(RuntimeError):
+                vote(None)
+        raise
+
+
+def take_in(plan: Plan, slots: list[SavedSlot]) -> tuple[list[Tensor], list[Transfer]]:
+    """Copies saved slots, whole or spread in any way, to where the plan keeps them. What must come
+    from other ranks is left to the transfers, so that this rank can still refuse on its own."""
     place_of = {place.param: place for place in plan.places}
-    copies, moves = [], []
+    copies, moves, transfers = [], [], list[Transfer]()
     for slot in slots:
         place, value = place_of[slot.entry.param], slot.value.detach()
         if isinstance(slot.value, DTensor) and not _is_this_ranks(slot.value):
@@ -70,20 +106,25 @@ def take_in(plan: Plan, slots: list[SavedSlot]) -> list[Tensor]:
                 moves.append(Held(spread, local(value).to(slot.dtype), place.owner, copy))
             elif place.owner == distributed.get_rank():
                 copy.copy_(value)
-        elif place.spread is not None and not slot.is_replicated:
-            spread = place.spread
-            if isinstance(value, DTensor):
-                value = local(value.redistribute(spread.mesh, spread.placements))
-            else:
-                value = value[spread.own_box]
-            copy = spread.wrap(_empty(slot, value.shape).copy_(value))
         else:
-            value = value.full_tensor() if isinstance(value, DTensor) else value
-            copy = _empty(slot, value.shape).copy_(value)
+            target = None if slot.is_replicated else place.spread
+            part = _empty(slot, value.shape if target is None else lengths(target.own_box))
+            if isinstance(value, DTensor):
+                transfers.append(partial(_redistribute, value, target, part))
+            else:
+                part.copy_(value if target is None else value[target.own_box])
+            copy = part if target is None else target.wrap(part)
         copies.append(copy)
     if moves:
-        plan.exchange.gathering(moves)()
-    return copies
+        transfers.append(plan.exchange.gathering(moves))
+    return copies, transfers
+
+
+def _redistribute(value: DTensor, target: Spread | None, part: Tensor) -> None:
+    if target is None:
+        part.copy_(value.full_tensor())
+    else:
+        part.copy_(local(value.redistribute(target.mesh, target.placements)))
 
 
 def _is_this_ranks(tensor: DTensor) -> bool:
@@ -93,5 +134,5 @@ def _is_this_ranks(tensor: DTensor) -> bool:
     return at is not None and int(mesh.mesh[tuple(at)]) == distributed.get_rank()
 
 
-def _empty(slot: SavedSlot, shape: torch.Size) -> Tensor:
+def _empty(slot: SavedSlot, shape: tuple[int, ...]) -> Tensor:
     return local(slot.entry.param).new_empty(shape, dtype=slot.dtype)
