@@ -53,6 +53,23 @@ def test_loading_reuses_the_state_and_drops_what_was_not_saved(path):
     assert optimizer.state[params[0]]["exp_avg"] is moment
 
 
+def test_of_a_users_own_state_the_file_has_the_tensors_and_a_state_dict_has_all(path):
+    optimizer, added = trained(), {"scale": torch.tensor(2.0), "visits": 3}
+    param = optimizer.param_groups[0]["params"][0]
+    optimizer.state[param].update(added)
+    optimizer.save(path)
+    saved = copy.deepcopy(optimizer.state_dict())
+
+    def kept():
+        return {key: value for key, value in optimizer.state[param].items() if key in added}
+
+    optimizer.state[param].update(scale=torch.tensor(4.0), visits=5)
+    optimizer.load(path)
+    assert_same(kept(), {"scale": added["scale"]})
+    optimizer.load_state_dict(saved)
+    assert_same(kept(), added)
+
+
 SCHEDULERS = {
     "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 9),
     "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, 9),

@@ -267,7 +267,8 @@ class Optimizer(torch.optim.Optimizer):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint that Rust and candle can load too. It replaces the file in one step.
 
-        The optimizer must have been built from `named_parameters()`.
+        The optimizer must have been built from `named_parameters()`. Of what you have added to a
+        parameter's state, the file holds floating-point tensors but no plain values.
         """
         with self._lock:
             _checkpoint.save(self, path)
@@ -275,9 +276,9 @@ class Optimizer(torch.optim.Optimizer):
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continues from a checkpoint of any front, matched by name. A refusal changes nothing.
 
-        The file supplies the state and the options. The guard stays as it is, and carries on from
-        the saved counters. Build a scheduler before this call. With a `process_group`, all ranks
-        must make it.
+        The file supplies the options, and replaces all of the state, even what you have added. The
+        guard stays as it is, and carries on from the saved counters. Build a scheduler before this
+        call. With a `process_group`, all ranks must make it.
         """
         with self._lock:
             _checkpoint.load(self, path)
