@@ -2,9 +2,11 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from surefoot import _native
+from surefoot._checks import number
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,16 @@ class Guard:
     loss_scale: float | Literal["dynamic"] | None = None
 
     def __post_init__(self) -> None:
-        _native.guard_counters(vars(self))
         # Checkpoints must hold Python's own numbers, which NumPy's and PyTorch's are not.
-        for name, value in vars(self).items():
-            if not (value is None or isinstance(value, str)):
-                object.__setattr__(self, name, int(value) if name == "max_skips" else float(value))
+        keep = partial(object.__setattr__, self)
+        keep("eps", number("eps", self.eps))
+        if self.max_norm is not None:
+            keep("max_norm", number("max_norm", self.max_norm))
+        if not isinstance(self.loss_scale, str | None):
+            keep("loss_scale", number("loss_scale", self.loss_scale))
+        _native.guard_counters(vars(self))
+        if self.max_skips is not None:
+            keep("max_skips", int(self.max_skips))
         if self.max_norm == 0:
             warnings.warn(
                 "max_norm=0 zeroes every gradient; max_norm=None turns clipping off", stacklevel=3

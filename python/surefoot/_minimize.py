@@ -6,13 +6,13 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from surefoot._arrays import real
+from surefoot._checks import count, number, require, require_callable
 from surefoot._direction import InverseHessian
 from surefoot._native.lbfgs import Options, Solver
 from surefoot._objective import Differences, Map, Objective, Vector, vector
@@ -103,6 +103,9 @@ def minimize(
     if method is not None and str(method).upper() != "L-BFGS-B":
         raise ValueError(f"method must be 'L-BFGS-B' or None, got {method!r}")
     _refuse(constraints)
+    require_callable("fun", fun)
+    if not isinstance(jac, int | np.bool_ | str | None):
+        require_callable("jac", jac)
     x0 = real("x0", np.atleast_1d(x0), ndim=1)
     start = vector("x0", x0)
     settings = _settings(options or {}, tol)
@@ -166,8 +169,8 @@ def _solve(
     points = count("maxfun", settings["maxfun"], least=1) // objective.calls_per_point
     options = Options(
         history_size=count("maxcor", settings["maxcor"], least=1),
-        gradient_tolerance=settings["gtol"],
-        value_tolerance=settings["ftol"],
+        gradient_tolerance=number("gtol", settings["gtol"]),
+        value_tolerance=number("ftol", settings["ftol"]),
         max_iterations=count("maxiter", settings["maxiter"], least=0),
         max_evaluations=max(points, 1),
         max_trials=count("maxls", settings["maxls"], least=1),
@@ -223,20 +226,13 @@ def _solve(
     return result(ending, solver.x(), fun=solver.value(), jac=solver.gradient(), pairs=solver.pairs)
 
 
-def count(name: str, value: Any, least: int) -> int:
-    """An option that counts something. People write these as `1e6` and `inf` too."""
-    if not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not float(value) >= least:
-        raise ValueError(f"{name} must be {least} or more, got {value!r}")
-    return int(min(float(value), 2.0**62))
-
-
 def _settings(options: Mapping[str, Any], tol: float | None) -> dict[str, Any]:
-    if unknown := [name for name in options if name not in _DEFAULTS]:
+    require("options", options, Mapping, "a dict")
+    if unknown := [str(name) for name in options if name not in _DEFAULTS]:
         warnings.warn(f"Unknown solver options: {', '.join(unknown)}", stacklevel=3)
     given = {name: value for name, value in options.items() if value is not None}
-    return _DEFAULTS | ({} if tol is None else {"ftol": tol, "gtol": tol}) | given
+    tolerances = {} if tol is None else dict.fromkeys(("ftol", "gtol"), number("tol", tol))
+    return _DEFAULTS | tolerances | given
 
 
 def _per_variable(name: str, values: ArrayLike, variables: int) -> Vector:
@@ -272,6 +268,7 @@ def _without_none(side: Any, missing: float) -> ArrayLike:
 def _observer(callback: Callable[..., object] | None) -> Callable[[Solver], object] | None:
     if callback is None:
         return None
+    require_callable("callback", callback)
     try:
         parameters = list(inspect.signature(callback).parameters)
     except ValueError:  # Built-in functions need not have a signature.

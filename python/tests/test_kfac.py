@@ -247,6 +247,8 @@ def as_a_replica():
     distributed.all_gather_object(everyone, snapshot(optimizer))
     assert_same(everyone[rank], everyone[0])
 
+    with pytest.raises(TypeError, match="process group cannot be copied"):
+        copy.deepcopy(optimizer)
     with pytest.warns(UserWarning, match="this rank's data alone"):
         after(usual)
     model.register_parameter("cut", sharded()[0])
@@ -259,7 +261,7 @@ def test_replicas_share_their_factors():
 
 
 def test_bad_arguments_are_refused():
-    with pytest.raises(TypeError, match="takes a model"):
+    with pytest.raises(TypeError, match="model must be a module"):
         optim.KFAC(mlp().parameters())
     with pytest.raises(ValueError, match="no Linear"):
         optim.KFAC(nn.LayerNorm(3))

@@ -3,6 +3,7 @@
 import torch
 
 from surefoot import _native
+from surefoot._checks import require
 
 
 def block_inverse(blocks: torch.Tensor, damping: float = 0.0) -> torch.Tensor:
@@ -11,6 +12,7 @@ def block_inverse(blocks: torch.Tensor, damping: float = 0.0) -> torch.Tensor:
     A block that is not symmetric and positive definite is an error that gives its index.
     Autograd does not follow the result.
     """
-    blocks = blocks.contiguous()
+    require("blocks", blocks, torch.Tensor, "a tensor")
+    blocks = blocks.to_dense().contiguous()
     _native.block_inverse(blocks, damping, out := torch.empty_like(blocks))
     return out

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from surefoot import _native
+from surefoot._checks import require
 from surefoot.torch._untraced import untraced
 
 # PyTorch's.
@@ -40,6 +41,8 @@ def clip_grad_norm_(
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be 0 or more, got {max_norm}")
     parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    for parameter in parameters:
+        require("each of parameters", parameter, torch.Tensor, "a tensor")
     if norm_type not in (2, math.inf) or any(hasattr(it, "device_mesh") for it in parameters):
         clip = torch.nn.utils.clip_grad_norm_
         return clip(parameters, max_norm, norm_type, error_if_nonfinite, foreach)

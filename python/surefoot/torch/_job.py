@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import distributed
+from torch import distributed, nn
 
 from surefoot import _native
+from surefoot._checks import require
 
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
@@ -33,16 +34,26 @@ class Job:
     partitioned: bool = False
     # The `ZeroRedundancyOptimizer` that made the optimizer, and knows the whole model.
     zero: Any = None
+    # The ranks that K-FAC averages its factors over. Unlike those of `process_group`, they share
+    # out no tensors, since a layer's have to stay together.
+    replicas: distributed.ProcessGroup | None = None
 
     @staticmethod
     def find(process_group: distributed.ProcessGroup | None, partitioned: bool) -> Job:
-        if not (process_group is None or isinstance(process_group, distributed.ProcessGroup)):
-            raise TypeError(f"process_group must be a ProcessGroup or None, got {process_group!r}")
+        _require_group(process_group)
         if has_begun() and (zero := caller(_ZERO)) is not None:
             return Job(process_group or zero.process_group, True, zero)
         if partitioned and process_group is None:
             raise ValueError("partitioned=True needs the process_group that holds the other parts")
         return Job(process_group, partitioned)
+
+    def with_replicas(self, replicas: distributed.ProcessGroup | None) -> Job:
+        _require_group(replicas)
+        return replace(self, replicas=replicas)
+
+    def check_copyable(self) -> None:
+        if self.process_group is not None or self.replicas is not None:
+            raise TypeError("an optimizer with a process group cannot be copied; use state_dict()")
 
     def names(self, group: dict[str, Any], first: int) -> Sequence[str]:
         """What a group's parameters are called, if `first` parameters come before them."""
@@ -71,14 +82,30 @@ class Job:
             )
 
 
+def _require_group(process_group: object) -> None:
+    # A build of PyTorch without `distributed` has no such class.
+    if process_group is not None:
+        require("process_group", process_group, distributed.ProcessGroup, "a ProcessGroup")
+
+
 def flattener(params: Iterable[torch.Tensor]) -> str | None:
     """The wrapper, if any, that has cut these parameters into flat slices for several ranks."""
     if not has_other_ranks():
         return None
-    # It marks both its flat parameters and the original ones that are views of them.
-    if any(getattr(param, "_fsdp_flattened", False) for param in params):
+    if any(map(_is_flattened, params)):
         return "FullyShardedDataParallel"
     return "DeepSpeed's ZeRO" if caller("deepspeed.runtime.zero") is not None else None
+
+
+def require_whole(model: nn.Module, method: str) -> None:
+    for name, param in model.named_parameters():
+        if type(param).__name__ == "DTensor" or _is_flattened(param):
+            raise TypeError(f'parameter "{name}" is sharded, which {method} does not support')
+
+
+def _is_flattened(param: torch.Tensor) -> bool:
+    # FSDP marks both its flat parameters and the original ones that are views of them.
+    return getattr(param, "_fsdp_flattened", False)
 
 
 def caller(package: str) -> Any:

@@ -17,7 +17,8 @@ from torch.optim.optimizer import ParamsT
 from torch.utils.hooks import RemovableHandle
 
 from surefoot import _native
-from surefoot.torch._job import caller, has_other_ranks
+from surefoot._checks import require
+from surefoot.torch._job import caller, has_other_ranks, require_whole
 from surefoot.torch._keywords import Keywords
 from surefoot.torch._kfac_layers import Hook, Layer, Sums, find_layers, on_backward
 from surefoot.torch._load import SavedEntry, SlotSpec
@@ -93,8 +94,8 @@ class KFAC(Optimizer):
         grad_scaler: torch.amp.GradScaler | None = None,
         **keywords: Unpack[Keywords],
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"KFAC takes a model, not its parameters; got {type(model).__name__}")
+        require("model", model, nn.Module, "a module")
+        require("grad_scaler", grad_scaler, torch.amp.GradScaler | None, "a GradScaler")
         options = dict(
             lr=lr,
             damping=damping,
@@ -112,13 +113,15 @@ class KFAC(Optimizer):
         )
         if keywords.get("partitioned"):
             raise ValueError("KFAC does not support partitioned=True")
-        # Not for the base class, which would share out tensors that have to stay together.
         replicas = keywords.pop("process_group", None)
         if isinstance(model, DistributedDataParallel):
             replicas = model.process_group if replicas is None else replicas
             model = model.module
-        _require_whole(model)
-        excluded = {inner for module in exclude for inner in module.modules()}
+        require_whole(model, "KFAC")
+        excluded: set[nn.Module] = set()
+        for module in exclude:
+            require("each of exclude", module, nn.Module, "a module")
+            excluded.update(module.modules())
         if not excluded <= set(model.modules()):
             raise ValueError("exclude must hold the model's own modules")
         layers = find_layers(model, excluded)
@@ -129,21 +132,19 @@ class KFAC(Optimizer):
         super().__init__(
             model.named_parameters() if params is None else params, options, **keywords
         )
-        self.grad_scaler, self._replicas, self._is_watching = grad_scaler, replicas, True
+        self._job = self._job.with_replicas(replicas)
+        self.grad_scaler, self._is_watching = grad_scaler, True
         self._watch()
 
     def _start(self) -> None:
         super()._start()
         self.grad_scaler = None
-        self._replicas = None
         # A backward pass and the scaler's scale in it, since asking for that waits for the GPU.
         self._outer_scale = (-1, 1.0)
         self._handles: list[RemovableHandle] = []
         weakref.finalize(self, _remove, self._handles)
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._replicas is not None:
-            raise TypeError("an optimizer with a process group cannot be copied; use state_dict()")
         kept = ("_model", "_layers", "_is_watching", "grad_scaler")
         return super().__getstate__() | {name: getattr(self, name) for name in kept}
 
@@ -225,8 +226,8 @@ class KFAC(Optimizer):
         self, layer: Layer | None, module: nn.Module, inputs: tuple[Any, ...], output: Any
     ) -> None:
         # Frameworks wrap a model after its optimizer has been made.
-        if self._replicas is None and (wrapper := DistributedDataParallel._active_ddp_module):
-            self._replicas = wrapper.process_group
+        if self._job.replicas is None and (wrapper := DistributedDataParallel._active_ddp_module):
+            self._job = self._job.with_replicas(wrapper.process_group)
         if layer is None or not output.requires_grad or output.is_nested:
             return
         if torch._C._are_functorch_transforms_active():
@@ -300,7 +301,7 @@ class KFAC(Optimizer):
     def _sums_of_all_replicas(self) -> dict[Layer, Sums | None]:
         """Each layer's sums, by one collective. This rank's own stay as they are."""
         found = {layer: layer.sums for layer in self._layers if layer.group is not None}
-        if self._replicas is None:
+        if (replicas := self._job.replicas) is None:
             if has_other_ranks():
                 warnings.warn(
                     "KFAC's factors come from this rank's data alone, so replicas will drift "
@@ -315,8 +316,8 @@ class KFAC(Optimizer):
             for layer, sums in found.items()
             if layer.weight.requires_grad and (wanted := self._wanted(layer))
         }
-        if sent and self._replicas.size() > 1:
-            found.update(zip(sent, _all_reduce([*sent.values()], self._replicas), strict=True))
+        if sent and replicas.size() > 1:
+            found.update(zip(sent, _all_reduce([*sent.values()], replicas), strict=True))
         return found
 
     def _report(self, outcome: _Outcome, prefix: str = "") -> Report:
@@ -356,12 +357,6 @@ def _all_reduce(own: list[Sums], replicas: distributed.ProcessGroup) -> list[Sum
             own, summed, next(totals).view(-1, 2).tolist(), strict=True
         )
     ]
-
-
-def _require_whole(model: nn.Module) -> None:
-    for name, param in model.named_parameters():
-        if type(param).__name__ == "DTensor" or getattr(param, "_fsdp_flattened", False):
-            raise TypeError(f'parameter "{name}" is sharded, which KFAC does not support')
 
 
 def _remove(handles: list[RemovableHandle]) -> None:

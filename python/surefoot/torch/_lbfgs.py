@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from surefoot._minimize import count
+from surefoot._checks import count, number, require, require_callable
 from surefoot._native.lbfgs import Options, Stepper
 from surefoot.torch._job import flattener
+from surefoot.torch._load import check_outline
 from surefoot.torch._untraced import untraced
 
 __all__ = ["LBFGS", "LBFGSReport"]
@@ -143,6 +144,7 @@ class LBFGS(torch.optim.Optimizer):
         Args:
             closure: Clears the gradients, computes them anew, and returns the loss.
         """
+        require_callable("closure", closure)
         closure = torch.enable_grad()(closure)
         with self._lock:
             group = self.param_groups[0]
@@ -190,10 +192,12 @@ class LBFGS(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Takes over a copy of saved state. From `torch.optim.LBFGS` it takes no history."""
+        require("state_dict", state_dict, Mapping, "a dict")
         runs: list[_Run | None] = []
 
         # The base class would cast the solver's tensors to the first parameter's dtype.
         def withhold(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
+            check_outline(saved)
             if len(saved["param_groups"]) != 1:
                 raise ValueError("LBFGS takes one parameter group, but several were saved")
             own, entry = self.param_groups[0], dict(next(iter(saved["state"].values()), {}))
@@ -278,7 +282,7 @@ class _Run:
             self.scatter(params)
         while True:
             loss = closure()
-            value = float(loss)
+            value = number("the closure's loss", loss)
             if isfinite(value) and all(param.grad is None for param in params):
                 raise RuntimeError("no parameter has a gradient: the closure must call backward()")
             if first is None and isfinite(value):
@@ -332,12 +336,12 @@ def _options(group: dict[str, Any]) -> Options:
     return Options(
         history_size=count("history_size", group["history_size"], 1),
         # People switch these tests off with negative numbers.
-        gradient_tolerance=max(group["tolerance_grad"], 0.0),
-        value_tolerance=max(group["tolerance_change"], 0.0),
+        gradient_tolerance=max(number("tolerance_grad", group["tolerance_grad"]), 0.0),
+        value_tolerance=max(number("tolerance_change", group["tolerance_change"]), 0.0),
         max_iterations=count("max_iter", group["max_iter"], 0),
         max_evaluations=count("max_eval", group["max_eval"], 1),
         max_trials=_MAX_TRIALS,
-        torch=(float(group["lr"]), search is not None),
+        torch=(number("lr", group["lr"]), search is not None),
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -72,6 +72,7 @@ def adopt(
     optimizer: Optimizer, saved: StateDict, agree: Agree
 ) -> tuple[list[Group], dict[torch.Tensor, Any]]:
     """The options of each group and the state of each parameter, once `saved` is loaded."""
+    check_outline(saved)
     ours = optimizer.param_groups
     _check_algorithm(optimizer, saved["param_groups"])
     theirs, keys = _match(ours, saved["param_groups"])
@@ -102,6 +103,21 @@ def adopt(
         state[slot.entry.param][slot.name] = tensor
     # The base class copies the groups, and must not copy the weights with them.
     return [group | {"params": list(range(len(group["params"])))} for group in groups], state
+
+
+def check_outline(saved: StateDict) -> None:
+    """Refuses the likes of a model's state dict, or a whole checkpoint."""
+    state, groups = saved.get("state"), saved.get("param_groups")
+    if not (
+        isinstance(state, Mapping)
+        and isinstance(groups, Sequence)
+        and all(isinstance(entry, Mapping | None) for entry in state.values())
+        and all(isinstance(group, Mapping) and "params" in group for group in groups)
+    ):
+        raise ValueError(
+            'this is not an optimizer\'s state dict, whose "state" is a dict of dicts, and whose '
+            '"param_groups" are dicts with "params"'
+        )
 
 
 def _check_algorithm(optimizer: Optimizer, groups: list[Group]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim.optimizer import ParamsT
 
+from surefoot._checks import require
 from surefoot.torch._keywords import Keywords
 from surefoot.torch._optimizer import Optimizer
 
@@ -100,7 +101,9 @@ class Muon(Optimizer):
         >>> [(group["lr"], group["param_names"]) for group in optimizer.param_groups]
         [(0.02, ['1.weight']), (0.003, ['0.weight', '1.bias', '2.weight', '2.bias'])]
         """
+        require("model", model, nn.Module, "a module")
         head = _head(model) if head is None else head
+        require("head", head, nn.Module | None, "a module")
         if head is not None and head not in model.modules():
             raise ValueError("head must be one of the model's modules")
         tables = [it for it in model.modules() if isinstance(it, nn.Embedding | nn.EmbeddingBag)]

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
 from surefoot import _native
+from surefoot._checks import require
 from surefoot._guard import Guard
 from surefoot.torch import _checkpoint
 from surefoot.torch._hooks import profile_hook_step
@@ -106,8 +107,7 @@ class Optimizer(torch.optim.Optimizer):
         self.last_step = Report()
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._job.process_group is not None:
-            raise TypeError("an optimizer with a process group cannot be copied; use state_dict()")
+        self._job.check_copyable()
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -129,7 +129,7 @@ class Optimizer(torch.optim.Optimizer):
         group["seed"] = int(group["seed"])
         if group["state_dtype"] is not None:
             group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
-        if isinstance(group["guard"], Guard):
+        if not isinstance(group["guard"], dict):
             group["guard"] = _plain(group["guard"])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -211,6 +211,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the guard's loss scale, which the step takes out again."""
+        require("loss", loss, torch.Tensor, "a tensor")
         self._scaled = True
         scale = self.loss_scale
         return loss if scale == 1 else loss * scale
@@ -262,6 +263,7 @@ class Optimizer(torch.optim.Optimizer):
             self.register_load_state_dict_pre_hook(withhold),
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):
+            require("state_dict", state_dict, Mapping, "a dict")
             super().load_state_dict(state_dict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -365,8 +367,7 @@ def run(
 
 def _plain(guard: Guard | None) -> dict[str, Any] | None:
     """A guard as a checkpoint can hold it."""
-    if not isinstance(guard, Guard | None):
-        raise TypeError(f"guard must be a surefoot.Guard or None, got {guard!r}")
+    require("guard", guard, Guard | None, "a surefoot.Guard or None")
     return None if guard is None else vars(guard).copy()
 
 

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from surefoot._checks import require
 from surefoot.torch._optimizer import Optimizer, has_loss_scale, run
 from surefoot.torch._report import Report
 from surefoot.torch._untraced import untraced
@@ -17,8 +18,7 @@ def step_together(*optimizers: Optimizer) -> None:
     call `scale` on one that has it. Each optimizer gets its own `last_step`.
     """
     for optimizer in optimizers:
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"step_together needs Surefoot's optimizers, got {type(optimizer)}")
+        require("each optimizer", optimizer, Optimizer, "one of Surefoot's, other than LBFGS")
     if len(set(optimizers)) < len(optimizers):
         raise ValueError("an optimizer is listed twice")
     if not optimizers:
