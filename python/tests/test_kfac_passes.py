@@ -117,6 +117,18 @@ def test_a_grad_scaler_leaves_no_trace(is_named):
     assert_same(snapshot(optimizer), train(model := mlp(torch.float32), optim.KFAC(model), [0]))
 
 
+def test_a_grad_scaler_that_joins_in_mid_run_is_found():
+    model, twin, scaler = mlp(torch.float32), mlp(torch.float32), torch.amp.GradScaler("cpu")
+    options = dict(factor_frequency=3, precondition_warmup=0)
+    train(model, optimizer := optim.KFAC(model, **options), [0])
+    for step in range(1, 7):
+        model.zero_grad()
+        scaler.scale(loss_of(model(noise(8, 5, seed=step).float()))).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert_same(snapshot(optimizer), train(twin, optim.KFAC(twin, **options), range(7)))
+
+
 def test_autocast_and_channels_last_give_about_the_same_factors():
     def factors(is_mixed):
         model = seeded(lambda: nn.Sequential(nn.Conv2d(2, 4, 2), nn.Linear(3, 3)), torch.float32)

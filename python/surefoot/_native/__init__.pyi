@@ -3,6 +3,8 @@ from typing import Any, Literal, TypeAlias, final
 
 import torch
 
+from surefoot.torch._engine import NativeGroup
+
 from . import lbfgs as lbfgs
 from . import linalg as linalg
 from . import ops as ops
@@ -12,15 +14,7 @@ __version__: str
 _Action: TypeAlias = Literal["step", "hessian", "hessian_from_gradient", "eval", "train"]
 # The whole tensor's shape, the shard's offsets, and the number of its peers.
 _Shard: TypeAlias = tuple[Sequence[int], Sequence[int], int]
-_Group: TypeAlias = tuple[
-    Method,
-    dict[str, Any],  # the group
-    dict[torch.Tensor, Any],  # the state
-    int,  # the first position
-    str,  # a prefix for names
-    Sequence[torch.Tensor | None] | None,  # stand-ins for the gradients
-    Sequence[_Shard | None] | None,
-]
+_Group: TypeAlias = NativeGroup
 _Reach: TypeAlias = Literal["element", "sums", "whole"]
 _Outcome: TypeAlias = tuple[float | None, float | None, bool, list[str], int]
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from surefoot import _native
+from surefoot.torch._engine import writing_state
 from surefoot.torch._job import flattener
 from surefoot.torch._load import Group, SavedEntry, SavedSlot, checked_slots, with_all_ranks
 
@@ -43,15 +44,14 @@ def load(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
         _check_dtypes(slots)
         agree(slots)
 
-    # Slots are overwritten where they are, so whatever cuts this short must stop further steps.
-    optimizer._engine.interrupted = True
-    checkpoint.read({entry.name: entry.values for entry in entries})
-    optimizer.state.clear()
-    optimizer.state.update({entry.param: entry.values for entry in entries})
-    for group, change in zip(optimizer.param_groups, changes, strict=True):
-        group.update(change)
-    optimizer._follow_loaded_state()
-    optimizer._engine.interrupted = False
+    # Slots are overwritten where they are.
+    with writing_state(optimizer._engine):
+        checkpoint.read({entry.name: entry.values for entry in entries})
+        optimizer.state.clear()
+        optimizer.state.update({entry.param: entry.values for entry in entries})
+        for group, change in zip(optimizer.param_groups, changes, strict=True):
+            group.update(change)
+        optimizer._follow_loaded_state()
 
 
 def _fit(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -111,7 +110,10 @@ def _is_flattened(param: torch.Tensor) -> bool:
 def caller(package: str) -> Any:
     """The innermost object of a package whose method is being called. Some wrappers pass on no
     process group and leave no mark on the parameters, so only the call stack shows them."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+    frame = inspect.currentframe()
+    # Not by `traceback.walk_stack`, which spends most of its time on line numbers.
+    while frame is not None:
         if frame.f_globals.get("__name__", "").startswith(package) and "self" in frame.f_locals:
             return frame.f_locals["self"]
+        frame = frame.f_back
     return None

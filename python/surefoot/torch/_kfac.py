@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from surefoot import _native
 from surefoot._checks import require
+from surefoot.torch._engine import NativeGroup
 from surefoot.torch._job import caller, has_other_ranks, require_whole
 from surefoot.torch._keywords import Keywords
 from surefoot.torch._kfac_layers import Hook, Layer, Sums, find_layers, on_backward
@@ -29,7 +30,7 @@ from surefoot.torch._report import Report
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from surefoot._native import _Group, _Outcome
+    from surefoot._native import _Outcome
 
 # The slots that a layer's weight has beside AdamW's, for its inputs and then for its outputs.
 _STACKS = (("input_factor", "input_inverse"), ("output_factor", "output_inverse"))
@@ -56,7 +57,7 @@ class KFAC(Optimizer):
         params: Parameters or groups, in place of all the model's.
         exclude: Modules that go to AdamW, with all that they contain.
         grad_scaler: The `torch.amp.GradScaler` that scales the loss. It is found by itself if the
-            first step comes through `scaler.step`. A guard's loss scale needs no mention.
+            steps come through `scaler.step`. A guard's loss scale needs no mention.
         process_group: The replicas to average the factors over. By default they are those of the
             `DistributedDataParallel` that the model is, or runs in.
 
@@ -280,7 +281,7 @@ class KFAC(Optimizer):
 
     def _native_groups(
         self, prefix: str = "", grads: Sequence[Tensor | None] | None = None
-    ) -> list[_Group]:
+    ) -> list[NativeGroup]:
         self._find_scaler()
         layers = {}
         for layer, sums in self._sums_of_all_replicas().items():
@@ -288,15 +289,16 @@ class KFAC(Optimizer):
             bias = layer.bias if layer.has_bias else None
             layers[layer.weight] = (layer.transposed, bias, seen or None)
         groups = super()._native_groups(prefix, grads)
-        return [(it[0], it[1] | {"kfac_layers": layers}, *it[2:]) for it in groups]
+        return [it._replace(options=it.options | {"kfac_layers": layers}) for it in groups]
 
     def _find_scaler(self) -> None:
         """Its scale, squared in the factors, would bring the layers to a standstill."""
-        if self.grad_scaler is None and (scaler := caller("torch.amp.grad_scaler")) is not None:
+        observed = [layer.sums for layer in self._layers if layer.sums is not None]
+        # A scaler may join at any step, as after the one that shapes a distributed checkpoint.
+        if observed and self.grad_scaler is None and (scaler := caller("torch.amp.grad_scaler")):
             self.grad_scaler = scaler
-            for layer in self._layers:
-                if layer.sums is not None:
-                    layer.sums.loss_scale /= scaler.get_scale()
+            for sums in observed:
+                sums.loss_scale /= scaler.get_scale()
 
     def _sums_of_all_replicas(self) -> dict[Layer, Sums | None]:
         """Each layer's sums, by one collective. This rank's own stay as they are."""

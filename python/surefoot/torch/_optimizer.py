@@ -18,6 +18,7 @@ from surefoot import _native
 from surefoot._checks import require
 from surefoot._guard import Guard
 from surefoot.torch import _checkpoint
+from surefoot.torch._engine import NativeGroup, writing_state
 from surefoot.torch._hooks import profile_hook_step
 from surefoot.torch._job import Job, has_begun
 from surefoot.torch._keywords import Rounding
@@ -25,7 +26,7 @@ from surefoot.torch._load import ALGORITHM, SavedEntry, SlotSpec, adopt, with_al
 from surefoot.torch._report import Report
 
 if TYPE_CHECKING:
-    from surefoot._native import _Action, _Group, _Outcome
+    from surefoot._native import _Action, _Outcome
     from surefoot.torch._distributed.plan import Plan
 
 _Result = TypeVar("_Result")
@@ -166,9 +167,11 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         with self._lock:
             if not self._joined:
-                # This stands if the step raises.
-                self.last_step = Report(skipped=True)
-                self.last_step = self._run("step")
+                try:
+                    self.last_step = self._run("step")
+                except BaseException:
+                    self.last_step = Report(skipped=True)
+                    raise
                 self._scaled = False
         return loss
 
@@ -253,9 +256,9 @@ class Optimizer(torch.optim.Optimizer):
             return {"param_groups": groups, "state": {}}
 
         def install(_: torch.optim.Optimizer) -> None:
-            self.state.update(state)
-            self._follow_loaded_state()
-            self._engine.interrupted = False
+            with writing_state(self._engine):
+                self.state.update(state)
+                self._follow_loaded_state()
 
         with (
             self._lock,
@@ -315,14 +318,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def _native_groups(
         self, prefix: str = "", grads: Sequence[torch.Tensor | None] | None = None
-    ) -> list[_Group]:
-        groups: list[_Group] = []
-        first = 0
+    ) -> list[NativeGroup]:
+        groups, first = [], 0
         for group in self.param_groups:
             end = first + len(group["params"])
             own = None if grads is None else grads[first:end]
             options = self._options(group)
-            groups.append((self._method, options, self.state, first, prefix, own, None))
+            groups.append(NativeGroup(self._method, options, self.state, first, prefix, own, None))
             first = end
         return groups
 
@@ -341,16 +343,16 @@ class Optimizer(torch.optim.Optimizer):
 
     def _report(self, outcome: _Outcome, prefix: str = "") -> Report:
         grad_norm, clip, skipped, offenders, fallbacks = outcome
-        own = [name.removeprefix(prefix) for name in offenders if name.startswith(prefix)]
-        label = str if own and "param_names" in self.param_groups[0] else int
-        return Report(grad_norm, clip, skipped, [label(name) for name in own], fallbacks)
+        label = str if offenders and "param_names" in self.param_groups[0] else int
+        own = [label(name.removeprefix(prefix)) for name in offenders if name.startswith(prefix)]
+        return Report(grad_norm, clip, skipped, own, fallbacks)
 
 
 def run(
     engine: _native.Engine,
     optimizers: dict[str, Optimizer],
     action: _Action,
-    groups: list[_Group],
+    groups: list[NativeGroup],
     guarded: list[dict[str, Any]],
     unscaled: bool,
     factor: float = 1.0,

@@ -14,9 +14,10 @@ from surefoot.torch._distributed.conference import Conference
 from surefoot.torch._distributed.exchange import Exchange, Held, Transfer
 from surefoot.torch._distributed.plan import Place, Plan
 from surefoot.torch._distributed.spread import local
+from surefoot.torch._engine import NativeGroup, writing_state
 
 if TYPE_CHECKING:
-    from surefoot._native import _Action, _Group, _Outcome, _Shard
+    from surefoot._native import _Action, _Outcome, _Shard
 
 
 @dataclass
@@ -24,14 +25,14 @@ class _StandIn:
     """What the engine updates for one parameter: its shard, all of it, or nothing."""
 
     place: Place
-    group: _Group
+    group: NativeGroup
     weight: Tensor
     entry: dict[str, Any]
 
     def commit(self) -> None:
         """Brings the parameter's state up to date with the stand-in's."""
-        place, (method, options, state, *_) = self.place, self.group
-        old = state.get(place.param, {})
+        place, group = self.place, self.group
+        old = group.state.get(place.param, {})
         # Slots were updated in place, so a `DTensor` that wraps one stays.
         entry = {
             name: old.get(name, value) if isinstance(value, Tensor) else value
@@ -40,7 +41,7 @@ class _StandIn:
         if not entry:
             return
         if new := [name for name in entry if name not in old]:
-            slots = _native.slots(method, options, place.name, place.param, entry)
+            slots = _native.slots(group.method, group.options, place.name, place.param, entry)
             if place.owner is not None:
                 # Distributed checkpoints expect the same keys on every rank.
                 for name, _, dtype, _ in slots:
@@ -50,7 +51,7 @@ class _StandIn:
                 for name in new:
                     if isinstance(entry[name], Tensor) and name not in replicated:
                         entry[name] = place.spread.wrap(entry[name])
-        state[place.param] = old
+        group.state[place.param] = old
         old.clear()
         old.update(entry)
 
@@ -76,7 +77,7 @@ class Step:
         self._replicas: list[tuple[Tensor, int]] = []
         self._returns: list[Transfer] = []
 
-    def run(self, groups: list[_Group], unscaled: bool, factor: float) -> _Outcome:
+    def run(self, groups: list[NativeGroup], unscaled: bool, factor: float) -> _Outcome:
         """As `Engine.run`. Every rank applies the action, or skips it, or raises."""
         conference = self._conference
         try:
@@ -97,23 +98,21 @@ class Step:
         _, _, skipped, _, _ = outcome
         if not skipped:
             # Whatever cuts this short leaves the ranks at different steps.
-            self._engine.interrupted = True
-            self._finish()
-            self._engine.interrupted = False
+            with writing_state(self._engine):
+                self._finish()
         return outcome
 
-    def _show(self, group: _Group, places: list[Place]) -> _Group:
-        method, options, state, first, prefix, given, _ = group
+    def _show(self, group: NativeGroup, places: list[Place]) -> NativeGroup:
         weights, grads, shards, entries = [], [], [], dict[Tensor, Any]()
         for index, place in enumerate(places):
-            grad = place.param.grad if given is None else given[index]
+            grad = place.param.grad if group.grads is None else group.grads[index]
             grad = None if self._action in ("eval", "train") else _own_part(place, grad)
             if grad is not None:
-                self._grads.append((prefix + place.name, place, grad))
+                self._grads.append((group.prefix + place.name, place, grad))
             weight = local(place.param)
             if place.owner is not None:
                 weight, grad = self._at_owner(place, weight, grad)
-            saved = state.get(place.param)
+            saved = group.state.get(place.param)
             entry = {k: local(v) if isinstance(v, Tensor) else v for k, v in (saved or {}).items()}
             if saved or grad is not None:
                 entries[weight] = entry
@@ -121,8 +120,9 @@ class Step:
             weights.append(weight)
             grads.append(grad)
             shards.append(self._shard(place))
-        options = options | {"params": weights, "param_names": [place.name for place in places]}
-        return (method, options, entries, first, prefix, grads, shards)
+        names = [place.name for place in places]
+        options = group.options | {"params": weights, "param_names": names}
+        return group._replace(options=options, state=entries, grads=grads, shards=shards)
 
     def _shard(self, place: Place) -> _Shard | None:
         spread, conference = place.spread, self._conference
