@@ -3,11 +3,20 @@
 For PyTorch, import `surefoot.torch` in place of `torch.optim`. The rest needs NumPy alone.
 """
 
-from surefoot import _minimize, linalg, ops
+from surefoot import linalg, ops
 from surefoot._guard import Guard
-from surefoot._minimize import *
+from surefoot._minimize import OptimizeResult, lbfgsb, minimize
 from surefoot._native import __version__
 from surefoot._settings import info, set_num_threads
 
-__all__ = ["Guard", "__version__", "info", "linalg", "ops", "set_num_threads"]
-__all__ += _minimize.__all__
+__all__ = [
+    "Guard",
+    "OptimizeResult",
+    "__version__",
+    "info",
+    "lbfgsb",
+    "linalg",
+    "minimize",
+    "ops",
+    "set_num_threads",
+]

@@ -18,6 +18,12 @@ def real(name: str, values: ArrayLike, ndim: int | None = None) -> NDArray[Any]:
     return array
 
 
+def result_dtype(*arrays: NDArray[Any]) -> type[np.floating[Any]]:
+    """`float32` if every array fits that, else `float64`."""
+    is_narrow = all(np.can_cast(array.dtype, np.float32) for array in arrays)
+    return np.float32 if is_narrow else np.float64
+
+
 def contiguous(
     array: NDArray[Any], dtype: type[Float], *, any_order: bool = False
 ) -> NDArray[Float]:

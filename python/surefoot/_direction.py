@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from surefoot._arrays import contiguous, real
+from surefoot._arrays import contiguous, real, result_dtype
 from surefoot._native import lbfgs as _lbfgs
-
-__all__ = ["lbfgs_direction"]
 
 
 def lbfgs_direction(g: ArrayLike, s: ArrayLike, y: ArrayLike) -> NDArray[np.floating[Any]]:
@@ -26,8 +24,7 @@ def lbfgs_direction(g: ArrayLike, s: ArrayLike, y: ArrayLike) -> NDArray[np.floa
         raise ValueError(
             f"s and y must both have shape (pairs, {len(g)}), not {s.shape} and {y.shape}"
         )
-    is_narrow = all(np.can_cast(array.dtype, np.float32) for array in (g, s, y))
-    dtype: type[np.floating[Any]] = np.float32 if is_narrow else np.float64
+    dtype = result_dtype(g, s, y)
     out = np.empty(len(g), dtype)
     _lbfgs.direction([*(contiguous(array, dtype) for array in (g, s, y)), out])
     return out

@@ -17,8 +17,6 @@ from surefoot._direction import InverseHessian
 from surefoot._native.lbfgs import Options, Solver
 from surefoot._objective import Differences, Map, Objective, Vector, vector
 
-__all__ = ["OptimizeResult", "lbfgsb", "minimize"]
-
 _DEFAULTS: dict[str, Any] = {
     "maxcor": 10,
     "ftol": 1e7 * float(np.finfo(np.float64).eps),

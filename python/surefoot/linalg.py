@@ -9,9 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from surefoot import _direction
-from surefoot._arrays import contiguous, real
-from surefoot._direction import *  # noqa: F403
+from surefoot._arrays import contiguous, real, result_dtype
+from surefoot._direction import lbfgs_direction
 from surefoot._native import linalg as _linalg
 
 __all__ = [
@@ -20,6 +19,7 @@ __all__ = [
     "cholesky",
     "eigh",
     "inverse_root",
+    "lbfgs_direction",
     "matmul",
     "orthogonalize",
     "qr",
@@ -27,7 +27,6 @@ __all__ = [
     "solve_upper",
     "symmetric_matmul",
 ]
-__all__ += _direction.__all__
 
 _Array: TypeAlias = NDArray[np.floating[Any]]
 
@@ -111,7 +110,7 @@ def block_inverse(blocks: ArrayLike, damping: float = 0.0) -> _Array:
     A block that is not symmetric and positive definite is an error that gives its index.
     """
     blocks = _blocks(blocks)
-    blocks = contiguous(blocks, _dtype(blocks))
+    blocks = contiguous(blocks, result_dtype(blocks))
     _linalg.block_inverse(blocks, damping, out := np.empty_like(blocks))
     return out
 
@@ -121,7 +120,7 @@ def block_solve(blocks: ArrayLike, vectors: ArrayLike, damping: float = 0.0) -> 
     blocks, vectors = _blocks(blocks), real("vectors", vectors)
     if vectors.shape != blocks.shape[:2]:
         raise ValueError(f"vectors must have shape {blocks.shape[:2]}, not {vectors.shape}")
-    dtype = _dtype(blocks, vectors)
+    dtype = result_dtype(blocks, vectors)
     blocks, vectors = contiguous(blocks, dtype), contiguous(vectors, dtype)
     _linalg.block_solve(blocks, vectors, damping, out := np.empty_like(vectors))
     return out
@@ -148,11 +147,6 @@ def _blocks(blocks: ArrayLike) -> NDArray[Any]:
     return blocks
 
 
-def _dtype(*arrays: NDArray[Any]) -> type[np.floating[Any]]:
-    is_narrow = all(np.can_cast(array.dtype, np.float32) for array in arrays)
-    return np.float32 if is_narrow else np.float64
-
-
 def _matrices(**named: ArrayLike) -> list[_Array]:
     arrays = [real(name, values, ndim=2) for name, values in named.items()]
-    return [contiguous(array, _dtype(*arrays), any_order=True) for array in arrays]
+    return [contiguous(array, result_dtype(*arrays), any_order=True) for array in arrays]

@@ -134,26 +134,26 @@ class KFAC(Optimizer):
             model.named_parameters() if params is None else params, options, **keywords
         )
         self._job = self._job.with_replicas(replicas)
-        self.grad_scaler, self._is_watching = grad_scaler, True
+        self._grad_scaler, self._is_watching = grad_scaler, True
         self._watch()
 
     def _start(self) -> None:
         super()._start()
-        self.grad_scaler = None
+        self._grad_scaler = None
         # A backward pass and the scaler's scale in it, since asking for that waits for the GPU.
         self._outer_scale = (-1, 1.0)
         self._handles: list[RemovableHandle] = []
         weakref.finalize(self, _remove, self._handles)
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("_model", "_layers", "_is_watching", "grad_scaler")
+        kept = ("_model", "_layers", "_is_watching", "_grad_scaler")
         return super().__getstate__() | {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # `load_state_dict` comes this way too.
         if "_layers" in state:
-            self.grad_scaler = state["grad_scaler"]
+            self._grad_scaler = state["_grad_scaler"]
             self._watch()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -264,7 +264,7 @@ class KFAC(Optimizer):
             if layer.sums is None:
                 layer.sums = self._zeros(layer, *wanted)
             if self._outer_scale[0] != (backward := layer.backward[0]):
-                scaler = self.grad_scaler
+                scaler = self._grad_scaler
                 self._outer_scale = (backward, 1.0 if scaler is None else scaler.get_scale())
             sums = layer.sums
             scale = sums.loss_scale * self._outer_scale[1]
@@ -295,8 +295,8 @@ class KFAC(Optimizer):
         """Its scale, squared in the factors, would bring the layers to a standstill."""
         observed = [layer.sums for layer in self._layers if layer.sums is not None]
         # A scaler may join at any step, as after the one that shapes a distributed checkpoint.
-        if observed and self.grad_scaler is None and (scaler := caller("torch.amp.grad_scaler")):
-            self.grad_scaler = scaler
+        if observed and self._grad_scaler is None and (scaler := caller("torch.amp.grad_scaler")):
+            self._grad_scaler = scaler
             for sums in observed:
                 sums.loss_scale /= scaler.get_scale()
 
