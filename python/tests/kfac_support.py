@@ -27,6 +27,12 @@ def mlp(dtype=torch.float64, inplace=False):
     return seeded(lambda: nn.Sequential(nn.Linear(5, 7), nn.ReLU(inplace), nn.Linear(7, 3)), dtype)
 
 
+def conv1d():
+    from transformers.pytorch_utils import Conv1D
+
+    return Conv1D(3, 5)
+
+
 def loss_of(output):
     return (output - 1).square().mean()
 

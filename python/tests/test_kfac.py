@@ -16,6 +16,7 @@ from kfac_support import (
     PLAIN,
     after,
     assert_close,
+    conv1d,
     explicit_step,
     loss_of,
     mlp,
@@ -28,12 +29,6 @@ from ranks import on_ranks, sharded
 from support import assert_same, snapshot
 
 pytestmark = pytest.mark.filterwarnings("error:KFAC")
-
-
-def conv1d():
-    from transformers.pytorch_utils import Conv1D
-
-    return Conv1D(3, 5)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict import (
 
 import surefoot
 import surefoot.torch as optim
-from kfac_support import loss_of, mlp, noise, seeded, train, usual
+from kfac_support import conv1d, loss_of, mlp, noise, seeded, train, usual
 from support import assert_same, snapshot, through_a_file
 
 pytestmark = pytest.mark.filterwarnings("error:KFAC", "ignore:torch.distributed is")
@@ -176,6 +176,14 @@ def test_a_layer_without_a_bias_refuses_the_factors_of_one_with(hand_over, path)
         old.param_groups[0][key].pop()
     with pytest.raises(ValueError, match=r'"weight".*"has_bias" is 1\.0'):
         hand_over(old, optim.KFAC(bare, block_size=3), path)
+
+
+@pytest.mark.parametrize("hand_over", [by_state_dict, by_file])
+@pytest.mark.parametrize("make", [conv1d, partial(nn.Conv2d, 2, 3, 2)])
+def test_the_factors_of_other_kinds_of_layer_fit(make, hand_over, path):
+    train(model := seeded(make), old := optim.KFAC(model, block_size=4), [0], (2, 4, 5))
+    hand_over(old, new := optim.KFAC(twin := copy.deepcopy(model)), path)
+    assert_same(train(twin, new, [1], (2, 4, 5)), train(model, old, [1], (2, 4, 5)))
 
 
 def test_factors_are_cast_like_other_state_and_are_never_bfloat16():
