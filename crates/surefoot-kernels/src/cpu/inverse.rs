@@ -1,26 +1,54 @@
 //! Block inverses as a device's job.
 
+use std::cell::Cell;
+use std::rc::{Rc, Weak};
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use super::pointer;
 use crate::Result;
-use crate::device::InverseJob;
+use crate::device::{InverseJob, Launch};
 use crate::dtype::Dtype;
 use crate::linalg::{BlockStatus, Workspace, block_inverse_with_status};
 use crate::vector::Real;
 
+type Workspaces = (Workspace<f32>, Workspace<f64>);
+
+/// Gets the workspace now, so that the launch cannot run out of memory.
+///
 /// # Safety
 /// As for [`Device::prepare`](crate::device::Device::prepare).
-pub(super) unsafe fn run(jobs: &[&InverseJob]) -> Result<()> {
-    let (mut singles, mut doubles) = (Workspace::<f32>::default(), Workspace::<f64>::default());
-    // SAFETY: as for this function.
-    jobs.iter().try_for_each(|job| unsafe {
-        if job.blocks.dtype == Dtype::F64 {
-            invert(job, &mut doubles)
-        } else {
-            invert(job, &mut singles)
+pub(super) unsafe fn prepare(jobs: Vec<&InverseJob>) -> Result<Launch<'_>> {
+    let shared = shared_workspaces();
+    let (mut singles, mut doubles) = shared.take();
+    let reserved = jobs.iter().try_for_each(|job| {
+        let (count, n) = (job.statuses.layout.len(), job.blocks.layout.shape()[1]);
+        match job.blocks.dtype {
+            Dtype::F64 => doubles.reserve_blocks(count, n),
+            _ => singles.reserve_blocks(count, n),
         }
-    })
+    });
+    shared.set((singles, doubles));
+    reserved?;
+    Ok(Box::new(move || {
+        let (mut singles, mut doubles) = shared.take();
+        // SAFETY: as for this function.
+        let outcome = jobs.iter().try_for_each(|job| unsafe {
+            match job.blocks.dtype {
+                Dtype::F64 => invert(job, &mut doubles),
+                _ => invert(job, &mut singles),
+            }
+        });
+        shared.set((singles, doubles));
+        outcome
+    }))
+}
+
+/// The launches that a thread has waiting run in turn, so they need only one. It ends with the last.
+fn shared_workspaces() -> Rc<Cell<Workspaces>> {
+    thread_local!(static SHARED: Cell<Weak<Cell<Workspaces>>> = const { Cell::new(Weak::new()) });
+    let shared = SHARED.take().upgrade().unwrap_or_default();
+    SHARED.set(Rc::downgrade(&shared));
+    shared
 }
 
 unsafe fn invert<T: Real>(job: &InverseJob, workspace: &mut Workspace<T>) -> Result<()> {

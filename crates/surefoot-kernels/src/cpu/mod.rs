@@ -92,13 +92,13 @@ unsafe impl Device for Cpu {
     unsafe fn prepare<'a>(&'a self, batch: Batch<'a>) -> Result<Launch<'a>> {
         settings::check()?;
         // SAFETY: the caller's contract is that of each of these.
-        Ok(Box::new(move || unsafe {
+        unsafe {
             match batch {
-                Batch::Sweep(kernel, jobs) => sweep::run(kernel, &jobs),
-                Batch::Margins(jobs) => margins::run(&jobs),
-                Batch::Product(jobs) => product::run(&jobs),
-                Batch::Inverse(jobs) => inverse::run(&jobs),
+                Batch::Sweep(kernel, jobs) => Ok(Box::new(move || sweep::run(kernel, &jobs))),
+                Batch::Margins(jobs) => Ok(Box::new(move || margins::run(&jobs))),
+                Batch::Product(jobs) => Ok(Box::new(move || product::run(&jobs))),
+                Batch::Inverse(jobs) => inverse::prepare(jobs),
             }
-        }))
+        }
     }
 }
