@@ -3,6 +3,7 @@
 use std::any::{TypeId, type_name};
 use std::hash::{Hash, Hasher};
 
+use crate::cpu::access::Mixed;
 use crate::cpu::tile::{Compiled, Tile};
 use crate::dtype::Dtype;
 use crate::fields::{Field, Fields, Role};
@@ -21,6 +22,10 @@ pub trait Formula: 'static {
     type Coefficients<T>: Fields<T>;
     /// One element of each tensor.
     type Operands<T>: Fields<T>;
+
+    /// Whether the CPU gets a further loop that converts `bf16` in registers, and so computes while
+    /// it waits for memory. That takes long to compile, so it is for what every step streams through.
+    const STREAMS_BF16: bool = false;
 
     /// The maths. It, and all that it calls, must be `#[inline(always)]`.
     fn apply<L: Lane>(k: &Self::Coefficients<L>, x: &mut Self::Operands<L>);
@@ -81,12 +86,23 @@ pub(crate) fn evaluate<F: Formula, L: Lane>(
         },
     );
     F::apply(k, &mut operands);
+    // A weight is the last to be ready. Storing the rest first frees their registers meanwhile.
+    let mut updates = [scale.clip; MAX_OPERANDS];
     operands.for_each(
         #[inline(always)]
         |Field { position, role, .. }, value: L| match role {
             Role::Read | Role::Gradient => {}
             Role::Moment => store(position, role, value.flush_subnormal()),
+            Role::Update => updates[position] = value,
             _ => store(position, role, value),
+        },
+    );
+    F::Operands::from_fn(
+        #[inline(always)]
+        |Field { position, role, .. }| {
+            if role == Role::Update {
+                store(position, role, updates[position]);
+            }
         },
     );
 }
@@ -103,6 +119,7 @@ pub struct Kernel {
     /// Records the formula's operations, for a compiler.
     pub trace: fn() -> Trace,
     pub(crate) run: unsafe fn(Isa, &Tile<'_>),
+    pub(crate) run_mixed: Option<unsafe fn(Isa, &Tile<'_>, &Mixed<'_>)>,
 }
 
 impl Kernel {
@@ -116,6 +133,7 @@ impl Kernel {
                 precision,
                 trace: trace::formula::<F, f64>,
                 run: F::run::<f64>,
+                run_mixed: None,
             },
             _ => Self {
                 formula,
@@ -123,6 +141,7 @@ impl Kernel {
                 precision,
                 trace: trace::formula::<F, f32>,
                 run: F::run::<f32>,
+                run_mixed: const { if F::STREAMS_BF16 { Some(F::run_mixed as _) } else { None } },
             },
         }
     }

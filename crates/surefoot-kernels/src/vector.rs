@@ -184,10 +184,34 @@ impl<T: Real, S: Simd> Neg for Vector<T, S> {
     }
 }
 
+/// [`Lane::max`] and [`Lane::min`] in one instruction. Those of x86 give their second operand on a
+/// tie or a NaN, which the portable library does not promise.
+#[cfg(target_arch = "x86_64")]
+macro_rules! x86_extremum {
+    ($method:ident by $beats:ident: $($bytes:pat => $instruction:ident),*) => {
+        #[inline(always)]
+        fn $method(self, other: Self) -> Self {
+            use std::mem::transmute_copy as cast;
+            match (size_of::<Self>(), size_of::<T>()) {
+                // SAFETY: a vector of that size is that register, and proves that the CPU has it.
+                $($bytes => unsafe { cast(&std::arch::x86_64::$instruction(cast(&other), cast(&self))) },)*
+                _ => Self::select(other.$beats(self), other, self),
+            }
+        }
+    };
+}
+
 impl<T: Real, S: Simd> Lane for Vector<T, S> {
     type Mask = Mask<T, S>;
 
     const LIMITS: Limits = T::LIMITS;
+
+    #[cfg(target_arch = "x86_64")]
+    x86_extremum!(max by gt: (32, 4) => _mm256_max_ps, (32, 8) => _mm256_max_pd,
+                             (64, 4) => _mm512_max_ps, (64, 8) => _mm512_max_pd);
+    #[cfg(target_arch = "x86_64")]
+    x86_extremum!(min by lt: (32, 4) => _mm256_min_ps, (32, 8) => _mm256_min_pd,
+                             (64, 4) => _mm512_min_ps, (64, 8) => _mm512_min_pd);
 
     #[inline(always)]
     fn lit(self, value: f64) -> Self {
@@ -284,5 +308,36 @@ impl<S: Simd> Word for Words<S> {
     #[inline(always)]
     fn select(mask: Self::Mask, if_true: Self, if_false: Self) -> Self {
         Self(mask.select(if_true.0, if_false.0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::dispatch;
+    use crate::isa::Isa;
+
+    fn check_extrema<T: Real>() {
+        let numbers = [0.0, -0.0, 1.0, -2.0, f64::INFINITY, f64::NAN];
+        for (a, b) in numbers.into_iter().flat_map(|a| numbers.map(|b| (a, b))) {
+            let expected = [if b > a { b } else { a }, if b < a { b } else { a }];
+            for isa in Isa::available() {
+                let found = dispatch!(isa, simd => {
+                    let a = Vector::splat(simd, T::from_f64(a));
+                    [a.max(a.lit(b)), a.min(a.lit(b))].map(|vector| vector.as_slice()[0].to_f64())
+                });
+                assert_eq!(
+                    found.map(f64::to_bits),
+                    expected.map(f64::to_bits),
+                    "{a}, {b}, {isa:?}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_tie_or_a_nan_gives_the_first_on_every_path() {
+        check_extrema::<f32>();
+        check_extrema::<f64>();
     }
 }

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use fearless_simd::prelude::*;
 
+use super::halves::Four;
+use super::pair::Pair;
 use super::stage::{Aligned, TILE};
 use crate::device::Numbering;
 use crate::dispatch;
@@ -28,10 +30,10 @@ pub(super) struct Draws {
 }
 
 /// A tile's draws under one key.
-#[derive(Clone, Copy)]
-pub(super) struct Keyed<'a, S: Simd> {
+#[derive(Clone, Copy, Default)]
+pub(super) struct Keyed<'a> {
     factors: &'a [u32],
-    multiplier: Words<S>,
+    multiplier: u32,
 }
 
 #[inline(always)]
@@ -69,23 +71,34 @@ impl Draws {
         }
     }
 
-    #[inline(always)]
-    pub fn under<S: Simd>(&self, simd: S, key: Key) -> Keyed<'_, S> {
-        let multiplier = splat(simd, key.multiplier());
-        match self.dense_from {
-            None => Keyed { factors: &self.scrambled.0, multiplier },
-            Some(first) => Keyed {
-                factors: &COLUMNS.0[first % ROW..],
-                multiplier: draw(row_factor(multiplier.lit(first as u32)), multiplier),
-            },
-        }
+    pub fn under(&self, key: Key) -> Keyed<'_> {
+        let multiplier = splat(Fallback::new(), key.multiplier());
+        let (factors, multiplier) = match self.dense_from {
+            None => (&self.scrambled.0[..], multiplier),
+            Some(first) => (
+                &COLUMNS.0[first % ROW..],
+                draw(row_factor(multiplier.lit(first as u32)), multiplier),
+            ),
+        };
+        Keyed { factors, multiplier: multiplier.0[0] }
     }
 }
 
-impl<S: Simd> Keyed<'_, S> {
-    /// One vector of draws, from this element of the tile on.
+impl Keyed<'_> {
+    /// Four vectors of draws, from this element of the tile on.
     #[inline(always)]
-    pub fn at(self, element: usize) -> Words<S> {
-        draw(load(self.multiplier.0.token(), &self.factors[element..]), self.multiplier)
+    pub fn at<S: Simd>(self, simd: S, element: usize) -> Four<Words<S>> {
+        let (width, multiplier) = (S::u32s::LEN, splat(simd, self.multiplier));
+        let factors = &self.factors[element..element + 4 * width];
+        Pair(
+            Pair(
+                draw(load(simd, factors), multiplier),
+                draw(load(simd, &factors[width..]), multiplier),
+            ),
+            Pair(
+                draw(load(simd, &factors[2 * width..]), multiplier),
+                draw(load(simd, &factors[3 * width..]), multiplier),
+            ),
+        )
     }
 }

@@ -1,15 +1,19 @@
 //! The host as a [`Device`].
 
+pub(crate) mod access;
 mod draws;
+mod halves;
 mod inverse;
 mod margins;
 mod pair;
 mod product;
+mod route;
 mod single;
 mod stage;
 mod sweep;
 pub(crate) mod tile;
 mod vectors;
+mod worker;
 
 use std::alloc;
 use std::sync::{Arc, LazyLock};

@@ -8,21 +8,21 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 
 use super::draws::{Draws, Keyed};
-use super::pointer;
+use super::pair::Pair;
+use super::{halves, pointer};
 use crate::device::{Narrowing, Numbering};
 use crate::dispatch;
 use crate::dtype::Dtype;
 use crate::isa::Isa;
-use crate::lane::{Lane, Lane32};
 use crate::noise::{Key, signed_uniform};
 use crate::region::Region;
 use crate::round::Half;
-use crate::vector::{MAX_WIDTH, Real, Vector, Words};
+use crate::vector::{MAX_WIDTH, Real, Vector};
 
 /// Elements per tile: few enough that all operands stay in the first-level cache.
 pub(super) const TILE: usize = 512;
-/// The halves in the widest register.
-pub(super) const GRAIN: usize = 2 * MAX_WIDTH;
+/// The most elements that any loop takes in one turn.
+pub(super) const GRAIN: usize = 4 * MAX_WIDTH;
 
 /// Cache-line aligned.
 #[repr(align(64))]
@@ -59,7 +59,7 @@ impl Stage {
         }
     }
 
-    /// Turns to at most [`TILE`] elements, and returns their padded count.
+    /// Turns to some elements, at most [`TILE`] if any are to be copied. Returns their padded count.
     pub fn turn_to(&mut self, positions: Range<usize>) -> usize {
         self.positions = positions;
         self.padded()
@@ -69,10 +69,10 @@ impl Stage {
         self.positions.len().next_multiple_of(GRAIN)
     }
 
-    /// Where the elements are, if they can be used without a copy.
-    pub fn in_place<E>(&self, region: &Region) -> Option<*mut E> {
+    /// Where a region's halves are, if they can be converted without a copy.
+    fn in_place(&self, region: &Region) -> Option<*mut u16> {
         let usable = self.positions.len().is_multiple_of(GRAIN) && region.layout.strides() == [1];
-        usable.then(|| pointer::<E>(region.address).wrapping_add(self.positions.start))
+        usable.then(|| pointer::<u16>(region.address).wrapping_add(self.positions.start))
     }
 
     /// Numbers the elements, for the random draws that follow.
@@ -80,14 +80,21 @@ impl Stage {
         self.draws.turn_to(self.isa, numbering, self.positions.clone());
     }
 
+    /// The elements' random words.
+    pub fn draws(&self, key: Key) -> Keyed<'_> {
+        self.draws.under(key)
+    }
+
     /// Fills `tile` with random numbers in (-1, 1).
     pub fn noise<T: Real>(&mut self, key: Key, tile: &mut [T]) {
         let (len, padded) = (self.positions.len(), self.padded());
-        let (draws, singles) = (&self.draws, &mut self.singles.0);
+        let (draws, singles) = (self.draws.under(key), &mut self.singles.0);
         dispatch!(self.isa, simd => {
-            let draws = draws.under(simd, key);
-            for at in (0..padded).step_by(width(simd)) {
-                signed_uniform::<Vector<f32, _>>(draws.at(at)).store(&mut singles[at..]);
+            for at in (0..padded).step_by(4 * width(simd)) {
+                let Pair(Pair(a, b), Pair(c, d)) = draws.at(simd, at);
+                for (draw, at) in [a, b, c, d].into_iter().zip((at..).step_by(width(simd))) {
+                    signed_uniform::<Vector<f32, _>>(draw).store(&mut singles[at..]);
+                }
             }
         });
         tile.iter_mut().zip(&singles[..len]).for_each(|(to, &from)| *to = T::from_f64(from.into()));
@@ -163,8 +170,8 @@ impl Stage {
             };
             match narrowing {
                 Narrowing::Stochastic(key) => {
-                    let draws = &self.draws;
-                    specialise!(isa, simd, half => narrow(simd, half, tile, Some(draws.under(simd, *key)), halves));
+                    let draws = self.draws.under(*key);
+                    specialise!(isa, simd, half => narrow(simd, half, tile, Some(draws), halves));
                 }
                 _ => specialise!(isa, simd, half => narrow(simd, half, tile, None, halves)),
             }
@@ -188,8 +195,8 @@ fn width<S: Simd>(_: S) -> usize {
 fn widen<S: Simd, const MASTER: bool>(simd: S, half: Half, halves: &[u16], tile: &mut [f32]) {
     let width = width(simd);
     for (halves, tile) in halves.chunks_exact(2 * width).zip(tile.chunks_exact_mut(2 * width)) {
-        let (low, high) = S::u16s::from_slice(simd, halves).widen();
-        for (bits, at) in [(Words(low), 0), (Words(high), width)] {
+        let Pair(low, high) = halves::unpack::<S>(S::u16s::from_slice(simd, halves));
+        for (bits, at) in [(low, 0), (high, width)] {
             let value = match MASTER {
                 true => half.reconcile(bits, Vector::load(simd, &tile[at..])),
                 false => half.widen::<Vector<f32, S>>(bits),
@@ -199,50 +206,34 @@ fn widen<S: Simd, const MASTER: bool>(simd: S, half: Half, halves: &[u16], tile:
     }
 }
 
-/// Rounds as if all were in range, which is quicker, and starts again if some turn out not to be.
 #[inline(always)]
 fn narrow<S: Simd>(
     simd: S,
     half: Half,
     tile: &[f32],
-    draws: Option<Keyed<'_, S>>,
+    draws: Option<Keyed<'_>>,
     halves: &mut [u16],
 ) {
-    if narrow_as::<S, true>(simd, half, tile, draws, halves) > (half.max() as f32).to_bits() {
-        narrow_as::<S, false>(simd, half, tile, draws, halves);
+    let width = width(simd);
+    for (turn, (tile, halves)) in
+        tile.chunks_exact(4 * width).zip(halves.chunks_exact_mut(4 * width)).enumerate()
+    {
+        let values = Pair(load_pair(simd, tile), load_pair(simd, &tile[2 * width..]));
+        #[expect(clippy::manual_map, reason = "`map` need not be inlined")]
+        let draws = match draws {
+            Some(draws) => Some(draws.at(simd, 4 * turn * width)),
+            None => None,
+        };
+        let (Pair(low, high), (first, second)) =
+            (halves::narrow(half, values, draws), halves.split_at_mut(2 * width));
+        low.store_slice(first);
+        high.store_slice(second);
     }
 }
 
-/// Returns the bits of the largest magnitude, among which a NaN's are the highest.
 #[inline(always)]
-fn narrow_as<S: Simd, const IN_RANGE: bool>(
-    simd: S,
-    half: Half,
-    tile: &[f32],
-    draws: Option<Keyed<'_, S>>,
-    halves: &mut [u16],
-) -> u32 {
-    let width = width(simd);
-    let mut largest = S::u32s::splat(simd, 0);
-    for (pair, (tile, halves)) in
-        tile.chunks_exact(2 * width).zip(halves.chunks_exact_mut(2 * width)).enumerate()
-    {
-        let mut rounded = [largest; 2];
-        for (part, rounded) in rounded.iter_mut().enumerate() {
-            let value = Vector::load(simd, &tile[part * width..]);
-            #[expect(clippy::manual_map, reason = "`map` need not be inlined")]
-            let draw = match draws {
-                Some(draws) => Some(draws.at((2 * pair + part) * width)),
-                None => None,
-            };
-            *rounded =
-                if IN_RANGE { half.narrow_in_range(value, draw) } else { half.narrow(value, draw) }
-                    .0;
-            largest = largest.max(Lane::abs(value).to_bits().0);
-        }
-        rounded[0].relaxed_narrow(rounded[1]).store_slice(halves);
-    }
-    largest.reduce_max()
+fn load_pair<S: Simd>(simd: S, tile: &[f32]) -> Pair<Vector<f32, S>> {
+    Pair(Vector::load(simd, tile), Vector::load(simd, &tile[width(simd)..]))
 }
 
 fn pad<T: Copy>(tile: &mut [T], len: usize) {

@@ -1,12 +1,13 @@
 //! The innermost loop of a sweep, and the only code that is compiled once per formula.
 
-use super::LINE;
-use super::pair::Pair;
+use super::access::{Access, Mixed, Place, Plain};
+use super::pair::Bundle;
 use super::single::Single;
+use super::stage::Aligned;
 use crate::dispatch;
 use crate::fields::{Fields, Role};
 use crate::formula::{Formula, GradientScale, MAX_OPERANDS, evaluate};
-use crate::isa::{Isa, Simd, prefetch};
+use crate::isa::{Isa, Simd};
 use crate::lane::Lane;
 use crate::order::LANES;
 use crate::vector::{Real, Vector};
@@ -24,7 +25,7 @@ pub struct Tile<'a> {
     /// For each operand, memory that will soon be needed. It is requested bit by bit during the
     /// arithmetic, since a burst of requests before it would stall.
     pub(super) upcoming: [*const u8; MAX_OPERANDS],
-    /// A multiple of twice every vector width.
+    /// A multiple of four times every vector width.
     pub(super) len: usize,
 }
 
@@ -36,13 +37,23 @@ pub(crate) trait Compiled {
     /// # Safety
     /// The tile's pointers must be valid for what [`Tile::operands`] describes, with `T` as the precision.
     unsafe fn run<T: Real>(isa: Isa, tile: &Tile<'_>);
+
+    /// The same in `f32` on vectors, where some operands are converted on the way.
+    unsafe fn run_mixed(isa: Isa, tile: &Tile<'_>, mixed: &Mixed<'_>);
 }
 
 impl<F: Formula> Compiled for F {
     unsafe fn run<T: Real>(isa: Isa, tile: &Tile<'_>) {
         // SAFETY: as for this function.
         unsafe {
-            dispatch!(isa, simd => run_with::<F, T, _>(simd, tile), else run_singly::<F, T>(tile))
+            dispatch!(isa, simd => run_with::<F, T, _, _>(simd, tile, Plain), else run_singly::<F, T>(tile))
+        }
+    }
+
+    unsafe fn run_mixed(isa: Isa, tile: &Tile<'_>, mixed: &Mixed<'_>) {
+        // SAFETY: as for this function.
+        unsafe {
+            dispatch!(isa, simd => run_with::<F, f32, _, _>(simd, tile, &{ *mixed }), else unreachable!())
         }
     }
 }
@@ -106,51 +117,49 @@ unsafe fn run_singly<F: Formula, T: Real>(tile: &Tile<'_>) {
 }
 
 #[inline(always)]
-unsafe fn run_with<F: Formula, T: Real, S: Simd>(simd: S, tile: &Tile<'_>) {
+unsafe fn run_with<F: Formula, T: Real, S: Simd, A: Access<T>>(
+    simd: S,
+    tile: &Tile<'_>,
+    access: A,
+) {
+    // Aligns the stack. Registers that are spilled across cache lines are slow to read back.
+    std::hint::black_box(&mut Aligned(0_u8));
     let mut maxima = [Vector::splat(simd, T::default()); MAX_OPERANDS];
-    let zero = Pair(maxima[0], maxima[0]);
+    let zero = A::Lanes::repeat(maxima[0]);
     let (k, scale) = tile.constants::<F, _>(zero);
     // A copy, so that stores through the pointers cannot be thought to change them.
     let (operands, upcoming) = (tile.operands, tile.upcoming);
 
-    let width = Vector::<T, S>::WIDTH;
-    for position in (0..tile.len / (2 * width)).map(|pair| pair * 2 * width) {
+    let width = A::Lanes::<S>::LEN;
+    for position in (0..tile.len / width).map(|turn| turn * width) {
         evaluate::<F, _>(
             &k,
             scale,
             #[inline(always)]
-            |operand| match operands[operand].cast::<T>() {
+            |operand| match operands[operand] {
                 first if first.is_null() => zero,
-                first => {
-                    for line in 0..size_of_val(&zero).div_ceil(LINE) {
-                        prefetch(
-                            upcoming[operand].wrapping_add(position * size_of::<T>() + line * LINE),
-                        );
-                    }
-                    // SAFETY: the operand has `len` elements.
-                    unsafe { first.add(position).cast::<Pair<Vector<T, S>>>().read_unaligned() }
-                }
+                // SAFETY: the operand has `len` elements.
+                first => unsafe {
+                    access.load(Place { operand, first, position }, upcoming[operand])
+                },
             },
             #[inline(always)]
             |operand, role, value| match (role, operands[operand]) {
-                (Role::Max, _) => {
-                    maxima[operand] =
-                        value.0.max_of_magnitudes(value.1).max_of_magnitudes(maxima[operand])
-                }
+                (Role::Max, _) => value.for_each(
+                    #[inline(always)]
+                    |_, vector| maxima[operand] = vector.max_of_magnitudes(maxima[operand]),
+                ),
                 (_, first) if first.is_null() => {}
-                // SAFETY: the sum has a lane for this position, and for the rest of the pair.
-                (Role::Sum | Role::SumOfSquares, lanes) => unsafe {
-                    let lanes = lanes.cast::<f64>().add(position % LANES);
-                    accumulate(role, lanes, value.0);
-                    accumulate(role, lanes.add(width), value.1);
-                },
+                (Role::Sum | Role::SumOfSquares, lanes) => value.for_each(
+                    #[inline(always)]
+                    // SAFETY: the sum has a lane for this position, and for the rest of the bundle.
+                    |offset, vector| unsafe {
+                        accumulate(role, lanes.cast::<f64>().add(position % LANES + offset), vector)
+                    },
+                ),
                 // SAFETY: the operand has `len` elements.
                 (_, first) => unsafe {
-                    first
-                        .cast::<T>()
-                        .add(position)
-                        .cast::<Pair<Vector<T, S>>>()
-                        .write_unaligned(value);
+                    access.store(simd, Place { operand, first, position }, value)
                 },
             },
         );

@@ -57,6 +57,8 @@ impl<R: Rule> Formula for Sweep<R> {
     type Coefficients<T> = R::Coefficients<T>;
     type Operands<T> = (Inputs<T>, R::State<T>);
 
+    const STREAMS_BF16: bool = true;
+
     #[inline(always)]
     fn apply<L: Lane>(k: &R::Coefficients<L>, (x, state): &mut Self::Operands<L>) {
         x.weight = R::update(k, x.weight, x.grad, state);

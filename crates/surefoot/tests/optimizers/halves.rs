@@ -83,6 +83,51 @@ fn conversions_are_right_for_every_half_and_around_every_tie() {
     check_conversions::<f16>(f16::MAX.into());
 }
 
+/// A rule converts `bf16` in its own loop, which a copy does not.
+#[test]
+fn a_step_rounds_as_a_conversion_does() {
+    let points = critical_points::<bf16>();
+    let mut weight = vec![bf16::ZERO; points.len()];
+    step(&mut Optimizer::new(Sgd::new().lr(1.0).maximize(true)).unwrap(), &mut weight, &points)
+        .unwrap();
+    for ((x, found), nearest) in points.iter().zip(weight).zip(convert::<f32, bf16>(&points, None))
+    {
+        let (found, nearest) = (found.to_f32(), nearest.to_f32());
+        let is_other_neighbour = found.is_finite()
+            && (nearest - x).signum() != (found - x).signum()
+            && found.to_bits().abs_diff(nearest.to_bits()) == 1 << 16;
+        assert!(
+            found == nearest || is_other_neighbour || (found.is_nan() && !x.is_finite()),
+            "{x}"
+        );
+    }
+}
+
+#[test]
+fn every_mix_of_bf16_and_f32_has_the_same_bits_on_every_path() {
+    fn check<W: Number, G: Number>(state: Dtype) {
+        // Two chunks and a ragged end, with moments that overflow `bf16` here and there.
+        let numbers = |seed| surefoot_kernels::testing::uniform::<f64>(seed, 17_500).into_iter();
+        let spike = |(index, x)| G::rounded(if index % 999 == 0 { 1e30 } else { x });
+        let grad: Vec<G> = numbers(1).enumerate().map(spike).collect();
+        same_on_every_path("a mixed step", || {
+            let optimizer = Optimizer::new(AdamW::new().amsgrad(true)).unwrap();
+            let mut optimizer = optimizer.with_state_dtype(state).unwrap();
+            let mut weight: Vec<W> = numbers(2).map(W::rounded).collect();
+            for _ in 0..2 {
+                step(&mut optimizer, &mut weight, &grad).unwrap();
+            }
+            (surefoot_kernels::testing::fingerprint(&weight), saved(&optimizer))
+        });
+    }
+    for state in [Dtype::F32, Dtype::Bf16] {
+        check::<bf16, bf16>(state);
+        check::<bf16, f32>(state);
+        check::<f32, bf16>(state);
+        check::<f16, bf16>(state);
+    }
+}
+
 #[test]
 fn stochastic_rounding_is_unbiased_and_independent() {
     fn check<H: Number>(below: u16) {
