@@ -52,6 +52,27 @@ fn run<T: Number>(mut optimizer: Optimizer, steps: u64) -> Model<T> {
 }
 
 #[test]
+fn state_is_refused_by_a_layer_of_another_form() {
+    // In blocks of 3, the factors of 5 inputs have the same shape with and without a bias.
+    let (mut model, options) = (Model::<f32>::new(SHAPES), options().block_size(Some(3)));
+    let mut first = new(options.clone());
+    show_all::<f32>(&mut first, 1);
+    step(&mut first, &mut model, 1).unwrap();
+
+    let second = Layer::new("p2");
+    for (layer, cause) in [
+        (second.clone().transposed(true), "has_bias = true"),
+        (second.bias("p3"), "transposed = true"),
+    ] {
+        let mut resumed = Optimizer::new(options.clone()).unwrap().with_layer(layer).unwrap();
+        load(&mut resumed, &saved(&first)).unwrap();
+        let error = step(&mut resumed, &mut model, 2).unwrap_err();
+        assert_eq!((error.kind(), error.parameter()), (ErrorKind::Mismatch, Some("p2")));
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
 fn layers_with_biases_follow_an_explicit_kronecker_solve_under_one_clip() {
     // Where each element of a layer's [outputs, inputs + 1] lies in the model.
     let places: [Vec<_>; 2] = [
