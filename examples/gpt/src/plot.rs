@@ -123,9 +123,8 @@ fn race_panel(
     if has_legend {
         chart
             .configure_series_labels()
-            .position(SeriesLabelPosition::UpperRight)
+            .position(SeriesLabelPosition::LowerLeft)
             .label_font(FONT)
-            .background_style(WHITE.mix(0.85))
             .draw()?;
     }
     Ok(())
