@@ -194,7 +194,7 @@ def _solve(
     try:
         solver = Solver(options, start, limits)
     except FloatingPointError as error:
-        return result(("non_finite", str(error), False), start.copy())
+        return result(("nonfinite", str(error), False), start.copy())
     if points == 0:
         x = solver.x()
         value = float(objective.value(x)) + float((limits[2] * abs(x)).sum())
@@ -207,7 +207,7 @@ def _solve(
         try:
             before, iterations = iterations, solver.tell(value, gradient)
         except FloatingPointError as error:
-            return result(("non_finite", str(error), False), solver.x(), fun=value, jac=gradient)
+            return result(("nonfinite", str(error), False), solver.x(), fun=value, jac=gradient)
         # Or it would live through the next evaluation, beside its successor.
         del gradient
         if observe is not None and iterations > before:

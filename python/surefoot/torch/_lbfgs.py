@@ -41,7 +41,7 @@ class LBFGSReport:
 
     Attributes:
         reason: Why it ended: `"gradient_tolerance"`, `"value_tolerance"`, `"step_tolerance"`,
-            `"iteration_limit"`, `"evaluation_limit"`, `"stalled"` or `"non_finite"`. `None` before
+            `"iteration_limit"`, `"evaluation_limit"`, `"stalled"` or `"nonfinite"`. `None` before
             the first step, and after one that raised.
         converged: Whether that is one of the tolerances.
         iterations: How often the weights moved.

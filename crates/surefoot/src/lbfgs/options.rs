@@ -141,6 +141,7 @@ pub enum Reason {
     /// No lower value was found, even straight downhill, though the slope promised one.
     Stalled,
     /// No lower value was found, and the search met values or gradients that are not finite.
+    #[serde(rename = "nonfinite")]
     NonFinite,
     /// The step is within the tolerance, which only PyTorch's rules ask.
     #[doc(hidden)]
