@@ -264,8 +264,8 @@ impl<'a, T: Real> Batch<'a, T> {
         };
         let x = &mut scratch[..n];
         x.copy_from_slice(&vector[index * n..][..n]);
-        solve(Triangle::Lower, MatMut::of(x, n, 1, 1), l.as_ref());
-        solve(Triangle::Upper, MatMut::of(x, n, 1, 1), l.as_ref().t());
+        solve(Triangle::Lower, MatMut::of(x, n, 1, 1), l.share());
+        solve(Triangle::Upper, MatMut::of(x, n, 1, 1), l.share().t());
         if !x.iter().all(|value| value.to_f64().is_finite()) {
             return Err(BlockStatus::NotPositiveDefinite);
         }

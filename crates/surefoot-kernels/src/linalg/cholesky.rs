@@ -45,7 +45,7 @@ pub fn cholesky<T: Real>(
     for row in 0..n {
         (row + 1..n).for_each(|col| factor.set(row, col, T::default()));
     }
-    l.assign(factor.as_ref());
+    l.assign(factor.share());
     Ok(())
 }
 
@@ -138,8 +138,8 @@ fn factor_by_halves<T: Real>(a: MatMut<'_, T>) {
     let ((mut first, _), (mut below, mut second)) =
         (top.cut_cols(middle(n)), bottom.cut_cols(middle(n)));
     factor_by_halves(first.reborrow());
-    solve(Triangle::Lower, below.reborrow().t(), first.as_ref());
-    multiply(Outputs::Lower, second.reborrow(), -one, below.as_ref(), below.as_ref().t(), one);
+    solve(Triangle::Lower, below.reborrow().t(), first.share());
+    multiply(Outputs::Lower, second.reborrow(), -one, below.share(), below.share().t(), one);
     factor_by_halves(second);
 }
 
@@ -187,7 +187,7 @@ pub(super) fn invert<T: Real>(
 ) -> Result<(), BlockStatus> {
     // With its transpose written out, both solves read the factor by rows, which needs no packing.
     l.reborrow().mirror();
-    let (n, both, width) = (l.rows(), l.as_ref(), strip_width::<T>(l.rows()));
+    let (n, both, width) = (l.rows(), l.share(), strip_width::<T>(l.rows()));
     let strips = scratch.chunks_exact_mut(n * width).zip(pieces(0..n, width));
     for_each_if(n >= PARALLEL_SIDE, strips, |(strip, cols)| {
         let (rows, corner) = (n - cols.start, both.part(cols.start..n, cols.start..n));

@@ -102,9 +102,9 @@ pub(super) fn apply_block<T: Real>(
     let (overlaps, weights) = scratch.split_at_mut(count * block);
     let mut overlaps = MatMut::of(overlaps, count, block, block);
     let mut weights = MatMut::of(weights, count, block, block);
-    multiply(Outputs::All, overlaps.reborrow(), one, rows.as_ref(), vectors.t(), zero);
-    multiply(Outputs::All, weights.reborrow(), one, overlaps.as_ref(), triangle, zero);
-    multiply(Outputs::All, rows, -one, weights.as_ref(), vectors, one);
+    multiply(Outputs::All, overlaps.reborrow(), one, rows.share(), vectors.t(), zero);
+    multiply(Outputs::All, weights.reborrow(), one, overlaps.share(), triangle, zero);
+    multiply(Outputs::All, rows, -one, weights.share(), vectors, one);
 }
 
 /// Writes, as rows `stride` apart, the first columns of the product of all the reflectors. Vector

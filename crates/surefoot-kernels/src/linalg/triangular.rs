@@ -73,7 +73,7 @@ fn solve_by_halves<T: Real>(triangle: Triangle, b: MatMut<'_, T>, a: MatRef<'_, 
         if triangle == Triangle::Lower { (top, bottom) } else { (bottom, top) };
     let one = T::from(true);
     solve_by_halves(triangle, x.reborrow(), a.part(first.clone(), first.clone()));
-    multiply(Outputs::All, rest.reborrow(), -one, a.part(second.clone(), first), x.as_ref(), one);
+    multiply(Outputs::All, rest.reborrow(), -one, a.part(second.clone(), first), x.share(), one);
     solve_by_halves(triangle, rest, a.part(second.clone(), second));
 }
 
@@ -84,7 +84,7 @@ fn solve_leaf<T: Real>(triangle: Triangle, b: MatMut<'_, T>, a: MatRef<'_, T>) {
     let mut tile = [T::default(); LEAF * 2 * MAX_WIDTH];
     for b in b.strips(width) {
         let cols = b.cols();
-        MatMut::of(&mut tile, n, cols, width).assign(b.as_ref());
+        MatMut::of(&mut tile, n, cols, width).assign(b.share());
         dispatch!(isa, simd => substitute(simd, triangle, &mut tile, a));
         b.assign(MatRef::of(&tile, n, cols, width));
     }

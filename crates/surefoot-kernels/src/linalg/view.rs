@@ -217,7 +217,7 @@ impl<T: Copy> MatMut<'_, T> {
 
     /// The same matrix, for reading.
     #[inline(always)]
-    pub fn as_ref(&self) -> MatRef<'_, T> {
+    pub fn share(&self) -> MatRef<'_, T> {
         MatRef::over(self.raw)
     }
 
