@@ -22,8 +22,6 @@ METHODS = FAMILY | {
     optim.Kron: REFRESHING,
     optim.Stiefel: {"momentum": 0.9},
 }
-GUARD = {"max_norm": 2.0, "eps": 1e-6, "nonfinite": "skip", "max_skips": None, "loss_scale": 1.0}
-DYNAMIC = dict(initial=2**16, growth=2, backoff=0.5, interval=2000, floor=1, ceiling=2**24)
 
 with_and_without_a_schedule = pytest.mark.parametrize(
     "factors", [None, [0.9**step for step in range(STEPS + 1)]], ids=["constant", "scheduled"]
@@ -198,7 +196,7 @@ def test_guard_counters_and_loss_scale(new_run):
     stayed, moved = assert_relays(
         new_run,
         lambda weights: optim.AdamW(weights.items(), 0.03, guard=guard),
-        {"algorithm": spec("adamw", lr=0.03), "guard": GUARD | {"loss_scale": DYNAMIC}},
+        {"algorithm": spec("adamw", lr=0.03), "max_norm": 2.0},
         dtypes=(torch.float16,),
         poisoned=(HANDOVER - 1, HANDOVER),
     )

@@ -1,12 +1,10 @@
 //! The factor that keeps small `f16` gradients from vanishing.
 
-use serde::{Deserialize, Serialize};
 use surefoot_kernels::{Result, ensure};
 
 use crate::options::{AT_LEAST_ONE, Range};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) enum LossScale {
     Static(f64),
     Dynamic(DynamicLossScale),
@@ -15,7 +13,7 @@ pub(super) enum LossScale {
 /// A loss scale that shrinks after a step that is not finite, and grows after many that are.
 ///
 /// The defaults are those of PyTorch's `GradScaler`, with a floor and a ceiling added.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct DynamicLossScale {
     initial: f64,

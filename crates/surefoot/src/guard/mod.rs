@@ -4,7 +4,6 @@ mod loss_scale;
 mod state;
 mod stats;
 
-use serde::{Deserialize, Serialize};
 use surefoot_kernels::program::Runner;
 use surefoot_kernels::{Result, ensure};
 
@@ -37,7 +36,7 @@ use loss_scale::LossScale;
 /// assert_eq!(report.nonfinite(), ["w"]);
 /// # Ok::<(), surefoot::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Guard {
     max_norm: Option<f64>,
@@ -48,8 +47,7 @@ pub struct Guard {
 }
 
 /// What the guard does about a gradient that is infinite or NaN.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum NonFinite {
     /// Skips the step, and says so in the report.

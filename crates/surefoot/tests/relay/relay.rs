@@ -7,7 +7,8 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 use surefoot::{
-    Algorithm, Dtype, Guard, Layer, Optimizer, Param, Rounding, Schedule, Tensor, bf16, f16,
+    Algorithm, Dtype, DynamicLossScale, Guard, Layer, Optimizer, Param, Rounding, Schedule, Tensor,
+    bf16, f16,
 };
 
 #[derive(Deserialize)]
@@ -16,7 +17,8 @@ struct Leg {
     algorithm: Algorithm,
     #[serde(default)]
     groups: Vec<(Vec<String>, Algorithm)>,
-    guard: Option<Guard>,
+    /// The limit of a guard with a dynamic loss scale.
+    max_norm: Option<f64>,
     #[serde(default)]
     rounding: Rounding,
     #[serde(default)]
@@ -90,8 +92,9 @@ impl Leg {
         for (names, algorithm) in &self.groups {
             optimizer.add_group(names, algorithm.clone())?;
         }
-        if let Some(guard) = &self.guard {
-            optimizer = optimizer.with_guard(guard.clone())?;
+        if let Some(limit) = self.max_norm {
+            let guard = Guard::new().max_norm(limit).dynamic_loss_scale(DynamicLossScale::new());
+            optimizer = optimizer.with_guard(guard)?;
         }
         if let Some(factors) = &self.schedule {
             let parts = factors.iter().map(|&factor| Ok((1, Schedule::constant(factor)?)));
