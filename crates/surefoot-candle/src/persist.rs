@@ -28,8 +28,8 @@ impl Optimizer {
         let weights: Vec<_> = self.variables.iter().map(|(name, var)| (name, &**var)).collect();
         lend::read(&weights, |weights| {
             let all = (self.variables.names().zip(weights))
-                .fold(attachments, |all, (name, weight)| all.device_tensor(name, weight));
-            Ok(self.inner.save_with(path, &all)?)
+                .fold(attachments, |all, (name, weight)| all.attach_tensor(name, weight));
+            Ok(self.inner.save_with(path, all)?)
         })
     }
 
@@ -64,7 +64,7 @@ impl Optimizer {
             self.inner.restore(&checkpoint)?;
             // From here on only the disk can fail.
             let read = (variables.iter().zip(weights))
-                .try_for_each(|((name, _), weight)| checkpoint.read_into(name, weight));
+                .try_for_each(|((name, _), weight)| checkpoint.read_tensor(name, weight));
             self.interruption = read.clone().err();
             read
         })?;

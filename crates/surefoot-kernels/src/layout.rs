@@ -10,6 +10,17 @@ use crate::{Result, ensure, error};
 /// One number per axis.
 pub type Axes = SmallVec<[usize; 4]>;
 
+/// A copy. For the usual few numbers, this is several times quicker than `SmallVec`'s own.
+#[inline]
+pub fn axes(numbers: &[usize]) -> Axes {
+    match *numbers {
+        [a] => Axes::from_buf_and_len([a, 0, 0, 0], 1),
+        [a, b] => Axes::from_buf_and_len([a, b, 0, 0], 2),
+        [a, b, c, d] => Axes::from_buf([a, b, c, d]),
+        _ => Axes::from_slice(numbers),
+    }
+}
+
 /// Maps each element, counted in row-major order, to its offset in elements.
 #[derive(PartialEq, Eq)]
 pub struct Layout(
@@ -221,7 +232,7 @@ impl Layout {
 impl Clone for Layout {
     #[inline]
     fn clone(&self) -> Self {
-        Self::new(self.shape(), self.strides())
+        Self(axes(&self.0))
     }
 }
 

@@ -38,6 +38,28 @@ where
     });
 }
 
+/// What `convert` makes of each item, in order. Threads take `batch` of them at a time.
+pub fn map<T: Send, U: Send>(
+    mut items: Vec<T>,
+    batch: usize,
+    convert: impl Fn(T) -> U + Sync,
+) -> Vec<U> {
+    let len = items.len();
+    let mut results = Vec::with_capacity(len);
+    // SAFETY: each item is moved out once, and each result written once. A panic only leaks them.
+    unsafe {
+        items.set_len(0);
+        let sources = items.spare_capacity_mut()[..len].chunks_mut(batch);
+        for_each(sources.zip(results.spare_capacity_mut().chunks_mut(batch)), |(from, to)| {
+            for (item, result) in from.iter().zip(to) {
+                result.write(convert(item.assume_init_read()));
+            }
+        });
+        results.set_len(len);
+    }
+    results
+}
+
 /// Runs long work whose parallel loops nest. The caller sleeps meanwhile, so that inner loops get
 /// the threads that outer ones leave idle, and none has to share a core.
 pub fn nest<R: Send>(work: impl FnOnce() -> R + Send) -> R {
@@ -115,4 +137,18 @@ fn private_pool() -> Option<Arc<ThreadPool>> {
         *slot = Some((process, Arc::new(pool)));
     }
     slot.as_ref().map(|(_, pool)| Arc::clone(pool))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn map_keeps_the_order_and_drops_nothing_twice() {
+        let shared = std::sync::Arc::new(());
+        for len in [0, 1, 7, 8, 100] {
+            let items = (0..len).map(|index| (index, shared.clone())).collect();
+            let texts = super::map(items, 8, |(index, _)| index.to_string());
+            assert!(texts.into_iter().eq((0..len).map(|index| index.to_string())));
+            assert_eq!(std::sync::Arc::strong_count(&shared), 1);
+        }
+    }
 }

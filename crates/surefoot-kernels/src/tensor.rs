@@ -182,6 +182,9 @@ impl Buffer {
 
     /// Hands the buffer to another device, copying it through the host if that has other memory.
     pub fn move_to(&mut self, device: &Arc<dyn Device>) -> Result<()> {
+        if Arc::ptr_eq(&self.device, device) {
+            return Ok(());
+        }
         if self.device.id() == device.id() {
             // The same memory on another stream: later copies must wait for that stream's work.
             self.device = Arc::clone(device);

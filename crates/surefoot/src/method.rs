@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use surefoot_kernels::device::Narrowing;
 use surefoot_kernels::fields::Fields;
 use surefoot_kernels::formula::Formula;
-use surefoot_kernels::layout::Axes;
+use surefoot_kernels::layout::{Axes, axes};
 use surefoot_kernels::noise::Key;
 use surefoot_kernels::program::{Operand, Program, View};
 use surefoot_kernels::{Result, error};
@@ -132,7 +132,7 @@ impl SlotList<'_> {
         let index = self.specs.len();
         self.specs.push(SlotSpec {
             name: name.into(),
-            shape: shape.into(),
+            shape: axes(shape),
             dtype,
             consumed: false,
             replicated: false,

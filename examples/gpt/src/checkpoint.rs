@@ -36,16 +36,16 @@ impl RunFile {
 
     pub fn save(&self, trainer: &Trainer) -> Result<()> {
         let mut attachments = Attachments::new()
-            .tensor("losses", &[trainer.losses.len()], &trainer.losses)
+            .attach("losses", &[trainer.losses.len()], &trainer.losses)
             .metadata("generator", serde_json::to_string(&trainer.generator.state())?)
             .metadata("seconds", trainer.seconds.to_string());
         for (flag, value) in &self.flags {
             attachments = attachments.metadata(*flag, value);
         }
         for (parameter, weight) in trainer.model.parameters.iter().zip(&trainer.model.weights) {
-            attachments = attachments.tensor(&parameter.name, &parameter.shape, &weight.data);
+            attachments = attachments.attach(&parameter.name, &parameter.shape, &weight.data);
         }
-        Ok(trainer.optimizer.save_with(&self.path, &attachments)?)
+        Ok(trainer.optimizer.save_with(&self.path, attachments)?)
     }
 
     /// Brings `trainer` to where the run was saved. False if it has not been saved yet.

@@ -55,7 +55,7 @@ fn a_run_moves_to_plain_rust_and_back() -> Result<()> {
     let grad: Vec<f32> = grad.flatten_all()?.to_vec1()?;
     plain.step([Param::new("fc.weight", &[2, 3], &mut weight, &grad)])?;
     let back = folder.path().join("back");
-    plain.save_with(&back, &Attachments::new().tensor("fc.weight", &[2, 3], &weight))?;
+    plain.save_with(&back, Attachments::new().attach("fc.weight", &[2, 3], &weight))?;
 
     optimizer.load_with_weights(&back)?;
     assert_eq!(advance(&mut optimizer, 3..4)?, expected);

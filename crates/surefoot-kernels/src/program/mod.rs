@@ -32,6 +32,9 @@ use crate::tensor::Tensor;
 use host::HostJob;
 use meeting::Meeting;
 
+/// How many programs are worth a thread, to record them.
+pub const RECORDING_BATCH: usize = 128;
+
 /// A list of operations on tensors of one device.
 pub struct Program<'a> {
     id: u64,

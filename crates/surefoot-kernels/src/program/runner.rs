@@ -64,7 +64,17 @@ impl Runner {
     }
 
     /// Does everything that can be refused. Each program can be prepared once.
-    pub fn prepare<'a>(&'a mut self, programs: &'a mut [Program<'_>]) -> Result<Prepared<'a>> {
+    pub fn prepare<'a, 'p: 'a>(
+        &'a mut self,
+        programs: impl IntoIterator<Item = &'a mut Program<'p>>,
+    ) -> Result<Prepared<'a>> {
+        self.prepare_all(&mut programs.into_iter())
+    }
+
+    fn prepare_all<'a, 'p: 'a>(
+        &'a mut self,
+        programs: &mut dyn Iterator<Item = &'a mut Program<'p>>,
+    ) -> Result<Prepared<'a>> {
         let mut prepared =
             Prepared { phases: Vec::new(), read_backs: Vec::new(), outputs: 0, stations: &mut [] };
         let mut by_device: Vec<Vec<Member<'a, '_>>> = Vec::new();

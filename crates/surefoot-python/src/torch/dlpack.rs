@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use surefoot::Dtype;
 use surefoot_kernels::device::DeviceId;
-use surefoot_kernels::layout::{Axes, Layout};
+use surefoot_kernels::layout::Layout;
 use surefoot_kernels::region::Region;
 
 type Describe = unsafe extern "C" fn(*mut pyo3::ffi::PyObject, *mut DlTensor) -> c_int;
@@ -32,8 +32,9 @@ struct DlTensor {
     code: u8,
     bits: u8,
     lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
+    /// Of `i64`, as are the strides. PyTorch has 64-bit addresses, and no negative strides.
+    shape: *const usize,
+    strides: *const usize,
     byte_offset: u64,
 }
 
@@ -81,11 +82,12 @@ impl Exchange {
             (BFLOAT, 16, 1) => Dtype::Bf16,
             _ => return None,
         };
-        let axes = |numbers: *const i64| -> Axes {
+        let axes = |numbers: *const usize| match found.ndim {
+            0 => &[],
             // SAFETY: both arrays have `ndim` numbers, and last until Python code runs again.
-            (0..found.ndim as usize).map(|axis| unsafe { *numbers.add(axis) } as usize).collect()
+            ndim => unsafe { std::slice::from_raw_parts(numbers, ndim as usize) },
         };
-        let layout = Layout::strided(&axes(found.shape), &axes(found.strides)).ok()?;
+        let layout = Layout::strided(axes(found.shape), axes(found.strides)).ok()?;
         let address = found.data.expose_provenance() + found.byte_offset as usize;
         Some((Region { address, dtype, layout }, place))
     }

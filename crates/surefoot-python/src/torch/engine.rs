@@ -71,9 +71,12 @@ impl Engine {
         }
         link_biases(&mut loans);
 
-        // SAFETY: the tasks go to the engine. As with any operation of PyTorch's, a program must
-        // not use the tensors from another thread meanwhile.
-        let tasks = loans.iter_mut().map(|loan| unsafe { loan.task() }).collect::<PyResult<_>>()?;
+        let mut tasks = Vec::with_capacity(loans.len());
+        for loan in &mut loans {
+            // SAFETY: the tasks go to the engine. As with any operation of PyTorch's, a program
+            // must not use the tensors from another thread meanwhile.
+            tasks.push(unsafe { loan.task() }?);
+        }
         let mut job = job.map(|conference| Job::new(conference, unscaled));
         let report = py.detach(|| {
             let job = job.as_mut().map(|job| job as &mut dyn Collective);
@@ -140,7 +143,7 @@ impl Engine {
         py: Python<'_>,
         grads: Vec<(String, Bound<'_, PyAny>)>,
         loss_scale: f64,
-    ) -> PyResult<([f64; GradStats::SUMMARY_LEN], Vec<String>)> {
+    ) -> PyResult<(Vec<f64>, Vec<String>)> {
         let stats = self.inspect(py, grads, loss_scale)?;
         Ok((stats.to_summary(), stats.nonfinite().to_vec()))
     }

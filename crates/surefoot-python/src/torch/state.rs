@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString};
+use pyo3::types::{PyDict, PyInt, PyString};
 use smallvec::SmallVec;
 use surefoot::Algorithm;
 use surefoot::engine::{Action, Counters, Precision, Shard, Slot, SlotSpecs, Task, slot_specs};
@@ -183,9 +183,10 @@ impl<'py> Loan<'_, 'py> {
         let Self { group, name, weight, grad, shard, layer, counters, specs, slots, .. } = self;
         // SAFETY: the caller's promise.
         let lend = |held, writable| unsafe { Held::lend(held, writable) }.map_err(raise_in(name));
-        let slots = specs.iter().zip(&*slots).map(|(spec, (held, fresh))| {
-            Ok(Slot { name: &spec.name, tensor: lend(held, true)?, fresh: *fresh })
-        });
+        let mut lent = SmallVec::new();
+        for (spec, (held, fresh)) in specs.iter().zip(&*slots) {
+            lent.push(Slot { spec, tensor: lend(held, true)?, fresh: *fresh });
+        }
         // SAFETY: the same.
         let layer = layer.as_ref().map(|it| unsafe { it.task(weight.region.layout.shape()) });
         Ok(Task {
@@ -194,7 +195,7 @@ impl<'py> Loan<'_, 'py> {
             precision: group.precision,
             weight: lend(weight, true)?,
             grad: grad.as_ref().map(|grad| lend(grad, false)).transpose()?,
-            slots: slots.collect::<PyResult<_>>()?,
+            slots: lent,
             counters,
             shard: *shard,
             layer: layer.transpose().map_err(raise_in(name))?.map(Box::new),
@@ -218,7 +219,9 @@ impl<'py> Loan<'_, 'py> {
     pub fn commit(&self) -> PyResult<()> {
         let (entry, py) = (&self.entry, self.entry.py());
         entry.set_item(intern!(py, "step"), self.counters.step)?;
-        entry.set_item(intern!(py, "stream"), self.counters.stream)?;
+        if !entry.contains(intern!(py, "stream"))? {
+            entry.set_item(intern!(py, "stream"), self.counters.stream)?;
+        }
         for (name, value) in &self.counters.scalars {
             entry.set_item(name, value)?;
         }
@@ -268,6 +271,9 @@ pub fn read_counters(
 }
 
 fn whole(name: &str, key: &str, value: &Bound<'_, PyAny>) -> PyResult<u64> {
+    if let Some(Ok(number)) = value.cast_exact::<PyInt>().ok().map(|value| value.extract()) {
+        return Ok(number);
+    }
     let number = value.extract::<f64>().ok().filter(|&number| number as u64 as f64 == number);
     let refuse = || raise_in(name)(error!(Mismatch, "its state {key:?} is {value:?}"));
     number.map(|number| number as u64).ok_or_else(refuse)

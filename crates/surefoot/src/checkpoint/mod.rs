@@ -75,7 +75,7 @@ struct Manifest {
 /// # let path = folder.path().join("run.safetensors");
 /// let mut optimizer = Optimizer::new(AdamW::new())?;
 /// let mut weight = [1.0_f32, 2.0];
-/// optimizer.save_with(&path, &Attachments::new().tensor("w", &[2], &weight).metadata("epoch", "3"))?;
+/// optimizer.save_with(&path, Attachments::new().attach("w", &[2], &weight).metadata("epoch", "3"))?;
 ///
 /// let checkpoint = Checkpoint::open(&path)?;
 /// optimizer.restore(&checkpoint)?;
@@ -97,7 +97,7 @@ impl<'a> Attachments<'a> {
     }
 
     /// Adds a row-major tensor under its own name, which must not start with `surefoot/`.
-    pub fn tensor<T: Element>(
+    pub fn attach<T: Element>(
         mut self,
         name: impl Into<String>,
         shape: &[usize],
@@ -107,8 +107,8 @@ impl<'a> Attachments<'a> {
         self
     }
 
-    /// As [`tensor`](Self::tensor), from any device and with any strides.
-    pub fn device_tensor(mut self, name: impl Into<String>, tensor: Tensor<'a>) -> Self {
+    /// As [`attach`](Self::attach), from any device and with any strides.
+    pub fn attach_tensor(mut self, name: impl Into<String>, tensor: Tensor<'a>) -> Self {
         self.tensors.push((name.into(), Ok(tensor)));
         self
     }

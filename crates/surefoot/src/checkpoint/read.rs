@@ -81,11 +81,11 @@ impl Checkpoint {
 
     /// Reads an attached tensor, which must have this shape and element type.
     pub fn read<T: Element>(&self, name: &str, shape: &[usize], target: &mut [T]) -> Result<()> {
-        self.read_into(name, Tensor::from_mut_slice(shape, target)?)
+        self.read_tensor(name, Tensor::from_mut_slice(shape, target)?)
     }
 
     /// As [`read`](Self::read), into a tensor on any device and with any strides.
-    pub fn read_into(&self, name: &str, mut target: Tensor<'_>) -> Result<()> {
+    pub fn read_tensor(&self, name: &str, mut target: Tensor<'_>) -> Result<()> {
         let (dtype, info) = self.describe(name)?;
         ensure!(
             (dtype, &info.shape[..]) == (target.dtype(), target.shape()),
@@ -97,7 +97,7 @@ impl Checkpoint {
         );
         ensure!(target.is_writable(), InvalidInput, "the tensor for {name:?} is read-only");
         if let Some(mut staged) = staging(&target)? {
-            self.read_into(name, staged.tensor_mut())?;
+            self.read_tensor(name, staged.tensor_mut())?;
             return copy(target, staged.tensor());
         }
         let (start, end) = info.data_offsets;
@@ -140,7 +140,7 @@ impl Checkpoint {
 
     /// Reads one of Surefoot's own tensors.
     pub(crate) fn read_own(&self, name: &str, target: Tensor<'_>) -> Result<()> {
-        self.read_into(&format!("{OWN_PREFIX}{name}"), target)
+        self.read_tensor(&format!("{OWN_PREFIX}{name}"), target)
     }
 
     pub(crate) fn damaged(&self, why: impl Display) -> Error {

@@ -10,8 +10,8 @@ mod validate;
 
 use smallvec::SmallVec;
 use surefoot_kernels::formula::GradientScale;
-use surefoot_kernels::program::{Program, Runner};
-use surefoot_kernels::{Result, ensure};
+use surefoot_kernels::program::{Program, RECORDING_BATCH, Runner};
+use surefoot_kernels::{Result, ensure, pool};
 
 pub use crate::guard::{GuardCounters, GuardState};
 pub use crate::kfac::{Form, LayerTask, Observation, Sums};
@@ -41,7 +41,7 @@ pub struct Task<'a> {
     pub weight: Tensor<'a>,
     /// The gradient. Only `Eval` and `Train` go without.
     pub grad: Option<Tensor<'a>>,
-    /// The slots, in the order of [`slot_specs`].
+    /// One for each of the [`slot_specs`].
     pub slots: SmallVec<[Slot<'a>; 4]>,
     /// Changed only if the action is applied.
     pub counters: &'a mut Counters,
@@ -53,8 +53,8 @@ pub struct Task<'a> {
 
 /// One slot of a [`Task`].
 pub struct Slot<'a> {
-    /// Its name in the [`SlotSpec`].
-    pub name: &'a str,
+    /// What [`slot_specs`] asked for.
+    pub spec: &'a SlotSpec,
     /// Its elements, writable.
     pub tensor: Tensor<'a>,
     /// Whether it was made for this call.
@@ -176,15 +176,13 @@ impl Engine {
         mut job: Option<&mut dyn Collective>,
         report: &mut Report,
     ) -> Result<()> {
-        let (mut programs, layers) = layers::record(layers::take(&mut tasks), scale, lr_scale);
-        programs.reserve(tasks.len());
-        let mut commits = Vec::with_capacity(tasks.len());
-        for task in tasks {
+        let (mut of_layers, layers) = layers::record(layers::take(&mut tasks), scale, lr_scale);
+        let mut recorded = pool::map(tasks, RECORDING_BATCH, |task| {
             let (step, counters) = record(task, action, scale, lr_scale);
-            programs.push(step.program);
-            commits.push((counters, step.clock.counters));
-        }
-        let prepared = self.runner.prepare(&mut programs);
+            (step.program, counters, step.clock.counters)
+        });
+        let others = recorded.iter_mut().map(|(program, ..)| program);
+        let prepared = self.runner.prepare(of_layers.iter_mut().chain(others));
         let all_ready = job.as_mut().map_or(Ok(()), |job| job.ready(prepared.is_ok()));
         let prepared = prepared.and_then(|prepared| all_ready.map(|()| prepared))?;
 
@@ -196,7 +194,7 @@ impl Engine {
         };
         self.interrupted = false;
 
-        commits.into_iter().for_each(|(counters, next)| *counters = next);
+        recorded.into_iter().for_each(|(_, counters, next)| *counters = next);
         report.fallbacks = outcome.fallbacks;
         layers.into_iter().for_each(|layer| layer.commit(&outcome.outputs, report));
         Ok(())
@@ -254,13 +252,16 @@ fn bind<'a>(
     lr_scale: f64,
 ) -> (Step<'a>, &'a mut Counters) {
     let Task { precision, weight, grad, slots, counters, shard, .. } = task;
-    let fresh = slots.iter().any(|slot| slot.fresh && slot.name != MASTER);
+    let fresh = slots.iter().any(|slot| slot.fresh && slot.spec.name != MASTER);
     let mut clock = Clock { counters: counters.clone(), fresh, lr_scale };
     clock.counters.step += u64::from(action == Action::Step);
     let step = Step {
         weight: program.bind(weight),
         grad: grad.map(|grad| program.bind(grad)),
-        slots: slots.into_iter().map(|slot| (slot.name, program.bind(slot.tensor))).collect(),
+        slots: slots
+            .into_iter()
+            .map(|slot| (&*slot.spec.name, program.bind(slot.tensor)))
+            .collect(),
         rounding: precision.rounding,
         seed: precision.seed,
         shard,

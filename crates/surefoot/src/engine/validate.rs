@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use surefoot_kernels::device::DeviceId;
-use surefoot_kernels::region::Region;
 use surefoot_kernels::{Result, ensure, error};
 
-use super::{Action, Shard, Task, slot_specs};
+use super::{Action, Slot, Task};
+use crate::Tensor;
 use crate::options::POSITIVE;
 
 pub(super) fn tasks(tasks: &[Task<'_>], action: Action) -> Result<()> {
@@ -53,20 +52,9 @@ fn fits_together(task: &Task<'_>, action: Action) -> Result<()> {
     );
 
     task.shard.map_or(Ok(()), |shard| shard.check(task))?;
-    let whole = task.shard.map_or(shape, |shard| &shard.whole);
-    let mut specs =
-        slot_specs(task.algorithm, task.precision, action, whole, dtype, task.counters)?;
-    if task.shard.is_some() {
-        Shard::localize(&mut specs, shape);
-    }
-    if let Some(layer) = &task.layer {
-        layer.form.check(task.counters)?;
-        layer.form.list_slots(task.algorithm, shape, dtype, &mut specs)?;
-    }
-    let names_match = specs.iter().map(|spec| &*spec.name).eq(slots.iter().map(|slot| slot.name));
-    ensure!(names_match, Mismatch, "its state is not that of {}", task.algorithm.name());
-    for (spec, slot) in specs.iter().zip(slots) {
-        let (name, found) = (slot.name, &slot.tensor);
+    task.layer.as_ref().map_or(Ok(()), |layer| layer.form.check(task.counters))?;
+    for Slot { spec, tensor: found, .. } in slots {
+        let name = &spec.name;
         ensure!(
             found.shape() == &spec.shape[..] && found.dtype() == spec.dtype,
             Mismatch,
@@ -93,53 +81,60 @@ fn fits_together(task: &Task<'_>, action: Action) -> Result<()> {
     Ok(())
 }
 
-struct Extent<'a> {
-    place: DeviceId,
-    bytes: Range<usize>,
-    region: &'a Region,
+/// One tensor of a task.
+struct Part<'a> {
+    name: &'a str,
+    tensor: &'a Tensor<'a>,
     written: bool,
-    parameter: &'a str,
-    part: &'a str,
+}
+
+fn parts<'a>(task: &'a Task<'_>) -> impl Iterator<Item = Part<'a>> {
+    let weight = Part { name: "weight", tensor: &task.weight, written: true };
+    let grad = task.grad.iter().map(|tensor| Part { name: "gradient", tensor, written: false });
+    let slots = task.slots.iter().map(|Slot { spec, tensor, .. }| Part {
+        name: &spec.name,
+        tensor,
+        written: true,
+    });
+    std::iter::once(weight).chain(grad).chain(slots)
+}
+
+/// Where a part's bytes lie, and which it is. It is small, since thousands are sorted.
+struct Extent {
+    bytes: Range<usize>,
+    task: u32,
+    part: u32,
 }
 
 /// Safe Rust cannot lend the same memory twice, but a front that passes addresses can.
 fn no_overlap(tasks: &[Task<'_>]) -> Result<()> {
     let mut extents = Vec::with_capacity(4 * tasks.len());
-    for task in tasks {
-        let slots = task.slots.iter().map(|slot| (slot.name, &slot.tensor, true));
-        let grad = task.grad.iter().map(|grad| ("gradient", grad, false));
-        for (part, tensor, written) in
-            [("weight", &task.weight, true)].into_iter().chain(grad).chain(slots)
-        {
-            let region = tensor.region();
-            extents.push(Extent {
-                place: tensor.place(),
-                bytes: region.bytes(),
-                region,
-                written,
-                parameter: task.name,
-                part,
-            });
-        }
+    for (task, whole) in (0..).zip(tasks) {
+        parts(whole).enumerate().for_each(|(part, Part { tensor, .. })| {
+            extents.push(Extent { bytes: tensor.region().bytes(), task, part: part as u32 });
+        });
     }
     extents.sort_unstable_by_key(|extent| extent.bytes.start);
 
-    for (index, first) in extents.iter().enumerate() {
-        let mut near =
-            extents[index + 1..].iter().take_while(|next| next.bytes.start < first.bytes.end);
-        if let Some(second) = near.find(|next| {
-            next.place == first.place
-                && (first.written || next.written)
-                && first.region.overlaps(next.region)
-        }) {
-            let error = error!(
-                InvalidInput,
-                "its {} shares memory with the {} of {:?}",
-                first.part,
-                second.part,
-                second.parameter
-            );
-            return Err(error.in_parameter(first.parameter));
+    let find = |extent: &Extent| {
+        let task = &tasks[extent.task as usize];
+        (task.name, parts(task).nth(extent.part as usize).expect("it came from there"))
+    };
+    for (index, extent) in extents.iter().enumerate() {
+        let later = extents[index + 1..].iter();
+        for near in later.take_while(|next| next.bytes.start < extent.bytes.end) {
+            let ((parameter, first), (other, second)) = (find(extent), find(near));
+            if first.tensor.place() == second.tensor.place()
+                && (first.written || second.written)
+                && first.tensor.region().overlaps(second.tensor.region())
+            {
+                let (first, second) = (first.name, second.name);
+                let error = error!(
+                    InvalidInput,
+                    "its {first} shares memory with the {second} of {other:?}"
+                );
+                return Err(error.in_parameter(parameter));
+            }
         }
     }
     Ok(())

@@ -3,9 +3,10 @@
 //! The square of an `f32` always fits an `f64`. That of an `f64` may not, so as in Blue's algorithm
 //! (1978) very large and very small entries are scaled by a power of two and summed apart.
 
-use surefoot_kernels::formula::GradientScale;
-use surefoot_kernels::program::{Operand, Program, Runner};
-use surefoot_kernels::{Result, ensure, fields, formulas};
+use surefoot_kernels::formula::{Formula, GradientScale};
+use surefoot_kernels::lane::Lane;
+use surefoot_kernels::program::{Operand, Program, RECORDING_BATCH, Runner};
+use surefoot_kernels::{Result, ensure, fields, formulas, pool};
 
 use super::loss_scale::SCALE;
 use crate::rules::maths::flag;
@@ -38,9 +39,6 @@ pub struct GradStats {
 }
 
 impl GradStats {
-    /// The numbers in a summary.
-    pub const SUMMARY_LEN: usize = 7;
-
     pub(crate) fn measure<'a>(
         runner: &mut Runner,
         grads: impl IntoIterator<Item = (&'a str, Tensor<'a>)>,
@@ -48,20 +46,16 @@ impl GradStats {
         summing: Summing,
     ) -> Result<Self> {
         SCALE.check("the loss scale", &loss_scale)?;
-        let (tensors, programs): (Vec<_>, Vec<_>) = grads
-            .into_iter()
-            .map(|(name, grad)| {
-                (
-                    (name, grad.region().layout.len(), grad.dtype()),
-                    record(grad, Unscale { unscale: 1.0 / loss_scale }, summing),
-                )
-            })
-            .unzip();
-        let mut outputs = &runner.run(programs)?.outputs[..];
+        let k = Unscale { unscale: 1.0 / loss_scale };
+        let mut tensors = pool::map(Vec::from_iter(grads), RECORDING_BATCH, |(name, grad)| {
+            (name, grad.region().layout.len(), grad.dtype(), record(grad, k, summing))
+        });
+        let programs = tensors.iter_mut().map(|(.., program)| program);
+        let mut outputs = &runner.prepare(programs)?.run()?.outputs[..];
 
         let mut stats = Self { tensors: tensors.len() as u64, ..Self::default() };
         let mut squares = [const { Vec::new() }; 3];
-        for (name, len, dtype) in tensors {
+        for (name, len, dtype, _) in tensors {
             let numbers = outputs.split_off(..output_count(dtype)).expect("each program's outputs");
             let (max_abs, sums) = (numbers[0], &numbers[1..]);
             // They may have come from a GPU, and a verdict must not rest on garbage.
@@ -145,12 +139,12 @@ impl GradStats {
         Self { nonfinite_count: names.len() as u64, nonfinite: names, ..self }
     }
 
-    /// Everything but the names, as plain numbers.
-    pub fn to_summary(&self) -> [f64; Self::SUMMARY_LEN] {
+    /// Everything but the names, as plain numbers. One release always gives equally many.
+    pub fn to_summary(&self) -> Vec<f64> {
         let [small, middling, large] = self.squares;
         let [elements, tensors, nonfinite] =
             [self.elements, self.tensors, self.nonfinite_count].map(|count| count as f64);
-        [small, middling, large, self.max_abs, elements, tensors, nonfinite]
+        vec![small, middling, large, self.max_abs, elements, tensors, nonfinite]
     }
 
     /// Reads a summary, and refuses one that no gradients could have given.
@@ -158,11 +152,7 @@ impl GradStats {
         let malformed =
             |why: &str| surefoot_kernels::error!(InvalidInput, "malformed gradient summary: {why}");
         let &[small, middling, large, max_abs, elements, tensors, nonfinite] = summary else {
-            return Err(malformed(&format!(
-                "it has {} numbers, not {}",
-                summary.len(),
-                Self::SUMMARY_LEN
-            )));
+            return Err(malformed(&format!("it has {} numbers, not 7", summary.len())));
         };
         if !summary.iter().all(|&number| number >= 0.0 && number.is_finite()) {
             return Err(malformed("a number is negative or not finite"));
@@ -223,18 +213,29 @@ fn record(grad: Tensor<'_>, k: Unscale<f64>, summing: Summing) -> Program<'_> {
 }
 
 fields! {
+    #[derive(Clone, Copy)]
     struct Unscale { unscale }
     struct Which { finite_only }
     struct Common { grad: Read, max_abs: Max, squares: SumOfSquares }
     struct Extremes { small: SumOfSquares, large: SumOfSquares }
 }
 
-formulas! {
-    fn Measure<L>(k: Unscale<L>, x: Common<L>) {
+struct Measure;
+
+impl Formula for Measure {
+    type Coefficients<T> = Unscale<T>;
+    type Operands<T> = Common<T>;
+
+    const STREAMS_BF16: bool = true;
+
+    #[inline(always)]
+    fn apply<L: Lane>(k: &Unscale<L>, x: &mut Common<L>) {
         x.squares = (x.grad * k.unscale).abs();
         x.max_abs = x.squares.zero_unless(x.squares.le(x.grad.lit(L::LIMITS.max)));
     }
+}
 
+formulas! {
     fn MeasureFinite<L>(k: Unscale<L>, x: Common<L>) {
         Measure::apply(k, x);
         x.squares = x.max_abs;

@@ -133,7 +133,8 @@ pub(crate) fn check_layer<'a>(
 fn check_weight(task: &Task<'_>, layer: &LayerTask<'_>) -> Result<usize> {
     let (options, weight) = (kfac(task.algorithm)?, &task.weight);
     let widths = layer.form.widths(weight.shape())?;
-    let mut stacks = task.slots.iter().filter(|it| [FACTORS, INVERSES].concat().contains(&it.name));
+    let names = [FACTORS, INVERSES].concat();
+    let mut stacks = task.slots.iter().filter(|slot| names.contains(&&*slot.spec.name));
     ensure!(
         stacks.all(|slot| slot.tensor.region().layout.is_dense()),
         Mismatch,

@@ -147,13 +147,13 @@ impl<T: Real> Solver<T> {
 
     /// Writes a checkpoint, even in mid-search. The file is replaced in one step.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.save_with(path, &Attachments::new())
+        self.save_with(path, Attachments::new())
     }
 
     /// As [`save`](Self::save), with tensors and metadata of your own in the same file.
-    pub fn save_with(&self, path: impl AsRef<Path>, attachments: &Attachments<'_>) -> Result<()> {
+    pub fn save_with(&self, path: impl AsRef<Path>, attachments: Attachments<'_>) -> Result<()> {
         let (snapshot, tensors) = self.driver.export()?;
-        checkpoint::write(path.as_ref(), KIND, &snapshot, tensors, attachments)
+        checkpoint::write(path.as_ref(), KIND, &snapshot, tensors, &attachments)
     }
 
     /// The solver that was saved, with its options and bounds. It asks for the same points as one

@@ -296,5 +296,11 @@ impl Optimizer {
 }
 
 fn check<'a>(params: impl IntoIterator<Item = Param<'a>>) -> Result<Vec<Checked<'a>>> {
-    params.into_iter().map(Param::checked).collect()
+    let params = params.into_iter();
+    // Collecting results would grow the list bit by bit.
+    let mut checked = Vec::with_capacity(params.size_hint().0);
+    for param in params {
+        checked.push(param.checked()?);
+    }
+    Ok(checked)
 }

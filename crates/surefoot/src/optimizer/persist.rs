@@ -8,7 +8,7 @@ use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::{Result, ensure};
 
 use super::Optimizer;
-use super::store::State;
+use super::store::{Slots, State};
 use crate::engine::saved::{
     Contents, OwnGroup, Rates, SavedGroup, SavedGuard, SavedOptimizer, SavedParameter,
 };
@@ -17,16 +17,16 @@ use crate::{Algorithm, Attachments, Checkpoint};
 impl Optimizer {
     /// Writes a checkpoint. The file is replaced in one step, after the data has reached the disk.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.save_with(path, &Attachments::new())
+        self.save_with(path, Attachments::new())
     }
 
     /// As [`save`](Self::save), with tensors and metadata of your own in the same file.
-    pub fn save_with(&self, path: impl AsRef<Path>, attachments: &Attachments<'_>) -> Result<()> {
+    pub fn save_with(&self, path: impl AsRef<Path>, attachments: Attachments<'_>) -> Result<()> {
         self.engine.check_whole()?;
         let slots = self.store.states.iter().flat_map(|(name, state)| {
             state.slots.iter().map(move |(slot, buffer)| (&**name, &**slot, buffer.tensor()))
         });
-        self.contents().write(path.as_ref(), slots, attachments)
+        self.contents().write(path.as_ref(), slots, &attachments)
     }
 
     fn contents(&self) -> Contents {
@@ -38,7 +38,7 @@ impl Optimizer {
             origins: Default::default(),
         });
         let parameters = self.store.states.iter().map(|(name, State { counters, slots })| {
-            let slots = slots.iter().map(|(slot, _)| slot.clone()).collect();
+            let slots = slots.iter().map(|(slot, _)| slot.to_string()).collect();
             (name.clone(), SavedParameter { counters: counters.clone(), slots })
         });
         Contents {
@@ -82,7 +82,7 @@ impl Optimizer {
         let mut old = std::mem::take(&mut self.store.states);
         for (name, SavedParameter { counters, slots: wanted }) in &saved.contents.parameters {
             let mut slots = old.remove(name).map(|state| state.slots).unwrap_or_default();
-            slots.retain(|(slot, _)| wanted.contains(slot));
+            slots.retain(|(slot, _)| wanted.iter().any(|name| name == slot));
             slots.extend(created.remove(name).into_iter().flatten());
             for (slot, buffer) in &mut slots {
                 saved.read(name, slot, buffer.tensor_mut())?;
@@ -122,18 +122,18 @@ impl Optimizer {
     fn missing_slots<'a>(
         &self,
         saved: &'a SavedOptimizer<'_>,
-    ) -> Result<HashMap<&'a String, Vec<(String, Buffer)>>> {
+    ) -> Result<HashMap<&'a String, Slots>> {
         let mut created = HashMap::<_, Vec<_>>::new();
         for (name, parameter) in &saved.contents.parameters {
             let own = self.store.states.get(name).into_iter().flat_map(|state| &state.slots);
-            let own: HashMap<_, _> = own.map(|(slot, buffer)| (slot, buffer.tensor())).collect();
+            let own: HashMap<_, _> = own.map(|(slot, buffer)| (&**slot, buffer.tensor())).collect();
             for slot in &parameter.slots {
-                if let Some(own) = own.get(slot) {
+                if let Some(own) = own.get(&**slot) {
                     saved.expect_slot(name, slot, (own.dtype(), own.shape()))?;
                 } else {
                     let (dtype, shape) = saved.slot(name, slot)?;
                     let buffer = Buffer::zeros(cpu(), dtype, shape)?;
-                    created.entry(name).or_default().push((slot.clone(), buffer));
+                    created.entry(name).or_default().push((slot.clone().into(), buffer));
                 }
             }
         }

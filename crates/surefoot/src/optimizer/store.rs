@@ -1,7 +1,9 @@
 //! The state of every parameter, lent to the engine for a step.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
+use smallvec::SmallVec;
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::{Result, error};
 
@@ -17,8 +19,11 @@ pub(super) struct Store {
 #[derive(Debug)]
 pub(super) struct State {
     pub counters: Counters,
-    pub slots: Vec<(String, Buffer)>,
+    pub slots: Slots,
 }
+
+/// Each with its name.
+pub(super) type Slots = Vec<(Cow<'static, str>, Buffer)>;
 
 /// A parameter's state while it is out of the store, and what it takes to undo its changes.
 struct Loan {
@@ -44,27 +49,26 @@ impl Store {
         action: Action,
         run: impl FnOnce(Vec<Task<'_>>) -> Result<Report>,
     ) -> Result<Report> {
-        let mut seen = HashSet::with_capacity(params.len());
-        if let Some(Checked { name, .. }) = params.iter().find(|param| !seen.insert(&*param.name)) {
-            return Err(error!(InvalidInput, "it is passed twice").in_parameter(name));
-        }
-
         let mut loans: Vec<Loan> = params.iter().map(|param| self.take(&param.name)).collect();
+        let distinct = check_distinct(&loans);
         let mut layers = layers.into_iter();
-        let tasks = params.iter_mut().zip(&mut loans).map(|(param, loan)| {
+        let mut tasks = params.iter_mut().zip(&mut loans).map(|(param, loan)| {
             let (algorithm, layer) = (algorithm_of(&param.name), layers.next().flatten());
             loan.equip(param, layer.as_ref(), algorithm, precision, action)
                 .map_err(|error| error.in_parameter(&param.name))?;
             Ok(Task { layer: layer.map(Box::new), ..loan.task(param, algorithm, precision) })
         });
-        let result = tasks.collect::<Result<_>>().and_then(run);
+        let mut lent = Vec::with_capacity(tasks.len());
+        let result = distinct
+            .and_then(|()| tasks.try_for_each(|task: Result<_>| task.map(|task| lent.push(task))))
+            .and_then(|()| run(lent));
 
         let applied = result.as_ref().is_ok_and(|report| !report.skipped());
         for Loan { name, mut state, specs, was_stored, old_slots } in loans {
             if applied {
-                state.slots.retain(|(slot, _)| {
-                    !specs.iter().any(|spec| spec.consumed && spec.name == *slot)
-                });
+                for spec in specs.iter().filter(|spec| spec.consumed) {
+                    state.slots.retain(|(slot, _)| *slot != spec.name);
+                }
             } else {
                 state.slots.truncate(old_slots);
             }
@@ -83,6 +87,18 @@ impl Store {
         });
         Loan { old_slots: state.slots.len(), name, state, specs: SlotSpecs::new(), was_stored }
     }
+}
+
+fn check_distinct(loans: &[Loan]) -> Result<()> {
+    // State can be taken out only once.
+    if loans.iter().all(|loan| loan.was_stored) {
+        return Ok(());
+    }
+    let mut seen = HashSet::with_capacity(loans.len());
+    let twice = loans.iter().find(|loan| !seen.insert(&loan.name));
+    twice.map_or(Ok(()), |loan| {
+        Err(error!(InvalidInput, "it is passed twice").in_parameter(&loan.name))
+    })
 }
 
 impl Loan {
@@ -104,7 +120,7 @@ impl Loan {
         for spec in &self.specs {
             match slots.iter_mut().find(|(name, _)| *name == spec.name) {
                 None => slots.push((
-                    spec.name.to_string(),
+                    spec.name.clone(),
                     Buffer::zeros(weight.device(), spec.dtype, &spec.shape)?,
                 )),
                 Some((_, buffer)) => buffer.move_to(weight.device())?,
@@ -120,22 +136,19 @@ impl Loan {
         precision: Precision,
     ) -> Task<'a> {
         let Self { state: State { counters, slots }, specs, old_slots, .. } = self;
-        let position = |name: &str| specs.iter().position(|spec| spec.name == name);
-        let listed = slots.iter_mut().enumerate().filter(|(_, (name, _))| position(name).is_some());
-        let lend = |(index, (name, buffer)): (usize, &'a mut (String, Buffer))| Slot {
-            name,
-            tensor: buffer.tensor_mut(),
-            fresh: index >= *old_slots,
-        };
-        let mut slots: smallvec::SmallVec<_> = listed.map(lend).collect();
-        slots.sort_by_key(|slot: &Slot<'_>| position(slot.name));
+        let mut lent = SmallVec::new();
+        for (index, (name, buffer)) in slots.iter_mut().enumerate() {
+            if let Some(spec) = specs.iter().find(|spec| spec.name == *name) {
+                lent.push(Slot { spec, tensor: buffer.tensor_mut(), fresh: index >= *old_slots });
+            }
+        }
         Task {
             name: &param.name,
             algorithm,
             precision,
             weight: param.weight.reborrow(),
             grad: param.grad.as_ref().map(|grad| grad.share()),
-            slots,
+            slots: lent,
             counters,
             shard: None,
             layer: None,

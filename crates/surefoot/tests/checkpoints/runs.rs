@@ -133,9 +133,9 @@ impl<T: Number> Run for Training<T> {
         let ((model, optimizer), result) = (until(BEFORE.end), Self::values(&until(AFTER.end).0));
         let mut attachments = with_result(&result);
         for (index, (shape, weight)) in SHAPES.iter().zip(&model.weights).enumerate() {
-            attachments = attachments.tensor(format!("p{index}"), shape, weight);
+            attachments = attachments.attach(format!("p{index}"), shape, weight);
         }
-        optimizer.save_with(path, &attachments).unwrap();
+        optimizer.save_with(path, attachments).unwrap();
     }
 
     fn resume(&self, checkpoint: &Checkpoint) -> Result<[Vec<f64>; 2]> {
@@ -191,7 +191,7 @@ impl Run for Minimisation {
             Self::evaluate(&mut solver, BEFORE.start..end).map(|()| solver)
         };
         let finished = until(AFTER.end).unwrap();
-        until(BEFORE.end).unwrap().save_with(path, &with_result(finished.x())).unwrap();
+        until(BEFORE.end).unwrap().save_with(path, with_result(finished.x())).unwrap();
     }
 
     fn resume(&self, checkpoint: &Checkpoint) -> Result<[Vec<f64>; 2]> {
@@ -207,5 +207,5 @@ impl Run for Minimisation {
 }
 
 fn with_result(result: &[f64]) -> Attachments<'_> {
-    Attachments::new().tensor("result", &[result.len()], result).metadata("note", "a \"fixture\"")
+    Attachments::new().attach("result", &[result.len()], result).metadata("note", "a \"fixture\"")
 }

@@ -39,10 +39,10 @@ fn attachments_come_back() {
     let (long, halves) = (surefoot_kernels::testing::uniform::<f64>(1, 100_000), [bf16::ONE; 3]);
     let text = "quotes \" and \u{1f9b6}\n";
     let attachments = Attachments::new()
-        .tensor("a/b", &[3], &halves)
-        .tensor("long", &[1000, 100], &long)
+        .attach("a/b", &[3], &halves)
+        .attach("long", &[1000, 100], &long)
         .metadata(text, text);
-    trained(2).save_with(&path, &attachments).unwrap();
+    trained(2).save_with(&path, attachments).unwrap();
 
     let checkpoint = Checkpoint::open(&path).unwrap();
     let mut found = vec![0.0; long.len()];
@@ -67,14 +67,14 @@ fn a_failed_save_leaves_the_old_file_and_nothing_else() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("run");
     trained(1).save(&path).unwrap();
-    let one = |name: &str| Attachments::new().tensor(name, &[1], &[0.0_f32]);
+    let one = |name: &str| Attachments::new().attach(name, &[1], &[0.0_f32]);
     for bad in [
         one("surefoot/x"),
         one("__metadata__"),
-        one("a").tensor("a", &[1], &[0.0_f32]),
-        one("a").tensor("b", &[2], &[0.0_f32]),
+        one("a").attach("a", &[1], &[0.0_f32]),
+        one("a").attach("b", &[2], &[0.0_f32]),
     ] {
-        assert_eq!(trained(2).save_with(&path, &bad).unwrap_err().kind(), ErrorKind::InvalidInput);
+        assert_eq!(trained(2).save_with(&path, bad).unwrap_err().kind(), ErrorKind::InvalidInput);
     }
     std::fs::create_dir(folder.path().join("folder")).unwrap();
     for unwritable in ["folder", "missing/run"] {

@@ -176,7 +176,7 @@ fn malformed_summaries_are_refused() {
     for (index, bad) in
         everywhere.chain([(1, 100.0), (3, 6.0), (4, 2.5), (4, 0.0), (5, 0.0), (6, 2.0)])
     {
-        let mut summary = good;
+        let mut summary = good.clone();
         summary[index] = bad;
         assert_eq!(
             GradStats::from_summary(&summary).unwrap_err().kind(),
