@@ -53,7 +53,11 @@ pub struct Field {
 }
 
 /// A struct whose fields all have type `T`, and can be visited in order.
-pub trait Fields<T>: Sized {
+///
+/// # Safety
+/// Both methods must give the same fields with the same roles, numbered from 0, whatever `T` is.
+/// Kernels read and write memory by those roles. [`fields!`](crate::fields!) sees to that.
+pub unsafe trait Fields<T>: Sized {
     /// The number of fields.
     const LEN: usize;
 
@@ -81,7 +85,8 @@ macro_rules! fields {
             #[allow(non_camel_case_types)]
             enum Position { $($field),+ }
 
-            impl<T> Fields<T> for $name<T> {
+            // SAFETY: both methods are made from one list.
+            unsafe impl<T> Fields<T> for $name<T> {
                 const LEN: usize = [$(Position::$field),+].len();
 
                 #[inline(always)]
@@ -102,8 +107,8 @@ macro_rules! fields {
     };
 }
 
-/// No fields.
-impl<T> Fields<T> for () {
+// SAFETY: there are no fields.
+unsafe impl<T> Fields<T> for () {
     const LEN: usize = 0;
 
     #[inline(always)]
@@ -115,7 +120,8 @@ impl<T> Fields<T> for () {
 
 /// The fields of one struct, then of another.
 #[expect(clippy::redundant_closure, reason = "a call through `&mut` need not be inlined")]
-impl<T, A: Fields<T>, B: Fields<T>> Fields<T> for (A, B) {
+// SAFETY: both methods number the second's fields on from the first's.
+unsafe impl<T, A: Fields<T>, B: Fields<T>> Fields<T> for (A, B) {
     const LEN: usize = A::LEN + B::LEN;
 
     #[inline(always)]
