@@ -20,11 +20,11 @@ fn ours<T: Real>(
     routine: impl FnOnce(MatMut<T>, MatRef<T>, &mut Workspace<T>) -> surefoot::Result<()>,
 ) -> Mat<f64> {
     let (rows, cols) = a.shape();
-    let input: Vec<T> = (0..rows * cols).map(|at| T::from_f64(a[(at / cols, at % cols)])).collect();
+    let input: Vec<T> = (0..rows * cols).map(|at| T::from_double(a[(at / cols, at % cols)])).collect();
     let mut output = input.clone();
     let (out, a) = (MatMut::new(&mut output, rows, cols), MatRef::new(&input, rows, cols));
     routine(out.unwrap(), a.unwrap(), &mut Workspace::new()).unwrap();
-    Mat::from_fn(rows, cols, |row, col| output[row * cols + col].to_f64())
+    Mat::from_fn(rows, cols, |row, col| output[row * cols + col].to_double())
 }
 
 /// `sensitivity` is how much the problem magnifies rounding.
@@ -80,7 +80,7 @@ fn check_eigh<T: Real>(n: usize) {
         let expected = Mat::from_fn(n, 1, |index, _| peer.S()[index] * scale);
         let (norm, what) = (expected.norm_max(), format!("{kind}, n = {n}"));
         assert_near::<T>(
-            &Mat::from_fn(n, 1, |index, _| values[index].to_f64()),
+            &Mat::from_fn(n, 1, |index, _| values[index].to_double()),
             &expected,
             norm,
             &what,

@@ -38,6 +38,10 @@ class Guard:
         keep("eps", number("eps", self.eps))
         if self.max_norm is not None:
             keep("max_norm", number("max_norm", self.max_norm))
+        if isinstance(self.loss_scale, bool):
+            raise TypeError(
+                f"loss_scale must be None, a number or 'dynamic', got {self.loss_scale}"
+            )
         if not isinstance(self.loss_scale, str | None):
             keep("loss_scale", number("loss_scale", self.loss_scale))
         _native.guard_counters(vars(self))

@@ -102,6 +102,9 @@ def refusing_a_load(folder):
             refused.load_state_dict(saved)
         with pytest.raises(ValueError, match="ranks 0 and 1 were given different"):
             refused.load_state_dict(saved | {"state": {}} if rank == 1 else saved)
+        stale = {key: entry | {"step": 5} for key, entry in saved["state"].items()}
+        with pytest.raises(ValueError, match="ranks 0 and 1 were given different"):
+            refused.load_state_dict(saved | {"state": stale} if rank == 1 else saved)
         assert_same(train(refused, [2]), train(clean, [0, 1, 2]))
 
     refused, clean = (

@@ -60,7 +60,9 @@ impl fmt::Display for Dtype {
     }
 }
 
-/// A Rust type that tensors can hold: `f32`, `f64`, [`bf16`] or [`f16`](struct@f16). Sealed.
+/// A Rust type that tensors can hold: `f32`, `f64`, [`bf16`] or [`f16`](struct@f16).
+///
+/// It is sealed, and its supertraits may change.
 pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
     /// The run-time name of the type.
     const DTYPE: Dtype;

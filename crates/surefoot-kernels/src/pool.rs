@@ -82,7 +82,10 @@ thread_local!(static TEAM: Cell<Option<Team>> = const { Cell::new(None) });
 
 /// Has this thread's calls run on another library's threads, which would otherwise spin on the
 /// cores that ours need. Nested calls use the pool.
-pub fn lend_team(team: Option<Team>) {
+///
+/// # Safety
+/// The team must run the work to its end at least once, or else panic.
+pub unsafe fn lend_team(team: Option<Team>) {
     TEAM.set(team);
 }
 

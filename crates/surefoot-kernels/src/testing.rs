@@ -15,7 +15,7 @@ use crate::vector::Real;
 pub fn uniform<T: Real>(seed: u64, len: usize) -> Vec<T> {
     let mut generator = SplitMix64::seed_from_u64(seed);
     let mut draw = || (generator.next_u64() >> 11) as f64 / (1u64 << 52) as f64 - 1.0;
-    (0..len).map(|_| T::from_f64(draw())).collect()
+    (0..len).map(|_| T::from_double(draw())).collect()
 }
 
 /// A hash (FNV-1a) of the exact bits, short enough to commit as a golden value.

@@ -162,7 +162,7 @@ impl<'t, T: Real> Lane for Symbol<'t, T> {
     const LIMITS: Limits = T::LIMITS;
 
     fn lit(self, value: f64) -> Self {
-        self.tape.push(Node::Literal(T::from_f64(value).to_f64()))
+        self.tape.push(Node::Literal(T::from_double(value).to_double()))
     }
 
     fn sqrt(self) -> Self {

@@ -14,7 +14,8 @@ use crate::lane::{Lane, Lane32, Limits, Word};
 /// The most elements in any [`Vector`].
 pub const MAX_WIDTH: usize = 16;
 
-/// A type that kernels compute in: `f32` or `f64`.
+/// A type that kernels compute in: `f32` or `f64`. Its supertraits may change.
+// The methods have names of their own, since those of `num-traits` and candle would clash.
 pub trait Real: Element + SimdFloatElement {
     /// The range of the type.
     #[doc(hidden)]
@@ -22,10 +23,10 @@ pub trait Real: Element + SimdFloatElement {
 
     /// Rounds to nearest.
     #[doc(hidden)]
-    fn from_f64(value: f64) -> Self;
+    fn from_double(value: f64) -> Self;
     /// Exact.
     #[doc(hidden)]
-    fn to_f64(self) -> f64;
+    fn to_double(self) -> f64;
     /// `value * factor + addend`, rounded once on any CPU.
     #[doc(hidden)]
     fn fused(value: Self, factor: Self, addend: Self) -> Self;
@@ -45,12 +46,12 @@ impl Real for f32 {
     };
 
     #[inline(always)]
-    fn from_f64(value: f64) -> Self {
+    fn from_double(value: f64) -> Self {
         value as f32
     }
 
     #[inline(always)]
-    fn to_f64(self) -> f64 {
+    fn to_double(self) -> f64 {
         self.into()
     }
 
@@ -76,12 +77,12 @@ impl Real for f64 {
         Limits { min_normal: f64::MIN_POSITIVE, max: f64::MAX, epsilon: f64::EPSILON };
 
     #[inline(always)]
-    fn from_f64(value: f64) -> Self {
+    fn from_double(value: f64) -> Self {
         value
     }
 
     #[inline(always)]
-    fn to_f64(self) -> f64 {
+    fn to_double(self) -> f64 {
         self
     }
 
@@ -215,7 +216,7 @@ impl<T: Real, S: Simd> Lane for Vector<T, S> {
 
     #[inline(always)]
     fn lit(self, value: f64) -> Self {
-        Self::splat(self.0.token(), T::from_f64(value))
+        Self::splat(self.0.token(), T::from_double(value))
     }
 
     #[inline(always)]
@@ -323,8 +324,8 @@ mod tests {
             let expected = [if b > a { b } else { a }, if b < a { b } else { a }];
             for isa in Isa::available() {
                 let found = dispatch!(isa, simd => {
-                    let a = Vector::splat(simd, T::from_f64(a));
-                    [a.max(a.lit(b)), a.min(a.lit(b))].map(|vector| vector.as_slice()[0].to_f64())
+                    let a = Vector::splat(simd, T::from_double(a));
+                    [a.max(a.lit(b)), a.min(a.lit(b))].map(|vector| vector.as_slice()[0].to_double())
                 });
                 assert_eq!(
                     found.map(f64::to_bits),

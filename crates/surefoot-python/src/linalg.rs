@@ -36,13 +36,13 @@ functions! {
     fn matmul<T>(py, a: Array, b: Array<'_, '_>, out: Array<'_, '_>) {
         let (a, b, mut out) = (read::<T, Ix2>(a)?, read(b)?, write(out)?);
         let (a, b, out) = (view(&a)?, view(&b)?, view_mut(&mut out)?);
-        py.detach(|| linalg::matmul(out, T::from_f64(1.0), a, b, T::from_f64(0.0))).map_err(raise)
+        py.detach(|| linalg::matmul(out, T::from_double(1.0), a, b, T::from_double(0.0))).map_err(raise)
     }
 
     fn symmetric_matmul<T>(py, a: Array, b: Array<'_, '_>, out: Array<'_, '_>) {
         let (a, b, mut out) = (read::<T, Ix2>(a)?, read(b)?, write(out)?);
         let (a, b, out) = (view(&a)?, view(&b)?, view_mut(&mut out)?);
-        py.detach(|| linalg::symmetric_matmul(out, T::from_f64(1.0), a, b, T::from_f64(0.0)))
+        py.detach(|| linalg::symmetric_matmul(out, T::from_double(1.0), a, b, T::from_double(0.0)))
             .map_err(raise)
     }
 

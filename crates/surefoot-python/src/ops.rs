@@ -10,7 +10,7 @@ use crate::options::count;
 type Input<'py> = PyReadonlyArrayDyn<'py, f32>;
 type Output<'py, T = f32> = PyReadwriteArrayDyn<'py, T>;
 
-/// Declares functions that take the same arguments as their namesakes in `ops`.
+/// Declares functions that take the arguments of their namesakes in `ops`, with the output last.
 macro_rules! forward {
     ($($name:ident($($array:ident),+ $(; $number:ident: $type:ty)?);)+) => {
         $(#[pyfunction]
@@ -21,7 +21,7 @@ macro_rules! forward {
             mut out: Output<'_>,
         ) -> PyResult<()> {
             let ($($array,)+ out) = ($($array.as_slice()?,)+ out.as_slice_mut()?);
-            py.detach(|| ops::$name($($array,)+ $($number,)? out)).map_err(raise)
+            py.detach(|| ops::$name(out, $($array,)+ $($number),*)).map_err(raise)
         })+
 
         fn register_forwarded(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -76,7 +76,7 @@ fn dot(a: Input<'_>, b: Input<'_>, width: usize, out: Output<'_>) -> PyResult<()
 #[pyfunction]
 fn matvec(py: Python<'_>, w: Input<'_>, x: Input<'_>, mut out: Output<'_>) -> PyResult<()> {
     let (w, x, out) = (w.as_slice()?, x.as_slice()?, out.as_slice_mut()?);
-    py.detach(|| ops::matvec(w, x.len(), x, None, out)).map_err(raise)
+    py.detach(|| ops::matvec(out, w, x.len(), x, None)).map_err(raise)
 }
 
 #[pyfunction]
@@ -88,13 +88,13 @@ fn vecmat(
 ) -> PyResult<()> {
     let bias = bias.as_ref().map(Input::as_slice).transpose()?;
     let (py, w, x, out) = (out.py(), w.as_slice()?, x.as_slice()?, out.as_slice_mut()?);
-    py.detach(|| ops::vecmat(x, w, out.len(), bias, out)).map_err(raise)
+    py.detach(|| ops::vecmat(out, x, w, out.len(), bias)).map_err(raise)
 }
 
 #[pyfunction]
 fn argmax(py: Python<'_>, x: Input<'_>, width: usize, mut out: Output<'_, usize>) -> PyResult<()> {
     let (x, out) = (x.as_slice()?, out.as_slice_mut()?);
-    py.detach(|| ops::argmax_rows(x, width, out)).map_err(raise)
+    py.detach(|| ops::argmax_rows(out, x, width)).map_err(raise)
 }
 
 #[pyfunction]

@@ -59,5 +59,8 @@ pub use optimizer::{Layer, Optimizer};
 pub use param::Param;
 pub use precision::Rounding;
 pub use report::Report;
-pub use rules::*;
+pub use rules::{
+    AdEMAMix, Adafactor, Adagrad, Adam, AdamW, AdamWScheduleFree, Adan, Lamb, Lion, Mars, NAdam,
+    NAdamW, QHAdamW, RAdam, RmsProp, Sgd, Sophia,
+};
 pub use schedule::Schedule;

@@ -77,7 +77,7 @@ impl RunFile {
         trainer.generator = Generator::from_state(serde_json::from_str(metadata("generator")?)?)?;
         trainer.seconds = metadata("seconds")?.parse()?;
 
-        let losses = checkpoint.tensors().find(|(name, ..)| name == "losses");
+        let losses = checkpoint.tensors().find(|&(name, ..)| name == "losses");
         let steps = losses.context("it has no losses")?.2.iter().product();
         trainer.losses = vec![0.0; steps];
         Ok(checkpoint.read("losses", &[steps], &mut trainer.losses)?)

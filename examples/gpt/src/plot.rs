@@ -18,6 +18,7 @@ const PALETTE: [RGBColor; 7] = [
     RGBColor(230, 159, 0),
     RGBColor(204, 121, 167),
 ];
+const PANEL_HEIGHT: u32 = 430;
 const FONT: (&str, u32) = ("sans-serif", 16);
 
 /// Draws the training loss of each step, and the validation loss at the end.
@@ -69,15 +70,26 @@ type Curve<'a> = (String, &'a [Point]);
 /// Draws validation loss against steps and, beside that, against time.
 pub fn race(curves: &[Curve]) -> Result<String> {
     let mut svg = String::new();
-    let height = 460.max(160 + 22 * curves.len() as u32);
+    let height = PANEL_HEIGHT + 10 + 22 * curves.len().div_ceil(3) as u32;
     let area = SVGBackend::with_string(&mut svg, (1000, height)).into_drawing_area();
     area.fill(&WHITE)?;
-    let (left, right) = area.split_horizontally(500);
-    race_panel(&left, curves, "step", |point| point.step as f64, true)?;
-    race_panel(&right, curves, "seconds of training", |point| point.seconds, false)?;
+    let (panels, key) = area.split_vertically(PANEL_HEIGHT);
+    let (left, right) = panels.split_horizontally(500);
+    race_panel(&left, curves, "step", |point| point.step as f64)?;
+    race_panel(&right, curves, "seconds of training", |point| point.seconds)?;
+    // Below the panels, since curves can pass anywhere in them.
+    for (index, (label, _)) in curves.iter().enumerate() {
+        let (x, y) = (76 + 300 * (index % 3) as i32, 10 + 22 * (index / 3) as i32);
+        key.draw(&PathElement::new([(x, y), (x + 20, y)], colour(index).stroke_width(2)))?;
+        key.draw(&Text::new(label.as_str(), (x + 28, y - 6), FONT))?;
+    }
     area.present()?;
-    drop((left, right, area));
+    drop((left, right, panels, key, area));
     Ok(svg)
+}
+
+fn colour(index: usize) -> RGBAColor {
+    PALETTE.get(index).map_or(Palette99::pick(index).to_rgba(), Color::to_rgba)
 }
 
 fn race_panel(
@@ -85,7 +97,6 @@ fn race_panel(
     curves: &[Curve],
     x_name: &str,
     x: fn(&Point) -> f64,
-    has_legend: bool,
 ) -> Result<()> {
     // The first quarter of a run is so steep that showing all of it would flatten the rest.
     let shown = || curves.iter().flat_map(|(_, points)| &points[points.len() / 4..]);
@@ -110,22 +121,11 @@ fn race_panel(
         .light_line_style(TRANSPARENT)
         .bold_line_style(BLACK.mix(0.1))
         .draw()?;
-    for (index, (label, points)) in curves.iter().enumerate() {
-        let colour = PALETTE.get(index).map_or(Palette99::pick(index).to_rgba(), Color::to_rgba);
+    for (index, (_, points)) in curves.iter().enumerate() {
+        let colour = colour(index);
         let line = below(top, points.iter().map(|point| (x(point), point.loss)).collect());
         chart.draw_series(line.last().map(|&finish| Circle::new(finish, 4, colour.filled())))?;
-        let style = colour.stroke_width(2);
-        chart
-            .draw_series(LineSeries::new(line, style))?
-            .label(label)
-            .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
-    }
-    if has_legend {
-        chart
-            .configure_series_labels()
-            .position(SeriesLabelPosition::LowerLeft)
-            .label_font(FONT)
-            .draw()?;
+        chart.draw_series(LineSeries::new(line, colour.stroke_width(2)))?;
     }
     Ok(())
 }

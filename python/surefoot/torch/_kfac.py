@@ -120,6 +120,7 @@ class KFAC(Optimizer):
             model = model.module
         require_whole(model, "KFAC")
         excluded: set[nn.Module] = set()
+        require("exclude", exclude, Iterable, "a list of modules")
         for module in exclude:
             require("each of exclude", module, nn.Module, "a module")
             excluded.update(module.modules())

@@ -15,7 +15,7 @@ import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
 from surefoot import _native
-from surefoot._checks import require
+from surefoot._checks import require, require_callable
 from surefoot._guard import Guard
 from surefoot.torch import _checkpoint
 from surefoot.torch._engine import NativeGroup, writing_state
@@ -163,6 +163,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         loss = None
         if closure is not None:
+            require_callable("closure", closure)
             with torch.enable_grad():
                 loss = closure()
         with self._lock:

@@ -185,10 +185,10 @@ fn block_inverses_and_their_faults_agree() {
                 _ => dot / n as f64,
             }
         };
-        let blocks: Vec<T> = (0..count * size).map(|at| T::from_f64(entry(at))).collect();
+        let blocks: Vec<T> = (0..count * size).map(|at| T::from_double(entry(at))).collect();
         let invert = |device: &Arc<dyn Device>| {
             let (mut out, mut blocks) = (
-                upload(device, &[count, n, n], &vec![T::from_f64(7.0); count * size]),
+                upload(device, &[count, n, n], &vec![T::from_double(7.0); count * size]),
                 upload(device, &[count, n, n], &blocks),
             );
             let statuses = run([&mut out, &mut blocks], |program, [out, blocks]| {
@@ -203,7 +203,7 @@ fn block_inverses_and_their_faults_agree() {
         assert!(n == 1 || forwards.0[..6] == [0.0, 1.0, 2.0, 3.0, 3.0, 0.0]);
         for (at, (found, expected)) in forwards.1.iter().zip(&expected.1).enumerate() {
             assert!(
-                (found.to_f64() - expected.to_f64()).abs() < tolerance,
+                (found.to_double() - expected.to_double()).abs() < tolerance,
                 "n = {n}: {found} is not {expected}"
             );
             assert!(

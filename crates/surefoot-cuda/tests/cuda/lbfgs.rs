@@ -11,10 +11,10 @@ use crate::{download, same_on_every_device, upload};
 fn rosenbrock<T: Real>(x: &[T]) -> (f64, Vec<T>) {
     let (mut value, mut gradient) = (0.0, Vec::new());
     for pair in x.as_chunks().0 {
-        let [a, b] = pair.map(T::to_f64);
+        let [a, b] = pair.map(T::to_double);
         let (valley, along) = (b - a * a, 1.0 - a);
         value += 100.0 * valley * valley + along * along;
-        gradient.extend([-400.0 * a * valley - 2.0 * along, 200.0 * valley].map(T::from_f64));
+        gradient.extend([-400.0 * a * valley - 2.0 * along, 200.0 * valley].map(T::from_double));
     }
     (value, gradient)
 }
@@ -22,7 +22,7 @@ fn rosenbrock<T: Real>(x: &[T]) -> (f64, Vec<T>) {
 #[test]
 fn a_whole_solve_asks_for_the_points_of_the_cpu() {
     fn check<T: Real>(options: Lbfgs) {
-        let near = |(at, noise)| T::from_f64([-1.2, 1.0][at % 2] + 0.01 * noise);
+        let near = |(at, noise)| T::from_double([-1.2, 1.0][at % 2] + 0.01 * noise);
         let start: Vec<T> = uniform::<f64>(1, 38).into_iter().enumerate().map(near).collect();
         same_on_every_device((T::DTYPE, &options), |device| {
             let place = |values: &[T]| upload(device, &[values.len()], values);
@@ -35,7 +35,7 @@ fn a_whole_solve_asks_for_the_points_of_the_cpu() {
                 asked.push(fingerprint(&x));
             }
             let (x, (iterations, _)) = (download::<T>(driver.x()), driver.counts());
-            assert!(x.iter().all(|x| (x.to_f64() - 1.0).abs() < 1e-2), "{options:?}: {x:?}");
+            assert!(x.iter().all(|x| (x.to_double() - 1.0).abs() < 1e-2), "{options:?}: {x:?}");
             // Enough for the history to wrap around many times.
             assert!(iterations > 20);
             (asked, fingerprint(&x), driver.reason())

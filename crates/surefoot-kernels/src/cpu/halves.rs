@@ -52,7 +52,6 @@ fn narrow_as<S: Simd, const IN_RANGE: bool>(
 ) -> Pair<S::u16s> {
     macro_rules! round {
         ($pair:tt $vector:tt) => {{
-            #[expect(clippy::manual_map, reason = "`map` need not be inlined")]
             let draw = match draws {
                 Some(draws) => Some(draws.$pair.$vector),
                 None => None,

@@ -102,7 +102,7 @@ fn add_squares<T: Real>(values: &[T], lanes: &mut [f64; ROW_LANES], columns: &mu
     #[inline(always)]
     fn add<T: Real>(values: &[T], lanes: &mut [f64], columns: &mut [f64]) {
         for ((value, lane), column) in values.iter().zip(lanes).zip(columns) {
-            let square = value.to_f64() * value.to_f64();
+            let square = value.to_double() * value.to_double();
             *lane += square;
             *column += square;
         }

@@ -49,9 +49,9 @@ unsafe fn product<T: Real>(job: &ProductJob, index: usize) -> Product<'_, T> {
     Product::new(
         if symmetric { Outputs::Mirrored } else { Outputs::All },
         matrix!(MatMut, &job.out),
-        T::from_f64(alpha),
+        T::from_double(alpha),
         matrix!(MatRef, &job.left),
         matrix!(MatRef, &job.right),
-        T::from_f64(beta),
+        T::from_double(beta),
     )
 }

@@ -18,7 +18,7 @@ macro_rules! operators {
             type Output = Self;
             #[inline(always)]
             fn $method(self $(, $other: Self)?) -> Self {
-                self.lit(self.0.to_f64().$method($($other.0.to_f64())?))
+                self.lit(self.0.to_double().$method($($other.0.to_double())?))
             }
         }
     )*};
@@ -32,17 +32,17 @@ impl<T: Real> Lane for Single<T> {
 
     #[inline(always)]
     fn lit(self, value: f64) -> Self {
-        Self(T::from_f64(value))
+        Self(T::from_double(value))
     }
 
     #[inline(always)]
     fn sqrt(self) -> Self {
-        self.lit(self.0.to_f64().sqrt())
+        self.lit(self.0.to_double().sqrt())
     }
 
     #[inline(always)]
     fn abs(self) -> Self {
-        self.lit(self.0.to_f64().abs())
+        self.lit(self.0.to_double().abs())
     }
 
     #[inline(always)]
@@ -52,17 +52,17 @@ impl<T: Real> Lane for Single<T> {
 
     #[inline(always)]
     fn lt(self, other: Self) -> bool {
-        self.0.to_f64() < other.0.to_f64()
+        self.0.to_double() < other.0.to_double()
     }
 
     #[inline(always)]
     fn le(self, other: Self) -> bool {
-        self.0.to_f64() <= other.0.to_f64()
+        self.0.to_double() <= other.0.to_double()
     }
 
     #[inline(always)]
     fn eq(self, other: Self) -> bool {
-        self.0.to_f64() == other.0.to_f64()
+        self.0.to_double() == other.0.to_double()
     }
 
     #[inline(always)]

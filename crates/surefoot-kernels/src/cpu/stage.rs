@@ -97,7 +97,9 @@ impl Stage {
                 }
             }
         });
-        tile.iter_mut().zip(&singles[..len]).for_each(|(to, &from)| *to = T::from_f64(from.into()));
+        tile.iter_mut()
+            .zip(&singles[..len])
+            .for_each(|(to, &from)| *to = T::from_double(from.into()));
         pad(&mut tile[..padded], len);
     }
 
@@ -117,10 +119,10 @@ impl Stage {
         unsafe {
             let Some(half) = Half::of(region.dtype) else {
                 return match region.dtype {
-                    Dtype::F64 => gather(isa, region, positions, tile, T::from_f64),
-                    _ => {
-                        gather(isa, region, positions, tile, |value: f32| T::from_f64(value.into()))
-                    }
+                    Dtype::F64 => gather(isa, region, positions, tile, T::from_double),
+                    _ => gather(isa, region, positions, tile, |value: f32| {
+                        T::from_double(value.into())
+                    }),
                 };
             };
             let tile: &mut [f32] = bytemuck::cast_slice_mut(tile);
@@ -158,8 +160,8 @@ impl Stage {
         unsafe {
             let Some(half) = Half::of(region.dtype) else {
                 return match region.dtype {
-                    Dtype::F64 => scatter(isa, region, positions, tile, T::to_f64),
-                    _ => scatter(isa, region, positions, tile, |value| value.to_f64() as f32),
+                    Dtype::F64 => scatter(isa, region, positions, tile, T::to_double),
+                    _ => scatter(isa, region, positions, tile, |value| value.to_double() as f32),
                 };
             };
             let tile: &[f32] = bytemuck::cast_slice(tile);

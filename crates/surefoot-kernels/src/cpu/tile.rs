@@ -84,7 +84,7 @@ impl Tile<'_> {
 
     #[inline(never)]
     unsafe fn write<T: Real>(&self, operand: usize, position: usize, role: Role, value: T) {
-        let (first, wide) = (self.operands[operand], value.to_f64());
+        let (first, wide) = (self.operands[operand], value.to_double());
         // SAFETY: the pointer leads to what the role says, and a sum has a lane for this position.
         unsafe {
             match role {
@@ -172,7 +172,7 @@ unsafe fn run_with<F: Formula, T: Real, S: Simd, A: Access<T>>(
                 // SAFETY: a maximum's pointer is null or leads to one `f64`.
                 && let Some(largest) = unsafe { operands[field.position].cast::<f64>().as_mut() }
             {
-                *largest = largest.max(maxima[field.position].largest_magnitude().to_f64());
+                *largest = largest.max(maxima[field.position].largest_magnitude().to_double());
             }
         },
     );

@@ -105,7 +105,7 @@ pub fn block_solve<T: Real>(
         InvalidInput,
         "{count} blocks of side {n} cannot take {len} elements"
     );
-    if let Some(index) = vector.iter().position(|value| !value.to_f64().is_finite()) {
+    if let Some(index) = vector.iter().position(|value| !value.to_double().is_finite()) {
         return Err(error!(Numerical, "the vector is not finite at block {}", index / n));
     }
     batch.run_or_name_a_fault(out, workspace)
@@ -182,7 +182,7 @@ impl<'a, T: Real> Batch<'a, T> {
     fn new(blocks: &'a [T], vector: Option<&'a [T]>, n: usize, damping: f64) -> Result<Self> {
         let count = count_blocks(blocks.len(), n)?;
         check_damping(damping, T::DTYPE)?;
-        Ok(Self { blocks, vector, count, n, damping: T::from_f64(damping), isa: isa() })
+        Ok(Self { blocks, vector, count, n, damping: T::from_double(damping), isa: isa() })
     }
 
     /// The elements of output for each block.
@@ -266,7 +266,7 @@ impl<'a, T: Real> Batch<'a, T> {
         x.copy_from_slice(&vector[index * n..][..n]);
         solve(Triangle::Lower, MatMut::of(x, n, 1, 1), l.share());
         solve(Triangle::Upper, MatMut::of(x, n, 1, 1), l.share().t());
-        if !x.iter().all(|value| value.to_f64().is_finite()) {
+        if !x.iter().all(|value| value.to_double().is_finite()) {
             return Err(BlockStatus::NotPositiveDefinite);
         }
         out.copy_from_slice(x);

@@ -80,7 +80,7 @@ pub(super) fn factor<'a, T: Real>(
     // A negative pivot has left a NaN, which fails this test too.
     let tolerance = pivot_tolerance::<T>(n).sqrt();
     let sound =
-        (0..n).all(|index| l.get(index, index).to_f64() > tolerance * roots[index].to_f64());
+        (0..n).all(|index| l.get(index, index).to_double() > tolerance * roots[index].to_double());
     if sound { Ok(l) } else { Err(BlockStatus::NotPositiveDefinite) }
 }
 
@@ -90,10 +90,10 @@ pub(super) fn inspect<T: Real>(
     damping: T,
     roots: &mut [T],
 ) -> Result<(), BlockStatus> {
-    let (n, is_finite) = (a.rows(), |value: T| value.to_f64().is_finite());
+    let (n, is_finite) = (a.rows(), |value: T| value.to_double().is_finite());
     let roots = &mut roots[..n];
     for (row, root) in roots.iter_mut().enumerate() {
-        *root = T::from_f64((a.get(row, row) + damping).to_f64().abs().sqrt());
+        *root = T::from_double((a.get(row, row) + damping).to_double().abs().sqrt());
     }
     let finite_diagonal = roots.iter().all(|&root| is_finite(root));
     if finite_diagonal && is_symmetric(a, roots) {
@@ -117,7 +117,7 @@ fn is_symmetric<T: Real>(a: MatRef<'_, T>, roots: &[T]) -> bool {
                 MatMut::of(tile, rows.len(), cols.len(), SIDE).assign(source);
             }
             for (row, &root) in roots[rows.clone()].iter().enumerate() {
-                let allowance = T::from_f64(SYMMETRY_TOLERANCE) * root;
+                let allowance = T::from_double(SYMMETRY_TOLERANCE) * root;
                 let [lower, upper] = tiles.each_ref().map(|tile| &tile[row * SIDE..][..cols.len()]);
                 for (col, &root) in roots[cols.clone()].iter().enumerate() {
                     let (gap, limit) = (lower[col] - upper[col], allowance * root);
@@ -149,7 +149,7 @@ fn factor_leaf<T: Real>(mut a: MatMut<'_, T>) {
     let mut columns = [[0.0; LEAF]; LEAF];
     for col in 0..n {
         let mut column = [0.0; LEAF];
-        (col..n).for_each(|row| column[row] = a.get(row, col).to_f64());
+        (col..n).for_each(|row| column[row] = a.get(row, col).to_double());
         for earlier in &columns[..col] {
             for (value, &other) in column.iter_mut().zip(earlier) {
                 *value -= earlier[col] * other;
@@ -157,9 +157,9 @@ fn factor_leaf<T: Real>(mut a: MatMut<'_, T>) {
         }
         let root = column[col].sqrt();
         for row in col..n {
-            let value = T::from_f64(if row == col { root } else { column[row] / root });
+            let value = T::from_double(if row == col { root } else { column[row] / root });
             a.set(row, col, value);
-            columns[col][row] = value.to_f64();
+            columns[col][row] = value.to_double();
         }
     }
 }
@@ -198,7 +198,7 @@ pub(super) fn invert<T: Real>(
         solve(Triangle::Upper, x, corner);
     });
 
-    let tolerance = T::from_f64(pivot_tolerance::<T>(n));
+    let tolerance = T::from_double(pivot_tolerance::<T>(n));
     let inverse_diagonal = |row| scratch[row / width * n * width + row % width * (width + 1)];
     if !(0..n).all(|row| inverse_diagonal(row) * diagonal(row) * tolerance < T::from(true)) {
         return Err(BlockStatus::NotPositiveDefinite);

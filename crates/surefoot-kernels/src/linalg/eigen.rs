@@ -40,8 +40,8 @@ pub fn eigh<T: Real>(
         return Ok(());
     }
     let spectrum = Spectrum::of(a, workspace)?;
-    let unscaled = spectrum.values.iter().map(|value| T::from_f64(value / spectrum.scale));
-    let finite = unscaled.clone().all(|value| value.to_f64().is_finite());
+    let unscaled = spectrum.values.iter().map(|value| T::from_double(value / spectrum.scale));
+    let finite = unscaled.clone().all(|value| value.to_double().is_finite());
     ensure!(finite, Numerical, "an eigenvalue overflows {}", T::DTYPE);
     values.iter_mut().zip(unscaled).for_each(|(value, unscaled)| *value = unscaled);
     vectors.assign(MatRef::of(spectrum.vectors, n, n, padded::<T>(n)).t());
@@ -83,7 +83,7 @@ pub fn inverse_root<T: Real>(
     let fits = weight(least) <= (0.5 * T::LIMITS.max).sqrt();
     ensure!(fits, Numerical, "the inverse root overflows {}", T::DTYPE);
     for (vector, &value) in vectors.chunks_exact_mut(padded::<T>(n)).zip(values) {
-        scale(vector, T::from_f64(weight(value)));
+        scale(vector, T::from_double(weight(value)));
     }
     let weighted = MatRef::of(vectors, n, n, padded::<T>(n));
     multiply(Outputs::Mirrored, out, T::from(true), weighted.t(), weighted, T::default());
@@ -171,7 +171,7 @@ fn load_symmetric<T: Real>(matrix: &mut [T], a: MatRef<'_, T>) -> Result<f64> {
         for col in 0..row {
             let lower = matrix[row * stride + col];
             let upper = std::mem::replace(&mut matrix[col * stride + row], lower);
-            let close = (lower - upper).to_f64().abs() <= tolerance;
+            let close = (lower - upper).to_double().abs() <= tolerance;
             ensure!(close, Numerical, "the matrix is not symmetric at row {row}, column {col}");
         }
     }
@@ -180,7 +180,7 @@ fn load_symmetric<T: Real>(matrix: &mut [T], a: MatRef<'_, T>) -> Result<f64> {
 
 fn fix_sign<T: Real>(vector: &mut [T]) {
     let large = (1.0 - SIGN_TIE) * largest_magnitude(vector).unwrap_or(0.0);
-    let leader = vector.iter().map(|value| value.to_f64()).find(|value| value.abs() >= large);
+    let leader = vector.iter().map(|value| value.to_double()).find(|value| value.abs() >= large);
     if leader.is_some_and(f64::is_sign_negative) {
         scale(vector, -T::from(true));
     }

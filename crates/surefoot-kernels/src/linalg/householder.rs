@@ -29,21 +29,21 @@ pub(super) fn make_reflector<T: Real, S: Simd>(
     row: &mut [T],
     lead: usize,
 ) -> Reflection<T> {
-    let first = row[lead].to_f64();
+    let first = row[lead].to_double();
     row[..=lead].fill(T::default());
     let tail = &mut row[line_start::<T>(lead)..];
-    let squares = dot(simd, tail, tail).to_f64();
+    let squares = dot(simd, tail, tail).to_double();
     let negligible = T::LIMITS.epsilon * T::LIMITS.epsilon;
     let (tau, head) = if squares <= negligible * negligible {
         tail.fill(T::default());
         (0.0, first)
     } else {
         let head = -(first * first + squares).sqrt().copysign(first);
-        scale(tail, T::from_f64(1.0 / (first - head)));
+        scale(tail, T::from_double(1.0 / (first - head)));
         ((head - first) / head, head)
     };
     row[lead] = T::from(true);
-    Reflection { tau: T::from_f64(tau), head: T::from_f64(head) }
+    Reflection { tau: T::from_double(tau), head: T::from_double(head) }
 }
 
 /// The scratch for applying blocks from among `reflectors` to at most `rows` rows.

@@ -93,7 +93,7 @@ impl<'a, T: Real, S: Simd> Group<'a, T, S> {
 
     #[inline(always)]
     fn lit(&self, value: f64) -> Vector<T, S> {
-        Vector::splat(self.simd, T::from_f64(value))
+        Vector::splat(self.simd, T::from_double(value))
     }
 
     #[inline(always)]

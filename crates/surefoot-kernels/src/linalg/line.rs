@@ -98,7 +98,7 @@ fn largest_magnitude_on<T: Real, S: Simd>(simd: S, values: &[T]) -> Option<f64> 
         (largest, probe) = (largest.max(values.abs()), probe + values * zero);
     }
     let finite = probe.as_slice().iter().all(|&probe| probe == T::default());
-    finite.then(|| largest.as_slice().iter().fold(0.0, |max, value| value.to_f64().max(max)))
+    finite.then(|| largest.as_slice().iter().fold(0.0, |max, value| value.to_double().max(max)))
 }
 
 /// Multiplies by the power of two that brings the largest magnitude near 1, and returns that power,
@@ -107,6 +107,6 @@ pub(super) fn normalize<T: Real>(values: &mut [T]) -> Option<f64> {
     let (_, exponent) = libm::frexp(largest_magnitude(values)?);
     let smallest = T::LIMITS.min_normal;
     let factor = libm::ldexp(1.0, -exponent).clamp(smallest, 1.0 / smallest);
-    scale(values, T::from_f64(factor));
+    scale(values, T::from_double(factor));
     Some(factor)
 }

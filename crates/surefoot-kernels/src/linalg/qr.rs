@@ -98,7 +98,7 @@ fn factor<T: Real>(
         }
         column[rows..].fill(T::default());
         let not_finite = || error!(Numerical, "column {index} of the matrix is not finite");
-        scales[index] = T::from_f64(1.0 / normalize(column).ok_or_else(not_finite)?);
+        scales[index] = T::from_double(1.0 / normalize(column).ok_or_else(not_finite)?);
     }
 
     for block in pieces(0..rank, BLOCK) {
@@ -123,14 +123,14 @@ fn factor<T: Real>(
     // Negating a column of Q and a row of R leaves their product as it was.
     let signs = taus;
     for (index, column) in basis.chunks_exact_mut(stride).enumerate() {
-        signs[index] = T::from_f64(1f64.copysign(triangle[index * rank + index].to_f64()));
+        signs[index] = T::from_double(1f64.copysign(triangle[index * rank + index].to_double()));
         scale(column, signs[index]);
     }
     if let Some(r) = r {
         for (index, (column, &scale)) in triangle.chunks_exact_mut(rank).zip(&*scales).enumerate() {
             for (value, &sign) in column.iter_mut().zip(&*signs).take(index + 1) {
                 *value *= sign * scale;
-                ensure!(value.to_f64().is_finite(), Numerical, "column {index} of R overflows");
+                ensure!(value.to_double().is_finite(), Numerical, "column {index} of R overflows");
             }
         }
         r.assign(MatRef::of(triangle, cols, rank, rank).t());

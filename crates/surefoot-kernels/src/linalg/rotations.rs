@@ -104,7 +104,7 @@ impl Sweeper<'_> {
             // Subnormal squares would not give a true rotation, and so small a bulge is nothing.
             let (cos, sin) =
                 if squares < f64::MIN_POSITIVE { (1.0, 0.0) } else { (x / length, bulge / length) };
-            *rotation = [T::from_f64(cos), T::from_f64(sin)];
+            *rotation = [T::from_double(cos), T::from_double(sin)];
             if k > 0 {
                 e[k - 1] = length;
             }

@@ -39,7 +39,7 @@ fn checked_solve<T: Real>(triangle: Triangle, b: MatMut<'_, T>, a: MatRef<'_, T>
     let n = a.raw.side()?;
     b.raw.expect_shape("the right-hand side", n, b.cols())?;
     for index in 0..n {
-        let value = a.get(index, index).to_f64();
+        let value = a.get(index, index).to_double();
         let usable = value.is_finite() && value != 0.0;
         ensure!(usable, Numerical, "the triangle has {value} on its diagonal, in row {index}");
     }

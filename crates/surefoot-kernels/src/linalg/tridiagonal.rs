@@ -58,12 +58,12 @@ pub(super) fn reduce<T: Real>(
         });
         // The pass may include this row as the first of a pair, and must leave it alone.
         (v[step], w[step]) = (zero, zero);
-        diagonal[step] = row[step].to_f64();
+        diagonal[step] = row[step].to_double();
         if step + 1 == n {
             return;
         }
         let reflection = dispatch!(isa, simd => make_reflector(simd, row, step + 1));
-        (off_diagonal[step], taus[step]) = (reflection.head.to_f64(), reflection.tau);
+        (off_diagonal[step], taus[step]) = (reflection.head.to_double(), reflection.tau);
         next.copy_from_slice(row);
 
         let (pass, first_band) = (Pass { v, w, next, first: step + 1 }, (step + 1) / BAND);
@@ -82,7 +82,7 @@ pub(super) fn reduce<T: Real>(
             w[..=step].fill(zero);
             let (w, next) = (&mut w[from..], &next[from..]);
             scale(w, reflection.tau);
-            let excess = T::from_f64(0.5) * reflection.tau * dot(simd, w, next);
+            let excess = T::from_double(0.5) * reflection.tau * dot(simd, w, next);
             add_multiple(simd, w, -excess, next);
         });
         std::mem::swap(&mut v, &mut next);

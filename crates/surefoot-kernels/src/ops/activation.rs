@@ -19,7 +19,7 @@ macro_rules! map {
 }
 
 /// eˣ of each element, with a relative error of at most 2 *u*.
-pub fn exp(x: &[f32], out: &mut [f32]) -> Result<()> {
+pub fn exp(out: &mut [f32], x: &[f32]) -> Result<()> {
     map!("exp", x, out, |x| elementary::exp(x))
 }
 
@@ -27,24 +27,24 @@ pub fn exp(x: &[f32], out: &mut [f32]) -> Result<()> {
 ///
 /// The relative error is at most 4 *u* for x ≥ 0. In the negative tail, where the result shrinks as
 /// e²ᶻ, it is at most (4 + 8 |z|) *u*, and results above -2e-37 may become zero.
-pub fn gelu(x: &[f32], out: &mut [f32]) -> Result<()> {
+pub fn gelu(out: &mut [f32], x: &[f32]) -> Result<()> {
     map!("gelu", x, out, |x| gelu_of(x))
 }
 
 /// ELU: x where it is positive, else eˣ - 1, with a relative error of at most 2 *u*, near 0 too.
-pub fn elu(x: &[f32], out: &mut [f32]) -> Result<()> {
+pub fn elu(out: &mut [f32], x: &[f32]) -> Result<()> {
     map!("elu", x, out, |x| Lane::select(x.lt(x.lit(0.0)), expm1_of_negative(x), x))
 }
 
 /// ln(1 + eˣ), with a relative error of at most 5 *u*.
-pub fn softplus(x: &[f32], out: &mut [f32]) -> Result<()> {
+pub fn softplus(out: &mut [f32], x: &[f32]) -> Result<()> {
     map!("softplus", x, out, |x| x.max(x.lit(0.0)) + ln1p_of_fraction(exp_of_negative(-x.abs())))
 }
 
 /// `cap` tanh(x / `cap`), which is nearly x when that is small and never passes ±`cap`.
 ///
 /// The relative error is at most 6 *u*. `cap` must be positive and finite.
-pub fn softcap(x: &[f32], cap: f32, out: &mut [f32]) -> Result<()> {
+pub fn softcap(out: &mut [f32], x: &[f32], cap: f32) -> Result<()> {
     ensure!(
         cap > 0.0 && cap.is_finite(),
         InvalidOption,

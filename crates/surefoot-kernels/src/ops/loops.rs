@@ -108,11 +108,11 @@ impl<T: Real, S: Simd> Partials<T, S> {
 
     #[inline(always)]
     pub fn to_f64(self) -> [f64; LANES] {
-        let (mut lanes, width) = ([T::from_f64(0.0); LANES], Vector::<T, S>::WIDTH);
+        let (mut lanes, width) = ([T::from_double(0.0); LANES], Vector::<T, S>::WIDTH);
         for register in 0..LANES / width {
             self.0[register].store(&mut lanes[register * width..]);
         }
-        array::from_fn(|lane| lanes[lane].to_f64())
+        array::from_fn(|lane| lanes[lane].to_double())
     }
 }
 

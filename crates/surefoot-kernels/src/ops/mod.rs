@@ -14,7 +14,7 @@
 //!
 //! let logits = [1.0, 1.0, f32::NEG_INFINITY, 0.0, 2.0, 1.0];
 //! let mut probabilities = [0.0; 6];
-//! ops::softmax(&logits, 3, &mut probabilities)?;
+//! ops::softmax(&mut probabilities, &logits, 3)?;
 //! assert_eq!(probabilities[..3], [0.5, 0.5, 0.0]);
 //! assert_eq!(ops::argmax(&probabilities[3..])?, 1);
 //! # Ok::<(), surefoot::Error>(())

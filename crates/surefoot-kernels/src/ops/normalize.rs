@@ -17,7 +17,7 @@ const ORDINARY_SCALES: Range<f64> = 1e-30..1e30;
 /// γ x / √(mean(x²) + `eps`) for each row of `x`. Rows are as long as `gamma`.
 ///
 /// The relative error is at most 3 *u*. Squares are summed in `f64`, so no finite row overflows.
-pub fn rms_norm(x: &[f32], gamma: &[f32], eps: f32, out: &mut [f32]) -> Result<()> {
+pub fn rms_norm(out: &mut [f32], x: &[f32], gamma: &[f32], eps: f32) -> Result<()> {
     check_eps("rms_norm", eps)?;
     let width = gamma.len();
     split_rows("rms_norm", x, width, out, &|x, out| {
@@ -31,7 +31,7 @@ pub fn rms_norm(x: &[f32], gamma: &[f32], eps: f32, out: &mut [f32]) -> Result<(
 ///
 /// The error is at most 4 *u* (|γ| (1 + |x̂|) + |β|), where x̂ is the normalised element. Sums are in
 /// `f64` and the variance comes from a second pass, so a large mean costs no accuracy.
-pub fn layer_norm(x: &[f32], gamma: &[f32], beta: &[f32], eps: f32, out: &mut [f32]) -> Result<()> {
+pub fn layer_norm(out: &mut [f32], x: &[f32], gamma: &[f32], beta: &[f32], eps: f32) -> Result<()> {
     check_eps("layer_norm", eps)?;
     let width = gamma.len();
     check_len("layer_norm", "beta", beta.len(), width)?;
@@ -46,7 +46,7 @@ pub fn layer_norm(x: &[f32], gamma: &[f32], beta: &[f32], eps: f32, out: &mut [f
 ///
 /// Minus infinity masks an element: its result is zero, even if the whole row is masked. A row that
 /// holds NaN or plus infinity becomes NaN. The relative error is at most (6 + max - x + ln `width`) *u*.
-pub fn softmax(x: &[f32], width: usize, out: &mut [f32]) -> Result<()> {
+pub fn softmax(out: &mut [f32], x: &[f32], width: usize) -> Result<()> {
     split_rows("softmax", x, width, out, &|x, out| {
         dispatch!(isa(), simd => for (x, out) in x.chunks(width).zip(out.chunks_mut(width)) {
             softmax_row(simd, x, out);

@@ -37,11 +37,11 @@ pub fn dot(a: &[f32], b: &[f32]) -> Result<f32> {
 /// `w` has `out.len()` rows of `x.len()` elements, each `stride` elements after the one before.
 /// Every output is the [`dot`] of its row with `x`, bit for bit, plus its bias.
 pub fn matvec(
+    out: &mut [f32],
     w: &[f32],
     stride: usize,
     x: &[f32],
     bias: Option<&[f32]>,
-    out: &mut [f32],
 ) -> Result<()> {
     check_matrix("matvec", w, out.len(), x.len(), stride)?;
     start_from_bias("matvec", bias, out)?;
@@ -70,11 +70,11 @@ pub fn matvec(
 /// Every output is one chain of fused multiply-adds that starts from its bias, so the error is at
 /// most `x.len()` *u* (|bias| + Σ |xᵢ wᵢ|).
 pub fn vecmat(
+    out: &mut [f32],
     x: &[f32],
     w: &[f32],
     stride: usize,
     bias: Option<&[f32]>,
-    out: &mut [f32],
 ) -> Result<()> {
     check_matrix("vecmat", w, x.len(), out.len(), stride)?;
     start_from_bias("vecmat", bias, out)?;

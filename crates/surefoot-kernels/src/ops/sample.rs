@@ -10,12 +10,12 @@ use crate::{Result, dispatch, ensure, error, pool};
 /// An empty `x` is an error.
 pub fn argmax(x: &[f32]) -> Result<usize> {
     let mut position = [0];
-    argmax_rows(x, x.len(), &mut position)?;
+    argmax_rows(&mut position, x, x.len())?;
     Ok(position[0])
 }
 
 /// The [`argmax`] of each row of `width` elements.
-pub fn argmax_rows(x: &[f32], width: usize, out: &mut [usize]) -> Result<()> {
+pub fn argmax_rows(out: &mut [usize], x: &[f32], width: usize) -> Result<()> {
     ensure!(width > 0, InvalidInput, "argmax: an empty row has no maximum");
     check_len("argmax", "out", out.len(), count_rows("argmax", x, width)?)?;
     let rows = TASK.div_ceil(width);

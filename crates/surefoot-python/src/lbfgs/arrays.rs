@@ -70,7 +70,7 @@ pub fn direction(arrays: [Bound<'_, PyAny>; 4]) -> PyResult<()> {
         let (g, out) = (g.as_slice()?, out.as_slice_mut()?);
         let [s, y] = [s.as_slice()?, y.as_slice()?].map(|rows| rows.chunks(g.len().max(1)));
         let pairs: Vec<_> = s.zip(y).collect();
-        py.detach(|| lbfgs::direction(g, &pairs, out)).map_err(raise)
+        py.detach(|| lbfgs::direction(out, g, &pairs)).map_err(raise)
     }
     if arrays[0].is_instance_of::<PyArray1<f32>>() {
         run::<f32>(&arrays)

@@ -40,14 +40,16 @@ pub struct SharedThreads(());
 impl SharedThreads {
     pub fn new(torch_threads: usize) -> Self {
         let suits = torch_threads == settings::num_threads() && std::process::id() == *PROCESS;
-        pool::lend_team((suits && PARALLEL.get().is_some()).then_some(run));
+        // SAFETY: `run` has the calling thread do the work too, and passes on a panic.
+        unsafe { pool::lend_team((suits && PARALLEL.get().is_some()).then_some(run)) };
         Self(())
     }
 }
 
 impl Drop for SharedThreads {
     fn drop(&mut self) {
-        pool::lend_team(None);
+        // SAFETY: there is no team.
+        unsafe { pool::lend_team(None) };
     }
 }
 

@@ -264,7 +264,8 @@ pub fn read_counters(
     }
     for &scalar in algorithm.scalar_names() {
         if let Some(value) = entry.get_item(scalar)? {
-            counters.scalars.insert(scalar.into(), value.extract()?);
+            let number = value.extract().map_err(|_| bad_state(name, scalar, &value))?;
+            counters.scalars.insert(scalar.into(), number);
         }
     }
     Ok(counters)
@@ -275,8 +276,11 @@ fn whole(name: &str, key: &str, value: &Bound<'_, PyAny>) -> PyResult<u64> {
         return Ok(number);
     }
     let number = value.extract::<f64>().ok().filter(|&number| number as u64 as f64 == number);
-    let refuse = || raise_in(name)(error!(Mismatch, "its state {key:?} is {value:?}"));
-    number.map(|number| number as u64).ok_or_else(refuse)
+    number.map(|number| number as u64).ok_or_else(|| bad_state(name, key, value))
+}
+
+fn bad_state(name: &str, key: &str, value: &Bound<'_, PyAny>) -> PyErr {
+    raise_in(name)(error!(Mismatch, "its state {key:?} is {value:?}"))
 }
 
 /// A slot's name, shape and dtype, and whether each shard of the weight keeps all of it.

@@ -27,6 +27,8 @@ use crate::{Dtype, Element, Tensor};
 pub struct Checkpoint {
     source: Source,
     header: Metadata,
+    /// The names of the attached tensors.
+    attached: Vec<String>,
     data_start: u64,
     manifest: Manifest,
 }
@@ -62,7 +64,9 @@ impl Checkpoint {
             return Err(source.damaged("it does not end in a checksum"));
         }
         source.verify(size - 8)?;
-        Ok(Self { source, header, data_start, manifest })
+        let mut attached = header.offset_keys();
+        attached.retain(|name| !name.starts_with(OWN_PREFIX));
+        Ok(Self { source, header, attached, data_start, manifest })
     }
 
     /// A piece of attached text.
@@ -71,11 +75,9 @@ impl Checkpoint {
     }
 
     /// The name, dtype and shape of each attached tensor.
-    pub fn tensors(&self) -> impl Iterator<Item = (String, Dtype, &[usize])> {
-        let names =
-            self.header.offset_keys().into_iter().filter(|name| !name.starts_with(OWN_PREFIX));
-        names.filter_map(|name| {
-            self.describe(&name).ok().map(|(dtype, info)| (name, dtype, &info.shape[..]))
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, Dtype, &[usize])> {
+        self.attached.iter().filter_map(|name| {
+            self.describe(name).ok().map(|(dtype, info)| (&**name, dtype, &info.shape[..]))
         })
     }
 

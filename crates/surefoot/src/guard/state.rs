@@ -57,6 +57,13 @@ impl GuardState {
         Ok(Self { options: self.options.clone(), counters: GuardCounters { loss_scale, ..saved } })
     }
 
+    /// The same options, in place of a guard that has been at work.
+    pub(crate) fn succeeding(self, old: &Self) -> Self {
+        let keeps_scale = self.options.loss_scale == old.options.loss_scale;
+        let loss_scale = if keeps_scale { old.loss_scale() } else { self.loss_scale() };
+        Self { counters: GuardCounters { loss_scale, ..old.counters }, ..self }
+    }
+
     /// Whether the loss scale is state, and not an option.
     pub(crate) fn has_dynamic_scale(&self) -> bool {
         self.options.loss_scale.is_dynamic()

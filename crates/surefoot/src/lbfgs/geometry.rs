@@ -128,5 +128,5 @@ pub(super) fn zip<'a, T: Real>(
     right: &'a Buffer,
 ) -> impl Iterator<Item = (usize, f64, f64)> + 'a {
     let both = elements::<T>(left).iter().zip(elements::<T>(right));
-    both.enumerate().map(|(index, (left, right))| (index, left.to_f64(), right.to_f64()))
+    both.enumerate().map(|(index, (left, right))| (index, left.to_double(), right.to_double()))
 }

@@ -23,11 +23,11 @@ pub(super) fn vector<T: Real>(elements: &[T]) -> Result<Tensor<'_>> {
 ///
 /// ```
 /// let mut direction = [0.0; 2];
-/// surefoot::lbfgs::direction(&[1.0, 0.0], &[(&[1.0, 0.0], &[2.0, 0.0])], &mut direction)?;
+/// surefoot::lbfgs::direction(&mut direction, &[1.0, 0.0], &[(&[1.0, 0.0], &[2.0, 0.0])])?;
 /// assert_eq!(direction, [-0.5, 0.0]);
 /// # Ok::<(), surefoot::Error>(())
 /// ```
-pub fn direction<T: Real>(gradient: &[T], pairs: &[(&[T], &[T])], out: &mut [T]) -> Result<()> {
+pub fn direction<T: Real>(out: &mut [T], gradient: &[T], pairs: &[(&[T], &[T])]) -> Result<()> {
     let pairs = pairs.iter().map(|(s, y)| Ok([vector(s)?, vector(y)?]));
     let out = Tensor::from_mut_slice(&[out.len()], out)?;
     compact::direction(vector(gradient)?, &pairs.collect::<Result<Vec<_>>>()?, out)
@@ -43,7 +43,7 @@ pub fn direction<T: Real>(gradient: &[T], pairs: &[(&[T], &[T])], out: &mut [T])
 /// assert!(history.push(&[1.0_f32, 0.0], &[2.0, 0.0])?);
 ///
 /// let mut direction = [0.0; 2];
-/// history.direction(&[1.0, 0.0], &mut direction)?;
+/// history.direction(&mut direction, &[1.0, 0.0])?;
 /// assert_eq!(direction, [-0.5, 0.0]);
 /// # Ok::<(), surefoot::Error>(())
 /// ```
@@ -68,7 +68,7 @@ impl<T: Real> History<T> {
     }
 
     /// Writes `−H gradient`, which is `−gradient` when there are no pairs.
-    pub fn direction(&mut self, gradient: &[T], out: &mut [T]) -> Result<()> {
+    pub fn direction(&mut self, out: &mut [T], gradient: &[T]) -> Result<()> {
         let out = Tensor::from_mut_slice(&[out.len()], out)?;
         self.ring.direction(&mut self.space, vector(gradient)?, out)
     }

@@ -101,7 +101,7 @@ impl Limits {
 
     pub fn confine<T: Real>(&self, x: &mut Buffer) {
         for (index, x) in elements_mut::<T>(x).iter_mut().enumerate() {
-            *x = T::from_f64(self.clamp(index, x.to_f64()));
+            *x = T::from_double(self.clamp(index, x.to_double()));
         }
     }
 
@@ -115,12 +115,12 @@ impl Limits {
     ) -> Ray {
         let (mut slope, mut max_step) = (0.0, f64::INFINITY);
         for ((index, x, gradient), out) in zip::<T>(x, gradient).zip(elements_mut::<T>(direction)) {
-            let wanted = edit(index, out.to_f64());
+            let wanted = edit(index, out.to_double());
             let room = rounded::<T>(self.wall(index, x, wanted) - x).abs();
-            *out = T::from_f64(between(wanted, -room, room));
-            slope += gradient * out.to_f64();
+            *out = T::from_double(between(wanted, -room, room));
+            slope += gradient * out.to_double();
             // NaN, and so ignored, for a variable that rests against its wall.
-            let reach = room / out.to_f64().abs();
+            let reach = room / out.to_double().abs();
             max_step = if reach < max_step { reach } else { max_step };
         }
         Ray { slope, penalty_slope: 0.0, first_step: 1.0, max_step }
@@ -140,8 +140,8 @@ impl Limits {
             let (wall, motion) = (self.wall(index, x, direction), step * direction);
             // The true room may be less than what was rounded into the direction, or more.
             let room = between((wall - x).abs(), 0.0, rounded::<T>(wall - x).abs());
-            *out = T::from_f64(select(motion.abs() >= SLACK * room, wall, x + motion));
-            finite &= out.to_f64().is_finite();
+            *out = T::from_double(select(motion.abs() >= SLACK * room, wall, x + motion));
+            finite &= out.to_double().is_finite();
         }
         finite
     }
@@ -156,5 +156,5 @@ fn between(value: f64, least: f64, most: f64) -> f64 {
 
 #[inline]
 fn rounded<T: Real>(value: f64) -> f64 {
-    T::from_f64(value).to_f64()
+    T::from_double(value).to_double()
 }

@@ -13,6 +13,7 @@ use crate::options::{AT_LEAST_ONE, NON_NEGATIVE, Range};
 /// let options = surefoot::lbfgs::Lbfgs::new().gradient_tolerance(1e-10).value_tolerance(0.0);
 /// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[must_use]
 pub struct Lbfgs {
     pub(super) history_size: usize,
@@ -21,6 +22,7 @@ pub struct Lbfgs {
     pub(super) max_iterations: u64,
     pub(super) max_evaluations: u64,
     pub(super) max_trials: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) torch: Option<TorchRules>,
 }
 

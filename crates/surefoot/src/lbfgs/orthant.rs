@@ -76,15 +76,17 @@ impl<T: Real + std::fmt::Debug> Geometry for Orthant<T> {
     ) -> Result<Option<Ray>> {
         let (limits, pseudo) = (&self.limits, &mut self.pseudo_gradient);
         for (out, at) in elements_mut::<T>(pseudo).iter_mut().zip(zip::<T>(&at.x, &at.gradient)) {
-            *out = T::from_f64(limits.pseudo_gradient(at));
+            *out = T::from_double(limits.pseudo_gradient(at));
         }
         let slope = ring.descend(space, pseudo.tensor(), out.tensor_mut())?;
         let scale = if ring.is_empty() { 1.0 / (-slope).sqrt() } else { 1.0 };
 
         let (x, slopes) = (elements::<T>(&at.x), elements::<T>(pseudo));
-        let aligned = |index: usize, d: f64| if d * slopes[index].to_f64() < 0.0 { d } else { 0.0 };
+        let aligned =
+            |index: usize, d: f64| if d * slopes[index].to_double() < 0.0 { d } else { 0.0 };
         let mut ray = limits.truncate::<T>([&at.x, pseudo], out, |index, d| {
-            scale * if limits.is_at_kink(index, x[index].to_f64()) { aligned(index, d) } else { d }
+            scale
+                * if limits.is_at_kink(index, x[index].to_double()) { aligned(index, d) } else { d }
         });
         if ray.slope > KEPT_SLOPE * scale * slope {
             ray = limits.truncate::<T>([&at.x, pseudo], out, aligned);
@@ -109,13 +111,13 @@ impl<T: Real + std::fmt::Debug> Geometry for Orthant<T> {
 
     fn penalty(&self, x: &Buffer) -> f64 {
         let x = elements::<T>(x).iter().enumerate();
-        x.map(|(index, x)| self.limits.l1.at(index) * x.to_f64().abs()).sum()
+        x.map(|(index, x)| self.limits.l1.at(index) * x.to_double().abs()).sum()
     }
 
     fn edit_pair(&self, x: &Buffer, s: &Buffer, y: &mut Buffer) -> bool {
         for ((index, x, s), y) in zip::<T>(x, s).zip(elements_mut::<T>(y)) {
             if s == 0.0 && self.limits.is_at_kink(index, x) {
-                *y = T::from_f64(0.0);
+                *y = T::from_double(0.0);
             }
         }
         true

@@ -71,7 +71,7 @@ impl<T: Real> Solver<T> {
     /// If they are not finite the solver backs off, except at the start, where that is an error of
     /// kind [`NonFinite`](crate::ErrorKind::NonFinite). Refused input changes nothing.
     pub fn tell(&mut self, value: T, gradient: &[T]) -> Result<()> {
-        self.driver.tell(value.to_f64(), vector(gradient)?)
+        self.driver.tell(value.to_double(), vector(gradient)?)
     }
 
     /// Runs to the end. `objective(x, gradient)` overwrites the gradient and returns the value.
@@ -82,7 +82,7 @@ impl<T: Real> Solver<T> {
             }
             let trial = &mut self.driver.trial;
             let value = objective(elements(&trial.x), elements_mut(&mut trial.gradient));
-            self.driver.absorb(value.to_f64())?;
+            self.driver.absorb(value.to_double())?;
         }
     }
 
@@ -121,7 +121,7 @@ impl<T: Real> Solver<T> {
 
     /// The value at [`x`](Self::x), with the penalty. `None` before the first evaluation.
     pub fn value(&self) -> Option<T> {
-        self.driver.evaluation().map(|(value, _)| T::from_f64(value))
+        self.driver.evaluation().map(|(value, _)| T::from_double(value))
     }
 
     /// The gradient at [`x`](Self::x), as it was told. `None` before the first evaluation.
@@ -179,5 +179,5 @@ impl<T: Real> Solver<T> {
 }
 
 fn widened<T: Real>(numbers: &[T]) -> Vec<f64> {
-    numbers.iter().map(|number| number.to_f64()).collect()
+    numbers.iter().map(|number| number.to_double()).collect()
 }

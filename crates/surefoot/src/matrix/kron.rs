@@ -227,7 +227,7 @@ fn balance_and_solve<T: Real>(program: &mut Program<'_>, blocking: &Blocking, up
             let block = &mut probe[factor.elements.clone()];
             if solve(block, factor, &triangles[factor.entries.clone()]).is_err() {
                 // `find_changes` then leaves this block's factors alone, and counts them.
-                block.fill(T::from_f64(f64::NAN));
+                block.fill(T::from_double(f64::NAN));
             }
         }
         Ok(0)
@@ -255,7 +255,7 @@ fn solve<T: Real>(block: &mut [T], factor: &Factors, entries: &[T]) -> Result<()
     let &Factors { before, side, after, .. } = factor;
     if factor.is_diagonal {
         for (run, entry) in block.chunks_mut(after).zip(entries.iter().cycle()) {
-            scale(run, 1.0 / entry.to_f64());
+            scale(run, 1.0 / entry.to_double());
         }
         return Ok(());
     }
@@ -288,7 +288,7 @@ fn find_changes<T: Real>(
             for (index, row) in change.chunks_mut(width).enumerate() {
                 let diagonal = index.min(width - 1);
                 row[..diagonal].fill(T::default());
-                row[diagonal] = T::from_f64(1.0 + row[diagonal].to_f64());
+                row[diagonal] = T::from_double(1.0 + row[diagonal].to_double());
             }
             norm
         });
@@ -309,7 +309,7 @@ fn norm_from_below<T: Real>(factor: &Factors, sum: &[T]) -> Result<f64> {
             let length = dot(&x, &x).sqrt();
             scale(&mut x, 1.0 / length);
             let (left, right) = (MatRef::new(&x, 1, n)?, MatRef::new(sum, n, n)?);
-            matmul(MatMut::new(&mut y, 1, n)?, T::from_f64(1.0), left, right, T::default())?;
+            matmul(MatMut::new(&mut y, 1, n)?, T::from_double(1.0), left, right, T::default())?;
             std::mem::swap(&mut x, &mut y);
         }
         norm = if norm > 0.0 { dot(&x, &x).sqrt() } else { norm };

@@ -187,7 +187,7 @@ pub fn orthogonalize<T: Real>(
     let largest = largest_magnitude(&x).ok_or(error!(Numerical, "the matrix is not finite"))?;
     if largest > 0.0 {
         // The sum of squares is taken in `f64`, where an `f64` matrix's could overflow or vanish.
-        x.iter_mut().for_each(|value| *value = T::from_f64(value.to_f64() / largest));
+        x.iter_mut().for_each(|value| *value = T::from_double(value.to_double() / largest));
         let mut program = Program::new(cpu(), GradientScale::NONE);
         let matrix = program.bind(Tensor::from_mut_slice(&[1, rows, columns], &mut x)?);
         let input = program.scratch(T::DTYPE, matrix.shape());
@@ -202,6 +202,6 @@ pub fn orthogonalize<T: Real>(
 
 /// `None` if a value is not finite.
 pub(super) fn largest_magnitude<T: Real>(values: &[T]) -> Option<f64> {
-    let mut magnitudes = values.iter().map(|value| value.to_f64().abs());
+    let mut magnitudes = values.iter().map(|value| value.to_double().abs());
     magnitudes.try_fold(0.0, |largest, value| value.is_finite().then(|| value.max(largest)))
 }

@@ -62,17 +62,17 @@ pub(super) fn zeros<T: Real>(len: usize) -> Result<Vec<T>> {
 
 /// The inner product, summed in order in `f64`.
 pub(super) fn dot<T: Real>(left: &[T], right: &[T]) -> f64 {
-    left.iter().zip(right).map(|(left, right)| left.to_f64() * right.to_f64()).sum()
+    left.iter().zip(right).map(|(left, right)| left.to_double() * right.to_double()).sum()
 }
 
 /// Multiplies every value, rounding once.
 pub(super) fn scale<T: Real>(values: &mut [T], by: f64) {
-    values.iter_mut().for_each(|value| *value = T::from_f64(value.to_f64() * by));
+    values.iter_mut().for_each(|value| *value = T::from_double(value.to_double() * by));
 }
 
 /// The position and value of the largest entry on a factor's diagonal. A NaN may be passed over.
 pub(super) fn largest_on_diagonal<T: Real>(factor: &Factors, entries: &[T]) -> (usize, f64) {
     let stride = if factor.is_diagonal { 1 } else { factor.side + 1 };
-    let diagonal = entries.iter().step_by(stride).map(|value| value.to_f64()).enumerate();
+    let diagonal = entries.iter().step_by(stride).map(|value| value.to_double()).enumerate();
     diagonal.fold((0, 0.0), |best, next| if next.1 > best.1 { next } else { best })
 }

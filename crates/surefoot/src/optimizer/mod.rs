@@ -103,8 +103,17 @@ impl Optimizer {
     }
 
     /// Puts a guard in front of every step.
-    pub fn with_guard(self, guard: Guard) -> Result<Self> {
-        Ok(Self { guard: Some(GuardState::new(guard)?), ..self })
+    pub fn with_guard(mut self, guard: Guard) -> Result<Self> {
+        self.set_guard(guard)?;
+        Ok(self)
+    }
+
+    /// As [`with_guard`](Self::with_guard), between a step and the next backward pass. The guard
+    /// takes over the last one's counters, and its loss scale if that has the same options.
+    pub fn set_guard(&mut self, guard: Guard) -> Result<()> {
+        let new = GuardState::new(guard)?;
+        self.guard = Some(self.guard.as_ref().map_or(new.clone(), |old| new.succeeding(old)));
+        Ok(())
     }
 
     /// Multiplies every group's learning rate by a factor that follows the count of applied steps.
@@ -140,7 +149,7 @@ impl Optimizer {
     }
 
     /// Changes all options of a group from the next step on. Its algorithm must stay the same.
-    pub fn set_algorithm(&mut self, group: usize, options: impl Into<Algorithm>) -> Result<()> {
+    pub fn set_options(&mut self, group: usize, options: impl Into<Algorithm>) -> Result<()> {
         let (old, new) = (self.algorithm(group)?.name(), options.into().validated()?);
         ensure!(old == new.name(), Mismatch, "group {group} uses {old}, not {}", new.name());
         self.groups[group].algorithm = new;
@@ -153,7 +162,7 @@ impl Optimizer {
         NON_NEGATIVE.check("lr", &lr)?;
         let (name, mut options) = self.algorithm(group).map(|old| (old.name(), old.options()))?;
         options["lr"] = lr.into();
-        self.set_algorithm(group, Algorithm::from_options(name, options)?)
+        self.set_options(group, Algorithm::from_options(name, options)?)
     }
 
     /// A group's learning rate, before [`lr_factor`](Self::lr_factor).

@@ -36,7 +36,7 @@ fn follows_the_two_loop_recursion<T: Real>(len: usize, size: usize, tolerance: f
         let sign = if round % 4 == 2 { -1.0 } else { 1.0 };
         let (s, gradient) = (uniform::<T>(3 * round, len), uniform::<T>(3 * round + 1, len));
         let y = s.iter().zip(uniform::<f64>(3 * round + 2, len));
-        let y: Vec<T> = y.map(|(s, u)| T::from_f64(sign * s.to_f64() * (1.5 + u))).collect();
+        let y: Vec<T> = y.map(|(s, u)| T::from_double(sign * s.to_double() * (1.5 + u))).collect();
         assert_eq!(history.push(&s, &y).unwrap(), sign > 0.0);
         if sign > 0.0 {
             kept.push((widened(&s), widened(&y)));
@@ -46,14 +46,14 @@ fn follows_the_two_loop_recursion<T: Real>(len: usize, size: usize, tolerance: f
             continue;
         }
         let newest = &kept[kept.len().saturating_sub(size)..];
-        history.direction(&gradient, &mut out).unwrap();
+        history.direction(&mut out, &gradient).unwrap();
         assert_close(&widened(&out), &two_loop(&widened(&gradient), newest), tolerance);
         assert!(dot(&widened(&out), &widened(&gradient)) < 0.0);
 
         let mut pairs: Vec<_> = history.pairs().collect();
         assert_eq!(pairs.len(), newest.len());
         pairs.extend((sign < 0.0).then_some((&s[..], &y[..])));
-        direction(&gradient, &pairs, &mut one_shot).unwrap();
+        direction(&mut one_shot, &gradient, &pairs).unwrap();
         assert_eq!(widened(&one_shot), widened(&out));
     }
 }
@@ -69,11 +69,11 @@ fn the_compact_form_equals_the_two_loop_recursion() {
 #[test]
 fn small_examples_are_exact() {
     let (g, mut out) = ([1.0_f32, 0.0, 0.0], [9.0; 3]);
-    direction(&g, &[(&g, &[2.0, 0.0, 0.0])], &mut out).unwrap();
+    direction(&mut out, &g, &[(&g, &[2.0, 0.0, 0.0])]).unwrap();
     assert_eq!(out, [-0.5, 0.0, 0.0]);
-    direction(&g, &[], &mut out).unwrap();
+    direction(&mut out, &g, &[]).unwrap();
     assert_eq!(out, [-1.0, 0.0, 0.0]);
-    direction::<f64>(&[], &[(&[], &[])], &mut []).unwrap();
+    direction::<f64>(&mut [], &[], &[(&[], &[])]).unwrap();
 }
 
 #[test]

@@ -15,21 +15,21 @@ fn dot(left: &[f64], right: &[f64]) -> f64 {
 }
 
 fn widened<T: Real>(vector: &[T]) -> Vec<f64> {
-    vector.iter().map(|element| element.to_f64()).collect()
+    vector.iter().map(|element| element.to_double()).collect()
 }
 
 /// A chain of Rosenbrock's valleys, which for two variables is his function.
 fn rosenbrock<T: Real>(x: &[T], gradient: &mut [T]) -> T {
     let (mut value, mut carried) = (0.0, 0.0);
     for (out, pair) in gradient.iter_mut().zip(x.windows(2)) {
-        let (here, next) = (pair[0].to_f64(), pair[1].to_f64());
+        let (here, next) = (pair[0].to_double(), pair[1].to_double());
         let (across, along) = (next - here * here, 1.0 - here);
         value += 100.0 * across * across + along * along;
-        *out = T::from_f64(carried - 400.0 * across * here - 2.0 * along);
+        *out = T::from_double(carried - 400.0 * across * here - 2.0 * along);
         carried = 200.0 * across;
     }
-    gradient[x.len() - 1] = T::from_f64(carried);
-    T::from_f64(value)
+    gradient[x.len() - 1] = T::from_double(carried);
+    T::from_double(value)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,7 +54,7 @@ impl<T: Real> Setup<T> {
     fn new(kind: Kind, seed: u64, len: usize) -> Self {
         let draw = |offset: u64, used: bool, map: fn(f64) -> f64, otherwise: f64| {
             let numbers = uniform::<f64>(4 * seed + offset, len).into_iter();
-            numbers.map(|u| T::from_f64(if used { map(u) } else { otherwise })).collect()
+            numbers.map(|u| T::from_double(if used { map(u) } else { otherwise })).collect()
         };
         let bounded = matches!(kind, Kind::Bounded | Kind::Both);
         let lower = |u: f64| if u < -0.5 { f64::NEG_INFINITY } else { 0.3 * u };

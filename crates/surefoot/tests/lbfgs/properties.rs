@@ -14,7 +14,7 @@ fn keeps_its_promises<T: Real>(kind: Kind, seed: u64) {
         let inside = |(i, x): (usize, &f64)| lower[i] <= *x && *x <= upper[i];
         assert!(widened(&trial).iter().enumerate().all(inside), "{kind:?} {seed}");
 
-        let now = solver.value().unwrap().to_f64();
+        let now = solver.value().unwrap().to_double();
         // In f32, the penalised value that is reported has been rounded.
         let moved = solver.iterations() > iterations && size_of::<T>() == 8;
         assert!(now < value || (now == value && !moved), "{kind:?} {seed}");
@@ -25,13 +25,14 @@ fn keeps_its_promises<T: Real>(kind: Kind, seed: u64) {
         assert!(pairs.iter().all(|(s, y)| dot(&widened(s), &widened(y)) > 0.0));
         if let Some(&(s, y)) = pairs.last().filter(|_| size_of::<T>() == 8) {
             let mut out = trial.clone();
-            direction(y, &pairs, &mut out).unwrap();
+            direction(&mut out, y, &pairs).unwrap();
             let (s, out) = (widened(s), widened(&out));
             let gap: Vec<f64> = s.iter().zip(out).map(|(s, out)| s + out).collect();
             assert!(dot(&gap, &gap) <= 1e-12 * dot(&s, &s), "the secant equation: {kind:?} {seed}");
         }
         if let Some(next) = solver.ask().filter(|_| kind == Kind::Free && size_of::<T>() == 8) {
-            let step = next.iter().zip(solver.x()).map(|(to, from)| to.to_f64() - from.to_f64());
+            let step =
+                next.iter().zip(solver.x()).map(|(to, from)| to.to_double() - from.to_double());
             assert!(dot(&step.collect::<Vec<_>>(), &widened(solver.gradient().unwrap())) < 0.0);
         }
     }

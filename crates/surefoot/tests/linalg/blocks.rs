@@ -11,7 +11,7 @@ fn join<T: Real>(blocks: &[Dense]) -> Vec<T> {
 }
 
 fn nth<T: Real>(data: &[T], index: usize, rows: usize, cols: usize) -> Dense {
-    Dense::from_fn(rows, cols, |row, col| data[(index * rows + row) * cols + col].to_f64())
+    Dense::from_fn(rows, cols, |row, col| data[(index * rows + row) * cols + col].to_double())
 }
 
 /// Inverts and solves `count` blocks of varied condition and scale.

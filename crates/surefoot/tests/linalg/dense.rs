@@ -16,7 +16,8 @@ pub struct Dense<T = f64> {
 
 impl<T: Real> Dense<T> {
     pub fn from_fn(rows: usize, cols: usize, element: impl Fn(usize, usize) -> f64) -> Self {
-        let data = (0..rows * cols).map(|at| T::from_f64(element(at / cols, at % cols))).collect();
+        let data =
+            (0..rows * cols).map(|at| T::from_double(element(at / cols, at % cols))).collect();
         Self { rows, cols, data }
     }
 
@@ -26,7 +27,7 @@ impl<T: Real> Dense<T> {
     }
 
     pub fn at(&self, row: usize, col: usize) -> f64 {
-        self.data[row * self.cols + col].to_f64()
+        self.data[row * self.cols + col].to_double()
     }
 
     pub fn cast<U: Real>(&self) -> Dense<U> {

@@ -44,7 +44,7 @@ fn check<T: Real>(fma: fn(T, T, T) -> T, [m, k, n]: [usize; 3], layout: u8, symm
     let a = Stored::<T>::random(1, m, k, layout & 1 != 0);
     let b = Stored::<T>::random(2, k, n, layout & 2 != 0);
     for (alpha, beta) in [(1.0, 0.0), (-0.3, 0.7)] {
-        let (alpha, beta) = (T::from_f64(alpha), T::from_f64(beta));
+        let (alpha, beta) = (T::from_double(alpha), T::from_double(beta));
         let mut before = Stored::<T>::random(3, m, n, layout & 4 != 0);
         let mut expected = before.clone();
         for (row, col) in (0..m).flat_map(|row| (0..n).map(move |col| (row, col))) {
@@ -55,7 +55,7 @@ fn check<T: Real>(fma: fn(T, T, T) -> T, [m, k, n]: [usize; 3], layout: u8, symm
             let fresh = beta == T::default();
             expected.data[place] = if fresh { alpha * sum } else { fma(alpha, sum, beta * old) };
             if fresh || (i, j) != (row, col) {
-                before.data[place] = T::from_f64(f64::NAN);
+                before.data[place] = T::from_double(f64::NAN);
             }
         }
         let what = format!("{m} x {k} x {n}, layout {layout}, beta {beta}");

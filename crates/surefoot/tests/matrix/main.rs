@@ -46,7 +46,7 @@ fn transposed<T: Copy>(a: &[T], rows: usize) -> Vec<T> {
 }
 
 fn widened<T: Real>(values: &[T]) -> Vec<f64> {
-    values.iter().map(|value| value.to_f64()).collect()
+    values.iter().map(|value| value.to_double()).collect()
 }
 
 /// The length of the difference over the length of `expected`.

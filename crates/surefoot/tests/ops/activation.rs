@@ -5,20 +5,20 @@ use surefoot_kernels::testing::same_on_every_path;
 
 use crate::{INF, U, assert_refused, output, within};
 
-type Activation = fn(&[f32], &mut [f32]) -> Result<()>;
+type Activation = fn(&mut [f32], &[f32]) -> Result<()>;
 
 pub const ACTIVATIONS: [(&str, Activation); 5] = [
     ("exp", ops::exp),
     ("gelu", ops::gelu),
     ("elu", ops::elu),
     ("softplus", ops::softplus),
-    ("softcap", |x, out| ops::softcap(x, 30.0, out)),
+    ("softcap", |out, x| ops::softcap(out, x, 30.0)),
 ];
 
 /// Checks every `step`-th finite `f32`. `exact` gives the value and the relative bound in u.
 fn check(
     step: usize,
-    op: impl Fn(&[f32], &mut [f32]) -> Result<()>,
+    op: impl Fn(&mut [f32], &[f32]) -> Result<()>,
     exact: impl Fn(f64) -> [f64; 2],
 ) {
     let mut all = (0..=u32::MAX).step_by(step).map(f32::from_bits).filter(|x| x.is_finite());
@@ -26,7 +26,7 @@ fn check(
         if x.is_empty() {
             return;
         }
-        for (&x, y) in x.iter().zip(output(x.len(), |out| op(&x, out))) {
+        for (&x, y) in x.iter().zip(output(x.len(), |out| op(out, &x))) {
             let [value, bound] = exact(x.into());
             let error = (f64::from(y) / value - 1.0) / U;
             assert!(within(y, value, bound * value.abs()), "{x:e} gave {y:e}, off by {error} u");
@@ -47,7 +47,7 @@ fn check_bounds(step: usize) {
     });
     for cap in [1e-30f32, 30.0, 1e30] {
         let exact = |x: f64| [f64::from(cap) * (x / f64::from(cap)).tanh(), 6.0];
-        check(step, |x, out| ops::softcap(x, cap, out), exact);
+        check(step, |out, x| ops::softcap(out, x, cap), exact);
     }
 }
 
@@ -76,8 +76,8 @@ fn limits_are_right_and_nan_stays_nan_on_every_path() {
     let nans = [0x7fc0_0000, 0xffc0_0000, 0x7fc0_01ff, 0x7f80_0001, u32::MAX].map(f32::from_bits);
     for ((name, op), expected) in ACTIVATIONS.into_iter().zip(expected) {
         let limits = same_on_every_path(name, || {
-            assert!(output(5, |out| op(&nans, out)).iter().all(|y| y.is_nan()), "{name}");
-            output(x.len(), |out| op(&x, out))
+            assert!(output(5, |out| op(out, &nans)).iter().all(|y| y.is_nan()), "{name}");
+            output(x.len(), |out| op(out, &x))
         });
         assert_eq!(limits, expected, "{name}");
     }
@@ -86,11 +86,11 @@ fn limits_are_right_and_nan_stays_nan_on_every_path() {
 #[test]
 fn bad_arguments_are_refused() {
     for (name, op) in ACTIVATIONS {
-        op(&[], &mut []).unwrap();
+        op(&mut [], &[]).unwrap();
         let cause = format!("{name}: out has 2 elements, expected 3");
-        assert_refused(2, ErrorKind::InvalidInput, &cause, |out| op(&[0.0; 3], out));
+        assert_refused(2, ErrorKind::InvalidInput, &cause, |out| op(out, &[0.0; 3]));
     }
     for cap in [0.0, -1.0, INF, f32::NAN] {
-        assert_refused(1, ErrorKind::InvalidOption, "cap", |out| ops::softcap(&[1.0], cap, out));
+        assert_refused(1, ErrorKind::InvalidOption, "cap", |out| ops::softcap(out, &[1.0], cap));
     }
 }

@@ -15,16 +15,16 @@ fn fingerprints(rows: usize, width: usize) -> Vec<(&'static str, u64)> {
         let mut generator = Generator::new(5);
         let mut sample = |row| ops::sample_top_k(row, 9, 50.0, &mut generator).unwrap() as f32;
         let others = [
-            ("rms_norm", output(len, |out| ops::rms_norm(&x, &a, 1e-5, out))),
-            ("layer_norm", output(len, |out| ops::layer_norm(&x, &a, &b, 1e-5, out))),
-            ("softmax", output(len, |out| ops::softmax(&x, width, out))),
+            ("rms_norm", output(len, |out| ops::rms_norm(out, &x, &a, 1e-5))),
+            ("layer_norm", output(len, |out| ops::layer_norm(out, &x, &a, &b, 1e-5))),
+            ("softmax", output(len, |out| ops::softmax(out, &x, width))),
             ("dot", vec![ops::dot(&x[1..], &x[..len - 1]).unwrap()]),
-            ("matvec", output(rows, |out| ops::matvec(&x, width, &a, Some(&c), out))),
-            ("vecmat", output(width, |out| ops::vecmat(&c, &x, width, Some(&a), out))),
+            ("matvec", output(rows, |out| ops::matvec(out, &x, width, &a, Some(&c)))),
+            ("vecmat", output(width, |out| ops::vecmat(out, &c, &x, width, Some(&a)))),
             ("argmax", x.chunks(width).map(|row| ops::argmax(row).unwrap() as f32).collect()),
             ("sample_top_k", x.chunks(width).map(&mut sample).collect()),
         ];
-        let activations = ACTIVATIONS.map(|(name, op)| (name, output(len, |out| op(&x, out))));
+        let activations = ACTIVATIONS.map(|(name, op)| (name, output(len, |out| op(out, &x))));
         activations.into_iter().chain(others).map(|(name, y)| (name, fingerprint(&y))).collect()
     })
 }

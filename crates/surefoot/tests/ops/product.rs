@@ -39,9 +39,9 @@ fn matvec_is_a_dot_for_each_row() {
     for (rows, columns, stride) in shapes() {
         let (w, x, bias) = (matrix(rows, columns, stride), uniform(2, columns), uniform(3, rows));
         let dots: Vec<_> = w.chunks(stride).map(|row| dot(&row[..columns], &x).unwrap()).collect();
-        assert_eq!(output(rows, |out| matvec(&w, stride, &x, None, out)), dots);
+        assert_eq!(output(rows, |out| matvec(out, &w, stride, &x, None)), dots);
         let biased: Vec<f32> = dots.iter().zip(&bias).map(|(dot, bias)| dot + bias).collect();
-        assert_eq!(output(rows, |out| matvec(&w, stride, &x, Some(&bias), out)), biased);
+        assert_eq!(output(rows, |out| matvec(out, &w, stride, &x, Some(&bias))), biased);
     }
 }
 
@@ -50,7 +50,7 @@ fn vecmat_is_one_fused_chain_for_each_column() {
     for (rows, columns, stride) in shapes() {
         let (w, x, bias) = (matrix(rows, columns, stride), uniform(2, rows), uniform(3, columns));
         for bias in [None, Some(&bias[..])] {
-            let y = output(columns, |out| vecmat(&x, &w, stride, bias, out));
+            let y = output(columns, |out| vecmat(out, &x, &w, stride, bias));
             for (column, y) in y.into_iter().enumerate() {
                 let start = bias.map_or(0.0, |bias| bias[column]);
                 let pairs = || x.iter().copied().zip(w[column..].iter().copied().step_by(stride));
@@ -65,7 +65,7 @@ fn vecmat_is_one_fused_chain_for_each_column() {
 #[test]
 fn two_threads_may_call_vecmat_at_once() {
     let (w, bias) = (uniform(1, 300 * 1000), uniform(2, 1000));
-    let product = |x: &[f32]| output(1000, |out| vecmat(x, &w, 1000, Some(&bias), out));
+    let product = |x: &[f32]| output(1000, |out| vecmat(out, x, &w, 1000, Some(&bias)));
     let cases = [3, 4].map(|seed| uniform(seed, 300)).map(|x| (product(&x), x));
     std::thread::scope(|scope| {
         for (expected, x) in &cases {
@@ -77,10 +77,10 @@ fn two_threads_may_call_vecmat_at_once() {
 #[test]
 fn an_empty_sum_is_the_bias() {
     assert_eq!(dot(&[], &[]), Ok(0.0));
-    assert_eq!(output(2, |out| matvec(&[], 0, &[], Some(&[1.0, 2.0]), out)), [1.0, 2.0]);
-    assert_eq!(output(2, |out| vecmat(&[], &[], 2, None, out)), [0.0, 0.0]);
-    matvec(&[], 2, &[1.0, 2.0], None, &mut []).unwrap();
-    vecmat(&[1.0, 2.0], &[], 0, None, &mut []).unwrap();
+    assert_eq!(output(2, |out| matvec(out, &[], 0, &[], Some(&[1.0, 2.0]))), [1.0, 2.0]);
+    assert_eq!(output(2, |out| vecmat(out, &[], &[], 2, None)), [0.0, 0.0]);
+    matvec(&mut [], &[], 2, &[1.0, 2.0], None).unwrap();
+    vecmat(&mut [], &[1.0, 2.0], &[], 0, None).unwrap();
 }
 
 #[test]
@@ -89,10 +89,10 @@ fn bad_shapes_are_refused() {
     assert_eq!(dot(&w, &x).unwrap_err().to_string(), "dot: b has 3 elements, expected 7");
     for (len, stride) in [(5, 3), (7, 3), (6, 4), (6, usize::MAX)] {
         let w = &w[..len];
-        assert_refused(2, InvalidInput, "2 rows of 3", |out| matvec(w, stride, &x, None, out));
-        assert_refused(3, InvalidInput, "2 rows of 3", |out| vecmat(&x[..2], w, stride, None, out));
+        assert_refused(2, InvalidInput, "2 rows of 3", |out| matvec(out, w, stride, &x, None));
+        assert_refused(3, InvalidInput, "2 rows of 3", |out| vecmat(out, &x[..2], w, stride, None));
     }
-    assert_refused(2, InvalidInput, "stride is 2", |out| matvec(&w[..5], 2, &x, None, out));
-    assert_refused(2, InvalidInput, "bias has 3", |out| matvec(&w[..6], 3, &x, Some(&x), out));
-    assert_refused(2, InvalidInput, "bias has 3", |out| vecmat(&x, &w[..6], 2, Some(&x), out));
+    assert_refused(2, InvalidInput, "stride is 2", |out| matvec(out, &w[..5], 2, &x, None));
+    assert_refused(2, InvalidInput, "bias has 3", |out| matvec(out, &w[..6], 3, &x, Some(&x)));
+    assert_refused(2, InvalidInput, "bias has 3", |out| vecmat(out, &x, &w[..6], 2, Some(&x)));
 }

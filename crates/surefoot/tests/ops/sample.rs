@@ -22,11 +22,11 @@ fn the_first_maximum_wins_and_nan_beats_it() {
 #[test]
 fn argmax_takes_many_rows_but_no_empty_one() {
     let (x, mut positions) = (uniform::<f32>(1, 2000 * 77), vec![0; 2000]);
-    argmax_rows(&x, 77, &mut positions).unwrap();
+    argmax_rows(&mut positions, &x, 77).unwrap();
     for (row, &position) in x.chunks(77).zip(&positions) {
         assert!(row.iter().all(|&x| x <= row[position]));
     }
-    for refused in [argmax(&[]).map(drop), argmax_rows(&x, 7, &mut positions)] {
+    for refused in [argmax(&[]).map(drop), argmax_rows(&mut positions, &x, 7)] {
         assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidInput);
     }
 }

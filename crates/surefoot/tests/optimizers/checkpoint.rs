@@ -49,10 +49,7 @@ fn attachments_come_back() {
     checkpoint.read("long", &[1000, 100], &mut found).unwrap();
     assert!(found == long && checkpoint.metadata(text) == Some(text));
     let listed: Vec<_> = checkpoint.tensors().collect();
-    assert_eq!(
-        listed,
-        [("long".into(), Dtype::F64, &[1000, 100][..]), ("a/b".into(), Dtype::Bf16, &[3])]
-    );
+    assert_eq!(listed, [("long", Dtype::F64, &[1000, 100][..]), ("a/b", Dtype::Bf16, &[3])]);
     for wrong in [
         checkpoint.read("long", &[100, 1000], &mut found),
         checkpoint.read("a/b", &[3], &mut [0.0_f32; 3]),

@@ -168,6 +168,18 @@ fn merged_statistics_decide_a_step() {
 }
 
 #[test]
+fn a_new_guard_carries_on_from_the_last() {
+    let dynamic = Guard::new().dynamic_loss_scale(DynamicLossScale::new());
+    let mut optimizer = Optimizer::new(Sgd::new()).unwrap().with_guard(dynamic.clone()).unwrap();
+    optimizer.step([Param::new("w", &[1], &mut [0.0_f32], &[f32::NAN])]).unwrap();
+    assert!(optimizer.set_guard(Guard::new().max_norm(-1.0)).is_err());
+    for (guard, scale) in [(dynamic.max_norm(2.0), 32768.0), (Guard::new().loss_scale(8.0), 8.0)] {
+        optimizer.set_guard(guard).unwrap();
+        assert_eq!((optimizer.loss_scale(), optimizer.skipped_steps()), (scale, 1));
+    }
+}
+
+#[test]
 fn malformed_summaries_are_refused() {
     let good = stats(1.0, &[[3.0_f32, 4.0]]).to_summary();
     assert!(GradStats::from_summary(&good[1..]).is_err());

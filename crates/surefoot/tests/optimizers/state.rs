@@ -68,8 +68,8 @@ fn groups_have_their_own_algorithms_under_one_schedule() {
     assert_eq!(step(&mut optimizer, 8.0), [-1.0, -0.125]);
 
     assert!(
-        optimizer.set_algorithm(1, Sgd::new()).is_err()
-            && optimizer.set_algorithm(2, Sgd::new()).is_err()
+        optimizer.set_options(1, Sgd::new()).is_err()
+            && optimizer.set_options(2, Sgd::new()).is_err()
     );
     assert!(
         optimizer.add_group(["b"], Lion::new()).is_err()

@@ -69,7 +69,7 @@ impl Attention {
             for (position, row) in scores.rows_mut().enumerate() {
                 row[position + 1..].fill(f32::NEG_INFINITY);
             }
-            let p = scores.apply(|scores, p| ops::softmax(scores, self.length, p))?;
+            let p = scores.apply(|p, scores| ops::softmax(p, scores, self.length))?;
             matmul(head.of_mut(&mut y, 0)?, 1.0, p.view(), v, 0.0)?;
             weights.push(p);
         }

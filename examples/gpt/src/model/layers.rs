@@ -61,7 +61,7 @@ pub fn linear_backward(
 
 /// y = gain x s, where s = 1 / √(mean(x²) + eps).
 pub fn rms_norm(x: &Matrix, gain: &Matrix) -> Result<Matrix> {
-    x.apply(|x, y| ops::rms_norm(x, &gain.data, NORM_EPS, y))
+    x.apply(|y, x| ops::rms_norm(y, x, &gain.data, NORM_EPS))
 }
 
 /// With g = gain dy, dx = s g - s³ x mean(g x).
@@ -97,7 +97,7 @@ pub fn gelu_backward(x: &Matrix, y: &Matrix, mut dy: Matrix) -> Matrix {
 
 /// y = cap tanh(x / cap), which keeps every probability well above zero.
 pub fn softcap(x: &Matrix) -> Result<Matrix> {
-    x.apply(|x, y| ops::softcap(x, LOGIT_CAP, y))
+    x.apply(|y, x| ops::softcap(y, x, LOGIT_CAP))
 }
 
 pub fn softcap_backward(y: &Matrix, mut dy: Matrix) -> Matrix {
@@ -110,7 +110,7 @@ pub fn softcap_backward(y: &Matrix, mut dy: Matrix) -> Matrix {
 
 /// The sum over rows of -ln softmax(logits)\[target\], and the gradient of `scale` times that sum.
 pub fn cross_entropy(logits: &Matrix, targets: &[u8], scale: f32) -> Result<(f64, Matrix)> {
-    let mut gradient = logits.apply(|x, y| ops::softmax(x, logits.cols, y))?;
+    let mut gradient = logits.apply(|y, x| ops::softmax(y, x, logits.cols))?;
     let mut loss = 0.0;
     for (row, &target) in gradient.rows_mut().zip(targets) {
         let probability = &mut row[usize::from(target)];

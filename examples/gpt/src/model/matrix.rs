@@ -44,9 +44,9 @@ impl Matrix {
     }
 
     /// A matrix of this shape, as `op` writes it given this one's elements.
-    pub fn apply(&self, op: impl FnOnce(&[f32], &mut [f32]) -> Result<()>) -> Result<Self> {
+    pub fn apply(&self, op: impl FnOnce(&mut [f32], &[f32]) -> Result<()>) -> Result<Self> {
         let mut out = Self::scratch(self.height(), self.cols);
-        op(&self.data, &mut out.data)?;
+        op(&mut out.data, &self.data)?;
         Ok(out)
     }
 

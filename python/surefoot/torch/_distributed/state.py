@@ -69,14 +69,16 @@ def ballot(plan: Plan) -> Iterator[Agree]:
         return exchange.all_gather_object(own)
 
     def agree(slots: list[SavedSlot]) -> None:
-        # Ranks that differ in this would wait for transfers that the others never make.
-        outline = [(it.entry.name, it.name, isinstance(it.value, DTensor)) for it in slots]
+        # Ranks that differ in this would wait for transfers that the others never make, or drift.
+        outline = [
+            (it.entry.name, it.name, isinstance(it.value, DTensor), _step(it)) for it in slots
+        ]
         votes = vote(0 if plan.partitioned else zlib.crc32(repr(outline).encode()))
         if refusing := [rank for rank, theirs in votes.items() if theirs is None]:
             raise RuntimeError(f"the load was refused on the ranks {refusing}, which say why")
         first = exchange.ranks[0]
         if other := [rank for rank, theirs in votes.items() if theirs != votes[first]]:
-            raise ValueError(f"ranks {first} and {other[0]} were given different kinds of state")
+            raise ValueError(f"ranks {first} and {other[0]} were given different state")
 
     try:
         yield agree
@@ -86,6 +88,10 @@ def ballot(plan: Plan) -> Iterator[Agree]:
             with suppress(RuntimeError):
                 vote(None)
         raise
+
+
+def _step(slot: SavedSlot) -> int:
+    return int(slot.entry.values.get("step", 0))
 
 
 def take_in(plan: Plan, slots: list[SavedSlot]) -> tuple[list[Tensor], list[Transfer]]:

@@ -72,7 +72,7 @@ pub(super) fn stream<T: Real>(
 pub(super) fn widen<T: Real>(elements: &[T]) -> Group {
     let mut group = [0.0; SPAN_LANES];
     for (wide, element) in group.iter_mut().zip(elements) {
-        *wide = element.to_f64();
+        *wide = element.to_double();
     }
     group
 }
@@ -80,7 +80,7 @@ pub(super) fn widen<T: Real>(elements: &[T]) -> Group {
 #[inline(always)]
 pub(super) fn narrow<T: Real>(group: &Group, elements: &mut [T]) {
     for (element, &wide) in elements.iter_mut().zip(group) {
-        *element = T::from_f64(wide);
+        *element = T::from_double(wide);
     }
 }
 

@@ -287,14 +287,15 @@ mod tests {
     fn follows_the_contract<T: Real>(len: usize) {
         let data: Vec<Vec<T>> = (0..5).map(|seed| uniform(seed, len)).collect();
         let tensors = || data.iter().map(|vector| Tensor::from_slice(&[len], vector).unwrap());
-        let at = |vector: usize, index: usize| data[vector][index].to_f64();
+        let at = |vector: usize, index: usize| data[vector][index].to_double();
         let coefficients = [0.3, -1.7, 1e-3, 4.0, -0.9];
 
         let (products, norms, combined) = same_on_every_path("vectors", || {
             let mut space = Space::of(&tensors().next().unwrap()).unwrap();
             let mut out = space.zeros().unwrap();
             space.combine(out.tensor_mut(), coefficients.into_iter().zip(tensors())).unwrap();
-            let out: Vec<f64> = out.as_slice::<T>().unwrap().iter().map(|x| x.to_f64()).collect();
+            let out: Vec<f64> =
+                out.as_slice::<T>().unwrap().iter().map(|x| x.to_double()).collect();
             let products =
                 [4, 5].map(|count| space.dots(tensors(), tensors().take(count)).unwrap().to_vec());
             (products, space.norms(tensors().next().unwrap()).unwrap(), out)
@@ -311,7 +312,7 @@ mod tests {
         assert_eq!(norms.max, (0..len).map(|i| at(0, i).abs()).fold(0.0, f64::max));
         for (i, element) in combined.into_iter().enumerate() {
             let sum = (0..5).fold(0.0, |sum, term| coefficients[term].mul_add(at(term, i), sum));
-            assert_eq!(element, T::from_f64(sum).to_f64());
+            assert_eq!(element, T::from_double(sum).to_double());
         }
     }
 

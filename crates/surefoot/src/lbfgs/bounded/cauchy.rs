@@ -48,7 +48,7 @@ impl Cauchy {
         let (mut length, mut moving) = (0.0, 0_usize);
         for ((index, x, g), d) in zip::<T>(&at.x, &at.gradient).zip(elements_mut::<T>(scratch)) {
             let speed = select(x == limits.bound(index, -g), 0.0, -g);
-            *d = T::from_f64(speed);
+            *d = T::from_double(speed);
             length += speed * speed;
             moving += usize::from(speed != 0.0);
         }
@@ -77,7 +77,8 @@ impl Cauchy {
             let Some((bend, index)) = next.filter(|&(bend, _)| bend <= minimiser) else {
                 return Ok(minimiser.is_finite().then_some(minimiser));
             };
-            let [x, g] = [&at.x, &at.gradient].map(|vector| elements::<T>(vector)[index].to_f64());
+            let [x, g] =
+                [&at.x, &at.gradient].map(|vector| elements::<T>(vector)[index].to_double());
             let (elapsed, z) = (bend - time, limits.bound(index, -g) - x);
             model.arrange(&mut self.w, |pair| model.elements::<T>(pair, index));
             self.mw.clone_from(&self.w);

@@ -50,7 +50,7 @@ impl<T: Real> Bounded<T> {
     fn downhill(&self, space: &mut Space, at: &Point, out: &mut Buffer) -> Result<Ray> {
         let g = elements::<T>(&at.gradient);
         let ray =
-            self.limits.truncate::<T>([&at.x, &at.gradient], out, |index, _| -g[index].to_f64());
+            self.limits.truncate::<T>([&at.x, &at.gradient], out, |index, _| -g[index].to_double());
         if self.limits.bounds().all(|bound| bound.is_finite()) {
             // A closed box tells the scale.
             return Ok(ray);
@@ -65,9 +65,9 @@ impl<T: Real> Bounded<T> {
         let (x, g) = (elements::<T>(&at.x), elements::<T>(&at.gradient));
         // The way from `x` to the Cauchy point, and from there to the minimiser.
         let legs = |index: usize, step: f64| {
-            let x = x[index].to_f64();
-            let first = limits.clamp(index, x - time * g[index].to_f64()) - x;
-            (first, free[index].to_f64() * (step - first))
+            let x = x[index].to_double();
+            let first = limits.clamp(index, x - time * g[index].to_double()) - x;
+            (first, free[index].to_double() * (step - first))
         };
         let fractions = zip::<T>(&at.x, out).map(|(index, x, step)| {
             let (first, second) = legs(index, step);
@@ -108,7 +108,7 @@ impl<T: Real + std::fmt::Debug> Geometry for Bounded<T> {
         }
         let (free, fixed) = (elements::<T>(&self.subspace.set.free), elements::<T>(v));
         let projected = self.limits.truncate::<T>([&at.x, &at.gradient], out, |index, step| {
-            select(free[index].to_f64() > 0.0, step, fixed[index].to_f64())
+            select(free[index].to_double() > 0.0, step, fixed[index].to_double())
         });
         if projected.slope < 0.0 {
             return Ok(Some(projected));

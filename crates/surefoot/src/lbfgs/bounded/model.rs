@@ -27,7 +27,7 @@ impl<'a> Model<'a> {
 
     /// `[s, y]` of one pair and variable.
     pub fn elements<T: Real>(self, pair: usize, variable: usize) -> [f64; 2] {
-        self.ring.buffers(pair).each_ref().map(|vector| elements::<T>(vector)[variable].to_f64())
+        self.ring.buffers(pair).each_ref().map(|vector| elements::<T>(vector)[variable].to_double())
     }
 
     /// Puts what `of_pair` gives for each `[s, y]` in the order and scale of the columns of `W`.

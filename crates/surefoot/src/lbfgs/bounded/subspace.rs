@@ -69,13 +69,13 @@ impl Subspace {
         for (((index, x, g), flag), v) in zip::<T>(&at.x, &at.gradient).zip(free).zip(v) {
             let cauchy = limits.clamp(index, x - time * g);
             let is_free = (limits.lower.at(index) < cauchy) & (cauchy < limits.upper.at(index));
-            *v = T::from_f64(select(is_free, scale * g, cauchy - x));
+            *v = T::from_double(select(is_free, scale * g, cauchy - x));
 
-            let freed = f64::from(is_free) - flag.to_f64();
+            let freed = f64::from(is_free) - flag.to_double();
             if freed == 0.0 {
                 continue;
             }
-            *flag = T::from_f64(is_free.into());
+            *flag = T::from_double(is_free.into());
             if updates_left == 0 {
                 products.clear();
                 continue;
@@ -129,8 +129,8 @@ impl Subspace {
         let [s_active, y_free] = self.masked.each_mut().map(elements_mut::<T>);
         let masked = elements::<T>(&self.set.free).iter().zip(s_active.iter_mut().zip(y_free));
         for ((_, s, y), (free, (s_active, y_free))) in zip::<T>(s, y).zip(masked) {
-            *s_active = T::from_f64(s * (1.0 - free.to_f64()));
-            *y_free = T::from_f64(y * free.to_f64());
+            *s_active = T::from_double(s * (1.0 - free.to_double()));
+            *y_free = T::from_double(y * free.to_double());
         }
     }
 }
