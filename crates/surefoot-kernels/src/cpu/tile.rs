@@ -51,7 +51,7 @@ impl<F: Formula> Compiled for F {
     }
 
     unsafe fn run_mixed(isa: Isa, tile: &Tile<'_>, mixed: &Mixed<'_>) {
-        // SAFETY: as for this function.
+        // SAFETY: as for this function. It is copied, as the loop copies the tile's pointers.
         unsafe {
             dispatch!(isa, simd => run_with::<F, f32, _, _>(simd, tile, &{ *mixed }), else unreachable!())
         }

@@ -3,6 +3,7 @@
 use std::array;
 
 use crate::isa::Simd;
+use crate::isa::prefetch;
 use crate::lane::Lane;
 use crate::vector::{MAX_WIDTH, Real, Vector};
 use crate::{Result, ensure, pool};
@@ -130,11 +131,22 @@ pub fn merge(mut lanes: [f64; LANES], f: impl Fn(f64, f64) -> f64) -> f64 {
 /// The sum, in `f64`, of one term for each element. `add(sum, x)` adds x's term to `sum`.
 #[inline(always)]
 pub fn sum<S: Simd>(simd: S, x: &[f32], add: impl Fn(Doubles<S>, Doubles<S>) -> Doubles<S>) -> f64 {
+    sum_ahead_of(simd, x, [], add)
+}
+
+/// As [`sum`], and meanwhile requests as many elements from each of the `upcoming`.
+#[inline(always)]
+pub fn sum_ahead_of<S: Simd, const N: usize>(
+    simd: S,
+    x: &[f32],
+    upcoming: [*const f32; N],
+    add: impl Fn(Doubles<S>, Doubles<S>) -> Doubles<S>,
+) -> f64 {
     let (blocks, tail) = x.as_chunks::<LANES>();
-    let mut lanes = sum_blocks(simd, blocks, &add);
+    let mut lanes = sum_blocks(simd, blocks, upcoming, &add);
     if !tail.is_empty() {
         // The filler's term need not be zero, so its lanes are left out.
-        let terms = sum_blocks(simd, &[padded(tail, 0.0)], &add);
+        let terms = sum_blocks(simd, &[padded(tail, 0.0)], [], &add);
         for (lane, term) in lanes.iter_mut().zip(&terms[..tail.len()]) {
             *lane += term;
         }
@@ -143,13 +155,17 @@ pub fn sum<S: Simd>(simd: S, x: &[f32], add: impl Fn(Doubles<S>, Doubles<S>) -> 
 }
 
 #[inline(always)]
-fn sum_blocks<S: Simd>(
+fn sum_blocks<S: Simd, const N: usize>(
     simd: S,
     blocks: &[[f32; LANES]],
+    upcoming: [*const f32; N],
     add: &impl Fn(Doubles<S>, Doubles<S>) -> Doubles<S>,
 ) -> [f64; LANES] {
     let mut sums = Partials::splat(simd, 0.0);
-    for block in blocks {
+    for (index, block) in blocks.iter().enumerate() {
+        for first in upcoming {
+            prefetch(first.wrapping_add(index * LANES));
+        }
         for lane in (0..LANES).step_by(Floats::<S>::WIDTH) {
             f32::widen(
                 Floats::load(simd, &block[lane..]),

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ops::{Add, Range};
 
 use super::elementary::exp_of_negative;
-use super::loops::{Doubles, Floats, check_len, maximum, split_rows, sum, update};
+use super::loops::{Doubles, Floats, check_len, maximum, split_rows, sum, sum_ahead_of, update};
 use crate::isa::{Simd, prefetch};
 use crate::lane::Lane;
 use crate::settings::isa;
@@ -65,7 +65,7 @@ fn check_eps(op: &str, eps: f32) -> Result<()> {
 
 #[inline(always)]
 fn rms_norm_row<S: Simd>(simd: S, x: &[f32], gamma: &[f32], eps: f32, out: &mut [f32]) {
-    let scale = inverse_deviation(simd, x, 0.0, eps);
+    let scale = inverse_deviation(simd, x, 0.0, eps, [out.as_ptr()]);
     if !ORDINARY_SCALES.contains(&scale) {
         return write_extreme_row(x, 0.0, scale, gamma, None, out);
     }
@@ -88,8 +88,9 @@ fn layer_norm_row<S: Simd>(
     eps: f32,
     out: &mut [f32],
 ) {
-    let mean = sum(simd, x, Doubles::add) / x.len() as f64;
-    let scale = inverse_deviation(simd, x, mean, eps);
+    // The sums wait for arithmetic, so they fetch the output and the next row.
+    let mean = sum_ahead_of(simd, x, [out.as_ptr()], Doubles::add) / x.len() as f64;
+    let scale = inverse_deviation(simd, x, mean, eps, [x.as_ptr_range().end]);
     if !ORDINARY_SCALES.contains(&scale) {
         return write_extreme_row(x, mean, scale, gamma, Some(beta), out);
     }
@@ -107,11 +108,18 @@ fn layer_norm_row<S: Simd>(
 
 /// 1 / sqrt(mean((x - centre)^2) + eps).
 #[inline(always)]
-fn inverse_deviation<S: Simd>(simd: S, x: &[f32], centre: f64, eps: f32) -> f64 {
+fn inverse_deviation<S: Simd>(
+    simd: S,
+    x: &[f32],
+    centre: f64,
+    eps: f32,
+    upcoming: [*const f32; 1],
+) -> f64 {
     let centre = Doubles::splat(simd, centre);
-    let squares = sum(
+    let squares = sum_ahead_of(
         simd,
         x,
+        upcoming,
         #[inline(always)]
         |sum, x| (x - centre).mul_add(x - centre, sum),
     );

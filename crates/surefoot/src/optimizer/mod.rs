@@ -305,11 +305,14 @@ impl Optimizer {
 }
 
 fn check<'a>(params: impl IntoIterator<Item = Param<'a>>) -> Result<Vec<Checked<'a>>> {
-    let params = params.into_iter();
-    // Collecting results would grow the list bit by bit.
-    let mut checked = Vec::with_capacity(params.size_hint().0);
-    for param in params {
-        checked.push(param.checked()?);
+    collect(params.into_iter().map(Param::checked))
+}
+
+/// With one allocation. `Iterator::collect` would grow a list of results bit by bit.
+fn collect<T>(results: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
+    let mut items = Vec::with_capacity(results.size_hint().0);
+    for result in results {
+        items.push(result?);
     }
-    Ok(checked)
+    Ok(items)
 }

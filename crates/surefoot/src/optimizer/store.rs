@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::{Result, error};
 
+use super::collect;
 use crate::engine::{Action, Counters, LayerTask, Precision, Slot, SlotSpecs, Task, slot_specs};
 use crate::param::Checked;
 use crate::{Algorithm, Report};
@@ -52,16 +53,13 @@ impl Store {
         let mut loans: Vec<Loan> = params.iter().map(|param| self.take(&param.name)).collect();
         let distinct = check_distinct(&loans);
         let mut layers = layers.into_iter();
-        let mut tasks = params.iter_mut().zip(&mut loans).map(|(param, loan)| {
+        let tasks = params.iter_mut().zip(&mut loans).map(|(param, loan)| {
             let (algorithm, layer) = (algorithm_of(&param.name), layers.next().flatten());
             loan.equip(param, layer.as_ref(), algorithm, precision, action)
                 .map_err(|error| error.in_parameter(&param.name))?;
             Ok(Task { layer: layer.map(Box::new), ..loan.task(param, algorithm, precision) })
         });
-        let mut lent = Vec::with_capacity(tasks.len());
-        let result = distinct
-            .and_then(|()| tasks.try_for_each(|task: Result<_>| task.map(|task| lent.push(task))))
-            .and_then(|()| run(lent));
+        let result = distinct.and_then(|()| collect(tasks)).and_then(run);
 
         let applied = result.as_ref().is_ok_and(|report| !report.skipped());
         for Loan { name, mut state, specs, was_stored, old_slots } in loans {
