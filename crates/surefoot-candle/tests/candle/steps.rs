@@ -99,7 +99,7 @@ impl<T: Element + WithDType> Twins<T> {
         let params = (variables.iter().zip(&mut self.weights).zip(&flat))
             .map(|(((name, var), weight), grad)| Param::new(name, var.dims(), weight, grad));
         assert_eq!(adapter(&mut self.adapter, &grads)?, plain(&mut self.plain, params.collect())?);
-        let expected: Vec<_> = self.weights.concat().into_iter().map(T::to_double).collect();
+        let expected: Vec<_> = self.weights.concat().into_iter().map(T::to_f64).collect();
         assert_eq!(values(&variables), expected);
         Ok(())
     }
