@@ -20,7 +20,8 @@ fn ours<T: Real>(
     routine: impl FnOnce(MatMut<T>, MatRef<T>, &mut Workspace<T>) -> surefoot::Result<()>,
 ) -> Mat<f64> {
     let (rows, cols) = a.shape();
-    let input: Vec<T> = (0..rows * cols).map(|at| T::from_double(a[(at / cols, at % cols)])).collect();
+    let input: Vec<T> =
+        (0..rows * cols).map(|at| T::from_double(a[(at / cols, at % cols)])).collect();
     let mut output = input.clone();
     let (out, a) = (MatMut::new(&mut output, rows, cols), MatRef::new(&input, rows, cols));
     routine(out.unwrap(), a.unwrap(), &mut Workspace::new()).unwrap();
