@@ -10,7 +10,7 @@ use crate::{Result, ensure, error};
 /// One number per axis.
 pub type Axes = SmallVec<[usize; 4]>;
 
-/// A copy. For the usual few numbers, this is several times quicker than `SmallVec`'s own.
+/// A copy. The usual few numbers are moved as they are, where `SmallVec` would loop or call out.
 #[inline]
 pub fn axes(numbers: &[usize]) -> Axes {
     match *numbers {
