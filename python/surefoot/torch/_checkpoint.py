@@ -1,7 +1,6 @@
 """`Optimizer.save` and `Optimizer.load`: the checkpoint that every front shares.
 
-Rust writes and reads the file, and matches it to the parameters. What is left here is PyTorch's
-spelling of the options.
+Rust writes and reads the file, and matches it to the parameters.
 """
 
 from __future__ import annotations
@@ -9,14 +8,13 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
-from typing import TYPE_CHECKING, Any
-
-import torch
+from typing import TYPE_CHECKING
 
 from surefoot import _native
 from surefoot.torch._engine import writing_state
 from surefoot.torch._job import flattener
 from surefoot.torch._load import Group, SavedEntry, SavedSlot, checked_slots, with_all_ranks
+from surefoot.torch._saved_options import at_base_rate, rate_origins, respell
 
 if TYPE_CHECKING:
     from surefoot.torch._optimizer import Optimizer
@@ -27,7 +25,7 @@ def save(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
     if optimizer._engine.interrupted:
         raise RuntimeError("an earlier failure left the state half written, so it cannot be saved")
     groups = [
-        (optimizer._options(group), _at_base_rate(optimizer, group), _origins(group))
+        (optimizer._options(group), at_base_rate(optimizer, group), rate_origins(group))
         for group in optimizer.param_groups
     ]
     _native.Checkpoint.write(os.fspath(path), optimizer._method, groups, optimizer.state)
@@ -63,7 +61,7 @@ def _fit(
     fitted, counters, values = checkpoint.fit(optimizer._method, options, optimizer.state)
     changes, entries = [], []
     for group, saved in zip(groups, fitted, strict=True):
-        change = _respell(optimizer, group, json.loads(saved))
+        change = respell(optimizer, group, json.loads(saved))
         changes.append(change if counters is None else change | {"guard_counters": counters.copy()})
         loaded = optimizer._options(group | change)
         for name, param in zip(group.get("param_names", ()), group["params"], strict=True):
@@ -105,59 +103,3 @@ def _is_sharded(optimizer: Optimizer) -> bool:
     is_spread = any(place.spread for place in plan.places)
     params = (place.param for place in plan.places)
     return plan.partitioned or plan.has_owners or is_spread or bool(flattener(params))
-
-
-def _at_base_rate(optimizer: Optimizer, group: Group) -> Group | None:
-    """Every scheduler that has a base rate leaves it in the group."""
-    if "initial_lr" not in group:
-        return None
-    return optimizer._options(group | {"lr": group["initial_lr"]})
-
-
-def _origins(group: Group) -> dict[str, float]:
-    """What AdamW's rate under Muon and K-FAC follows from. Users' own schedules read it too."""
-    return {key: float(group[key]) for key in ("base_lr", "adamw_lr") if key in group}
-
-
-def _respell(optimizer: Optimizer, group: Group, saved: dict[str, Any]) -> Group:
-    """The changes to a group under which `Optimizer._options` gives the saved options."""
-    options, base, precision = saved["next"], saved["base"], saved["precision"]
-    origins = saved["origins"] or {}
-    if options.get("use_muon") is False:
-        # Such a group's plain options are AdamW's.
-        options |= {key: options[f"adamw_{key}"] for key in ("lr", "betas", "eps") if key in group}
-        base = base and {"lr": base["adamw_lr"]}
-        options |= origins
-    elif "adamw_lr" in options:
-        options |= _ratio(optimizer, group | origins, options, base)
-    if base is not None:
-        options["initial_lr"] = base["lr"]
-    options |= {"rounding": precision["rounding"], "seed": precision["seed"]}
-    if precision["bf16_state"] != (group["state_dtype"] == "bfloat16"):
-        options["state_dtype"] = "bfloat16" if precision["bf16_state"] else None
-    return {key: _like(group.get(key), value) for key, value in options.items()}
-
-
-def _ratio(optimizer: Optimizer, group: Group, options: Group, base: Group | None) -> Group:
-    """The `base_lr` and `adamw_lr` of a group in which AdamW's rate moves in proportion to `lr`."""
-
-    def gives_saved_rates(ratio: Group) -> bool:
-        return all(
-            optimizer._options(group | ratio | {"lr": it["lr"]})["adamw_lr"] == it["adamw_lr"]
-            for it in (options, base or options)
-        )
-
-    # The spelling that was saved, or else the group's own, also rounds as it did before.
-    ratios = [{"base_lr": group["base_lr"], "adamw_lr": group["adamw_lr"]}]
-    ratios += [{"base_lr": it["lr"], "adamw_lr": it["adamw_lr"]} for it in (base, options) if it]
-    return next(filter(gives_saved_rates, ratios), ratios[-1])
-
-
-def _like(old: Any, value: Any) -> Any:
-    """A value from JSON, as the kind of thing that it replaces: a rate may be a tensor."""
-    if torch.is_tensor(old) and value is not None:
-        return old.new_tensor(value)
-    if isinstance(value, list):
-        is_alike = isinstance(old, tuple | list) and len(old) == len(value)
-        return tuple(map(_like, old, value) if is_alike else value)
-    return value

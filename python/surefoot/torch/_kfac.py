@@ -23,7 +23,7 @@ from surefoot.torch._job import caller, has_other_ranks, require_whole
 from surefoot.torch._keywords import Keywords
 from surefoot.torch._kfac_layers import Hook, Layer, Sums, find_layers, on_backward
 from surefoot.torch._load import SavedEntry, SlotSpec
-from surefoot.torch._matrix import with_adamw_lr_scaled
+from surefoot.torch._muon import with_adamw_lr_scaled
 from surefoot.torch._optimizer import Optimizer
 from surefoot.torch._report import Report
 
