@@ -21,7 +21,7 @@ class Guard:
             only finiteness is checked.
         eps: See `max_norm`.
         nonfinite: Whether an infinity or NaN skips the step or raises `FloatingPointError`.
-        max_skips: After this many skips in a row, the next one raises.
+        max_skips: After this many skips in a row, the next one raises. `None` sets no limit.
         loss_scale: A fixed scale, or `"dynamic"` for one that adapts as `GradScaler`'s does.
             Gradients must then come from `optimizer.scale(loss).backward()`.
     """
@@ -29,7 +29,7 @@ class Guard:
     max_norm: float | None = 1.0
     eps: float = 1e-6
     nonfinite: Literal["skip", "raise"] = "skip"
-    max_skips: int | None = None
+    max_skips: int | None = 100
     loss_scale: float | Literal["dynamic"] | None = None
 
     def __post_init__(self) -> None:
@@ -45,6 +45,9 @@ class Guard:
         if not isinstance(self.loss_scale, str | None):
             keep("loss_scale", number("loss_scale", self.loss_scale))
         _native.guard_counters(vars(self))
+        keep("nonfinite", str.__str__(self.nonfinite))
+        if isinstance(self.loss_scale, str):
+            keep("loss_scale", str.__str__(self.loss_scale))
         if self.max_skips is not None:
             keep("max_skips", int(self.max_skips))
         if self.max_norm == 0:

@@ -6,6 +6,7 @@
 use std::fmt::Debug;
 
 use surefoot_kernels::Result;
+use surefoot_kernels::device::Download;
 use surefoot_kernels::dtype::Dtype;
 
 /// A kernel that is ready to launch.
@@ -34,6 +35,9 @@ pub trait Gpu: Debug + Send + Sync {
     /// # Safety
     /// The bytes at `address` must be the caller's to read.
     unsafe fn download(&self, address: usize, target: &mut [u8]) -> Result<()>;
+
+    /// Gets what it takes to copy `bytes` to the host without waiting.
+    fn prepare_download(&self, bytes: usize) -> Result<Box<dyn Download>>;
 
     /// The kernel `extern "C" __global__ void entry(u64 table)` of a source.
     fn compile(&self, source: &str, entry: &str) -> Result<Function>;

@@ -28,6 +28,7 @@ pub(crate) fn plan(jobs: &[&MarginsJob]) -> Vec<Grid> {
                 rows,
                 columns,
             ]);
+            grid.bits(job.bound.unwrap_or(-1.0).to_bits());
         }
     }
     grids

@@ -1,7 +1,7 @@
 //! Prints recorded maths as CUDA C, so that no formula, rounding or hash is written twice.
 
 use surefoot_kernels::dtype::Dtype;
-use surefoot_kernels::noise::{column_factor, draw, row_factor, scramble, signed_uniform};
+use surefoot_kernels::noise::{column_factor, draw, row_factor, salted, scramble, signed_uniform};
 use surefoot_kernels::round::Half;
 use surefoot_kernels::trace::{Kind, Node, Symbol, Tape, Trace};
 
@@ -42,7 +42,8 @@ fn type_name(kind: Kind, precision: Dtype) -> &'static str {
     }
 }
 
-/// `formula(k, x, e)`, which turns element `e` of each operand in `x` into its result.
+/// `formula(k, x, e)`, which turns element `e` of each operand in `x` into its result. It returns
+/// whether the gradient was finite.
 pub(crate) fn formula(trace: &Trace, precision: Dtype) -> String {
     let body = statements(trace, precision, |operand| format!("x[{operand}][e]"));
     let results: String = trace
@@ -50,7 +51,9 @@ pub(crate) fn formula(trace: &Trace, precision: Dtype) -> String {
         .iter()
         .map(|(operand, value)| format!("    x[{operand}][e] = v{value};\n"))
         .collect();
-    format!("INLINE void formula(const Real* k, Real (*x)[WIDTH], int e) {{\n{body}{results}}}\n")
+    let is_finite = trace.is_finite.map_or("true".into(), |value| format!("v{value}"));
+    let head = "INLINE bool formula(const Real* k, Real (*x)[WIDTH], int e)";
+    format!("{head} {{\n{body}{results}    return {is_finite};\n}}\n")
 }
 
 /// A function of `f32` and `u32` arguments.
@@ -114,6 +117,7 @@ pub(crate) fn noise() -> String {
         function("row_factor", |tape| tape.returning(row_factor(word(tape, 0)))),
         function("scramble", |tape| tape.returning(scramble(word(tape, 0)))),
         function("draw", |tape| tape.returning(draw(word(tape, 0), word(tape, 1)))),
+        function("salted", |tape| tape.returning(salted(word(tape, 0), float(tape, 1)))),
         function("signed_uniform", |tape| tape.returning::<f32>(signed_uniform(word(tape, 0)))),
     ]
     .concat()

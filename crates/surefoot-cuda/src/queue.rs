@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use surefoot_kernels::device::{Batch, Device, DeviceId, Launch};
+use surefoot_kernels::device::{Batch, Device, DeviceId, Download, Launch};
 use surefoot_kernels::pool::lock;
 use surefoot_kernels::{Result, error};
 
@@ -129,6 +129,10 @@ unsafe impl Device for Queue {
     unsafe fn download(&self, address: usize, target: &mut [u8]) -> Result<()> {
         // SAFETY: the contracts are the same.
         unsafe { self.gpu.download(address, target) }
+    }
+
+    fn prepare_download(&self, bytes: usize) -> Result<Box<dyn Download>> {
+        self.gpu.prepare_download(bytes)
     }
 
     unsafe fn prepare<'a>(&'a self, batch: Batch<'a>) -> Result<Launch<'a>> {

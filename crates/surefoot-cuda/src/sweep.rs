@@ -31,7 +31,8 @@ enum Shape {
     Noise,
     Reduction,
     Nearest(Dtype, Access),
-    Stochastic(Dtype, Access),
+    /// With whether it is salted.
+    Stochastic(Dtype, Access, bool),
     Master(Dtype, Access, Access),
 }
 
@@ -87,6 +88,7 @@ fn write_record(grid: &mut Grid, kernel: Kernel, job: &SweepJob, width: usize, n
     for &value in [job.scale.unscale, job.scale.clip].iter().chain(&job.coefficients) {
         grid.real(kernel.precision, value);
     }
+    grid.words([job.nonfinite.unwrap_or(0)]);
     if let Some(numbering) = job.numbering.as_ref().filter(|_| numbered) {
         write_layout(grid.words([numbering.first]), &numbering.layout);
     }
@@ -141,7 +143,9 @@ impl Signature {
                 let (dtype, access) = (region.dtype, Access::of(region, width));
                 match narrowing {
                     Narrowing::Nearest => Shape::Nearest(dtype, access),
-                    Narrowing::Stochastic(_) => Shape::Stochastic(dtype, access),
+                    Narrowing::Stochastic(_) => {
+                        Shape::Stochastic(dtype, access, job.is_salted && role.is_salted())
+                    }
                     Narrowing::Master(master) => {
                         Shape::Master(dtype, access, Access::of(master, width))
                     }
@@ -163,8 +167,8 @@ impl Signature {
                 Shape::Nearest(dtype, access) => {
                     format!("Nearest<{}, {access:?}>", print::format(dtype))
                 }
-                Shape::Stochastic(dtype, access) => {
-                    format!("Stochastic<{}, {access:?}>", print::format(dtype))
+                Shape::Stochastic(dtype, access, is_salted) => {
+                    format!("Stochastic<{}, {access:?}, {is_salted}>", print::format(dtype))
                 }
                 Shape::Master(dtype, access, master) => {
                     format!("Master<{}, {access:?}, {master:?}>", print::format(dtype))

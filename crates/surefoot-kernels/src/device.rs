@@ -61,12 +61,30 @@ pub unsafe trait Device: Vectors + Debug + Send + Sync {
     /// The bytes at `address` must be this device's, and the caller's to read.
     unsafe fn download(&self, address: usize, target: &mut [u8]) -> Result<()>;
 
+    /// Gets what it takes to copy `bytes` (not 0) to the host without waiting.
+    fn prepare_download(&self, bytes: usize) -> Result<Box<dyn Download>>;
+
     /// Does all that can be refused, such as compiling and allocating, and writes to no region.
     ///
     /// # Safety
     /// Every region must stay valid on this device until the launch has run or is dropped. A region
     /// that a job writes may overlap no other in the batch.
     unsafe fn prepare<'a>(&'a self, batch: Batch<'a>) -> Result<Launch<'a>>;
+}
+
+/// A copy to the host that is queued like other work, and read later.
+pub trait Download: Send {
+    /// Queues the copy.
+    ///
+    /// # Safety
+    /// The bytes at `address` must be the device's, and the caller's to read.
+    unsafe fn start(&mut self, address: usize) -> Result<()>;
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    fn is_done(&self) -> bool;
+
+    /// The bytes, once the copy and all earlier work have ended.
+    fn wait(&mut self) -> Result<&[u8]>;
 }
 
 /// Prepared work. It fails only if the device does.
@@ -99,6 +117,10 @@ pub struct SweepJob {
     pub partials: Option<Region>,
     /// Numbers the elements for randomness, where their positions do not.
     pub numbering: Option<Box<Numbering>>,
+    /// Whether stochastic rounding is [salted](crate::noise::salted), in the roles that can be.
+    pub is_salted: bool,
+    /// The address of a `u32` to set to 1 if the gradient has an element that is not finite.
+    pub nonfinite: Option<usize>,
 }
 
 impl SweepJob {
@@ -164,6 +186,8 @@ pub struct MarginsJob {
     pub columns: Region,
     /// Scratch for the columns' partial sums: `[stack, bands, columns]`.
     pub bands: Region,
+    /// For a gradient: larger magnitudes count as this, and those that are not finite as zero.
+    pub bound: Option<f64>,
 }
 
 /// `out = alpha * left * right + beta * out`, for each matrix of a stack.

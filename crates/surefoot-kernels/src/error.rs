@@ -15,7 +15,7 @@ pub enum ErrorKind {
     InvalidInput,
     /// A dtype or a device, or a combination of them, is not supported.
     Unsupported,
-    /// Gradients were not finite, and the guard was told to raise or has given up.
+    /// Gradients were not finite, under a guard that was told to raise or for too many steps in a row.
     NonFinite,
     /// A decomposition met a matrix that it cannot factor.
     Numerical,
@@ -38,20 +38,26 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
-    parameter: Option<String>,
+    parameters: Vec<String>,
 }
 
 impl Error {
     #[doc(hidden)]
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), parameter: None }
+        Self { kind, message: message.into(), parameters: Vec::new() }
     }
 
     #[doc(hidden)]
     #[cold]
     pub fn in_parameter(self, name: &str) -> Self {
-        Self { parameter: Some(name.to_owned()), ..self }
+        self.in_parameters(vec![name.to_owned()])
+    }
+
+    #[doc(hidden)]
+    #[cold]
+    pub fn in_parameters(self, parameters: Vec<String>) -> Self {
+        Self { parameters, ..self }
     }
 
     /// The class of the error.
@@ -61,13 +67,18 @@ impl Error {
 
     /// The parameter at fault, if the error concerns one.
     pub fn parameter(&self) -> Option<&str> {
-        self.parameter.as_deref()
+        self.parameters.first().map(String::as_str)
+    }
+
+    /// All the parameters at fault. There can be several where gradients are not finite.
+    pub fn parameters(&self) -> &[String] {
+        &self.parameters
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(name) = &self.parameter {
+        if let Some(name) = self.parameter() {
             write!(f, "parameter {name:?}: ")?;
         }
         f.write_str(&self.message)

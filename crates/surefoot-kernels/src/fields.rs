@@ -5,7 +5,8 @@
 pub enum Role {
     /// Read.
     Read,
-    /// Read, then unscaled and clipped.
+    /// Read, then unscaled and clipped. An element that is not finite counts as zero, and one whose
+    /// square would overflow is clamped.
     Gradient,
     /// Written. The formula finds zero in it.
     Write,
@@ -32,6 +33,13 @@ impl Role {
     #[inline(always)]
     pub fn writes(self) -> bool {
         matches!(self, Role::Write | Role::Update | Role::Moment)
+    }
+
+    /// Whether stochastic rounding takes a [salt](crate::noise::salted). Moments go without, since
+    /// they start anew whenever their random numbers do.
+    #[inline(always)]
+    pub fn is_salted(self) -> bool {
+        matches!(self, Role::Write | Role::Update)
     }
 
     /// Whether all elements are reduced to one `f64`.

@@ -7,11 +7,11 @@ use crate::cpu::access::Mixed;
 use crate::cpu::tile::{Compiled, Tile};
 use crate::dtype::Dtype;
 use crate::fields::{Field, Fields, Role};
-use crate::isa::Isa;
+use crate::isa::{Isa, rarely};
 use crate::lane::Lane;
 use crate::trace::{self, Trace};
 
-/// The most operands of a formula.
+/// The most operands of a formula, and its salt, which comes after them.
 pub const MAX_OPERANDS: usize = 10;
 /// The most of them that are sums.
 pub const MAX_SUMS: usize = 3;
@@ -26,6 +26,10 @@ pub trait Formula: 'static {
     /// Whether the CPU gets a further loop that converts `bf16` in registers, and so computes while
     /// it waits for memory. That takes long to compile, so it is for what every step streams through.
     const STREAMS_BF16: bool = false;
+
+    /// Whether a gradient is clamped to where its square is finite. Otherwise one huge element would
+    /// fill a second moment with the largest number, and the ratio of the moments would be huge too.
+    const CLAMPS_GRADIENT: bool = true;
 
     /// The maths. It, and all that it calls, must be `#[inline(always)]`.
     fn apply<L: Lane>(k: &Self::Coefficients<L>, x: &mut Self::Operands<L>);
@@ -70,41 +74,68 @@ impl GradientScale<f64> {
 
 /// Applies a formula between `load` and `store`, which take the operand's position. Every device
 /// goes through this, so the roles mean the same on all of them.
+///
+/// `found_finite` is told which elements of the gradient are finite, unless all are known to be.
+/// `store` gets the value and then the [salt](crate::noise::salted), which is the gradient or else
+/// the first operand that is only read. For a device that rounds afterwards, the salt is also stored
+/// as one more operand.
 #[inline(always)]
 pub(crate) fn evaluate<F: Formula, L: Lane>(
     k: &F::Coefficients<L>,
     scale: GradientScale<L>,
     mut load: impl FnMut(usize) -> L,
-    mut store: impl FnMut(usize, Role, L),
+    mut found_finite: impl FnMut(L::Mask),
+    mut store: impl FnMut(usize, Role, L, L),
 ) {
+    let (zero, mut salt) = (scale.clip.lit(0.0), None);
     let mut operands = F::Operands::from_fn(
         #[inline(always)]
         |Field { position, role, .. }| match role {
-            Role::Gradient => load(position) * scale.unscale * scale.clip,
+            Role::Gradient => {
+                let grad = load(position) * scale.unscale * scale.clip;
+                *salt.insert(admit::<F, L>(grad, &mut found_finite))
+            }
+            Role::Read if salt.is_none() => *salt.insert(load(position)),
             _ if role.reads() => load(position),
-            _ => scale.clip.lit(0.0),
+            _ => zero,
         },
     );
+    let salt = salt.unwrap_or(zero);
+    store(<F::Operands<L>>::LEN, Role::Write, salt, salt);
+
     F::apply(k, &mut operands);
     // A weight is the last to be ready. Storing the rest first frees their registers meanwhile.
-    let mut updates = [scale.clip; MAX_OPERANDS];
+    let mut updates = [zero; MAX_OPERANDS];
     operands.for_each(
         #[inline(always)]
         |Field { position, role, .. }, value: L| match role {
             Role::Read | Role::Gradient => {}
-            Role::Moment => store(position, role, value.flush_subnormal()),
+            Role::Moment => store(position, role, value.flush_subnormal(), salt),
             Role::Update => updates[position] = value,
-            _ => store(position, role, value),
+            _ => store(position, role, value, salt),
         },
     );
     F::Operands::from_fn(
         #[inline(always)]
         |Field { position, role, .. }| {
             if role == Role::Update {
-                store(position, role, updates[position]);
+                store(position, role, updates[position], salt);
             }
         },
     );
+}
+
+/// The gradient as a formula sees it: zero where it is not finite, and clamped where it is huge.
+#[inline(always)]
+fn admit<F: Formula, L: Lane>(grad: L, found_finite: &mut impl FnMut(L::Mask)) -> L {
+    let bound = if F::CLAMPS_GRADIENT { L::LIMITS.max_to_square() } else { L::LIMITS.max };
+    if L::is_all_set(grad.abs().le(grad.lit(bound))) {
+        return grad;
+    }
+    rarely();
+    let is_finite = grad.abs().le(grad.lit(L::LIMITS.max));
+    found_finite(is_finite);
+    grad.min(grad.lit(bound)).max(grad.lit(-bound)).zero_unless(is_finite)
 }
 
 /// A [`Formula`] in one precision, with its type erased so that a device can take it.

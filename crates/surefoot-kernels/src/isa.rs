@@ -79,6 +79,11 @@ macro_rules! dispatch {
     };
 }
 
+/// Marks the branch that calls it as one that is seldom taken.
+#[cold]
+#[inline]
+pub(crate) fn rarely() {}
+
 /// Asks for the cache line at `address` ahead of its use. Any address is harmless.
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {

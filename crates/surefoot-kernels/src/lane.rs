@@ -2,7 +2,7 @@
 //!
 //! A SIMD vector is a [`Lane`], and so is the recorder that prints CUDA C. Every operation here is
 //! exact or correctly rounded, so a function of lanes has the same bits wherever it runs. There is
-//! no way to branch on a lane's value; use [`Lane::select`].
+//! no way for a result to branch on a lane's value; use [`Lane::select`].
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Shl, Shr, Sub};
 
@@ -15,6 +15,14 @@ pub struct Limits {
     pub max: f64,
     /// The distance from 1 to the next number.
     pub epsilon: f64,
+}
+
+impl Limits {
+    /// A magnitude whose square, even when doubled, is still finite.
+    #[inline(always)]
+    pub fn max_to_square(self) -> f64 {
+        0.5 * self.max.sqrt()
+    }
 }
 
 /// One or more floating-point numbers, treated alike.
@@ -51,6 +59,13 @@ pub trait Lane:
     fn eq(self, other: Self) -> Self::Mask;
     /// `if_true` where the mask is set, else `if_false`.
     fn select(mask: Self::Mask, if_true: Self, if_false: Self) -> Self;
+
+    /// Whether the mask is known to be set throughout, which a recorder never knows. It may only
+    /// skip work that would change nothing.
+    #[inline(always)]
+    fn is_all_set(_mask: Self::Mask) -> bool {
+        false
+    }
 
     /// `self > other`; false if either is NaN.
     #[inline(always)]

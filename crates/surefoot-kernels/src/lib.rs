@@ -8,6 +8,7 @@ pub mod device;
 pub mod dtype;
 pub mod error;
 pub mod fields;
+pub mod float_mode;
 pub mod formula;
 pub mod isa;
 pub mod lane;

@@ -66,6 +66,16 @@ pub fn draw<W: Word>(scrambled: W, multiplier: W) -> W {
     scrambled * multiplier
 }
 
+/// A draw that also depends on the element's gradient, or on the direction that was made from it.
+///
+/// A new optimizer starts its keys again. With the same draws in every round, as of federated
+/// averaging, most half-width weights would always be rounded back to where they were.
+#[inline(always)]
+pub fn salted<L: Lane32>(draw: L::Word, salt: L) -> L::Word {
+    // The golden ratio in both halves, so that neighbouring `bf16` salts land far apart too.
+    draw + salt.to_bits() * draw.lit(0x9e37_9e37)
+}
+
 /// A draw as a number that is uniform in (-1, 1), symmetric about zero and never zero.
 #[inline(always)]
 pub fn signed_uniform<L: Lane32>(draw: L::Word) -> L {

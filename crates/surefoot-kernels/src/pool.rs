@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rayon::{Scope, ThreadPool, ThreadPoolBuilder};
 
+use crate::float_mode::DefaultFloatMode;
 use crate::settings::num_threads;
 
 /// Calls `task` on every item, from up to [`num_threads`] threads that include the caller's.
@@ -20,7 +21,10 @@ where
     let items = items.into_iter();
     let threads = num_threads().min(items.len());
     let items = Mutex::new(items);
-    run_on(threads, &|| std::iter::from_fn(|| lock(&items).next()).for_each(&task));
+    run_on(threads, &|| {
+        let _mode = DefaultFloatMode::enter();
+        std::iter::from_fn(|| lock(&items).next()).for_each(&task);
+    });
 }
 
 /// [`for_each`] where a thread needs something of its own, such as scratch. No more threads run than
@@ -63,6 +67,10 @@ pub fn map<T: Send, U: Send>(
 /// Runs long work whose parallel loops nest. The caller sleeps meanwhile, so that inner loops get
 /// the threads that outer ones leave idle, and none has to share a core.
 pub fn nest<R: Send>(work: impl FnOnce() -> R + Send) -> R {
+    let work = || {
+        let _mode = DefaultFloatMode::enter();
+        work()
+    };
     let is_outside = num_threads() > 1 && rayon::current_thread_index().is_none();
     match is_outside.then(private_pool).flatten() {
         Some(pool) => pool.install(work),

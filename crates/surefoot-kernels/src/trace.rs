@@ -50,8 +50,10 @@ pub enum Node {
 pub struct Trace {
     /// Every value, in the order computed.
     pub values: Vec<(Kind, Node)>,
-    /// Which value each written operand ends with: `(operand, value)`.
+    /// Which value each written operand ends with: `(operand, value)`. The salt counts as one.
     pub results: Vec<(usize, usize)>,
+    /// The value that says whether the gradient is finite, if there is a gradient.
+    pub is_finite: Option<usize>,
 }
 
 /// Where symbols record themselves.
@@ -94,7 +96,7 @@ impl Tape {
 
     /// The trace of a function that returns `result`.
     pub fn returning<T>(&self, result: Symbol<'_, T>) -> Trace {
-        Trace { values: self.0.take(), results: vec![(0, result.position)] }
+        Trace { values: self.0.take(), results: vec![(0, result.position)], is_finite: None }
     }
 }
 
@@ -103,10 +105,15 @@ pub(crate) fn formula<F: Formula, T: Real>() -> Trace {
     let coefficient = |position| tape.push::<T>(Node::Coefficient(position));
     let scale = GradientScale { unscale: coefficient(0), clip: coefficient(1) };
     let k = F::Coefficients::from_fn(|field| coefficient(2 + field.position));
-    let mut results = Vec::new();
-    let load = |operand| tape.push(Node::Input(operand));
-    evaluate::<F, _>(&k, scale, load, |operand, _, value| results.push((operand, value.position)));
-    Trace { values: tape.0.take(), results }
+    let (mut results, mut is_finite) = (Vec::new(), None);
+    evaluate::<F, _>(
+        &k,
+        scale,
+        |operand| tape.push(Node::Input(operand)),
+        |flag: Symbol<'_, bool>| is_finite = Some(flag.position),
+        |operand, _, value, _| results.push((operand, value.position)),
+    );
+    Trace { values: tape.0.take(), results, is_finite }
 }
 
 impl<'t, T> Symbol<'t, T> {

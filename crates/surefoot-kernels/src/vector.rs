@@ -258,6 +258,11 @@ impl<T: Real, S: Simd> Lane for Vector<T, S> {
     }
 
     #[inline(always)]
+    fn is_all_set(mask: Self::Mask) -> bool {
+        mask.all_true()
+    }
+
+    #[inline(always)]
     fn zero_unless(self, mask: Self::Mask) -> Self {
         T::masked(self, mask)
     }

@@ -73,9 +73,8 @@ fn guard(options: &Bound<'_, PyAny>) -> PyResult<Guard> {
     if let Some(limit) = given(intern!(py, "max_norm"))? {
         guard = guard.max_norm(limit.extract()?);
     }
-    if let Some(most) = given(intern!(py, "max_skips"))? {
-        guard = guard.max_skips(count("max_skips", &most)?);
-    }
+    let most = given(intern!(py, "max_skips"))?.map(|most| count("max_skips", &most));
+    guard = guard.max_skips(most.transpose()?.unwrap_or(u64::MAX));
     Ok(match given(intern!(py, "loss_scale"))? {
         None => guard,
         Some(scale) if !scale.is_instance_of::<PyString>() => guard.loss_scale(scale.extract()?),

@@ -8,13 +8,15 @@ use serde_json::{Map, Value};
 use surefoot::engine::{Precision, Reach};
 use surefoot::{Algorithm, Rounding};
 
-use crate::error::raise;
+use crate::error::{raise, raise_in};
 
 /// A registered algorithm, with no options chosen yet.
 #[pyclass(frozen, module = "surefoot._native")]
 pub struct Method {
     name: &'static str,
     options: Vec<OptionSpec>,
+    layout_options: &'static [&'static str],
+    scalars: &'static [&'static str],
 }
 
 struct OptionSpec {
@@ -36,7 +38,13 @@ impl Method {
             name,
             default,
         };
-        Ok(Self { name: algorithm.name(), options: defaults.into_iter().map(spec).collect() })
+        let options = defaults.into_iter().map(spec).collect();
+        Ok(Self {
+            name: algorithm.name(),
+            options,
+            layout_options: algorithm.layout_options(),
+            scalars: algorithm.scalar_names(),
+        })
     }
 
     /// Every option's default, as JSON.
@@ -45,10 +53,33 @@ impl Method {
             .to_string()
     }
 
-    /// Refuses options that a step would refuse.
-    fn check(&self, options: &Bound<'_, PyDict>) -> PyResult<()> {
-        self.algorithm(options)?;
+    /// The names of the options that cannot change while a parameter has state.
+    #[getter]
+    fn layout_options(&self) -> &'static [&'static str] {
+        self.layout_options
+    }
+
+    /// The keys of a parameter's state that are counters, and so neither slots nor the user's.
+    #[getter]
+    fn counters(&self) -> Vec<&'static str> {
+        [&["step", "stream"], self.scalars].concat()
+    }
+
+    /// Refuses bad options. Unless they are `for_step`, a rate may be negative.
+    #[pyo3(signature = (options, for_step=false))]
+    fn check(&self, options: &Bound<'_, PyDict>, for_step: bool) -> PyResult<()> {
+        if for_step { self.algorithm_for_step(options) } else { self.algorithm(options) }?;
         precision(options).map(drop)
+    }
+
+    /// Refuses options under which a parameter's state, made under `earlier`, would be misread.
+    fn check_layout(
+        &self,
+        name: &str,
+        options: &Bound<'_, PyDict>,
+        earlier: &Bound<'_, PyDict>,
+    ) -> PyResult<()> {
+        self.algorithm(options)?.check_layout(&self.algorithm(earlier)?).map_err(raise_in(name))
     }
 
     /// For tensors of these shapes, what a step needs of each, and its arithmetic if that is all.
@@ -69,9 +100,31 @@ impl Method {
 
 impl Method {
     /// The algorithm under those of its options that the dict holds. Other keys are ignored.
+    pub fn algorithm_for_step(&self, options: &Bound<'_, PyDict>) -> PyResult<Algorithm> {
+        self.parse(options, self.read(options)?)
+    }
+
+    /// The same for all that takes no step, where a negative rate counts as 0. A linear schedule
+    /// leaves one behind after its last step, and the run must still be saved and evaluated.
     pub fn algorithm(&self, options: &Bound<'_, PyDict>) -> PyResult<Algorithm> {
-        let parse = |values: Map<_, _>| Algorithm::from_options(self.name, values.into());
-        parse(self.read(options)?).or_else(|error| {
+        let mut values = self.read(options)?;
+        for name in ["lr", "adamw_lr"] {
+            if let Some(rate) =
+                values.get_mut(name).filter(|it| it.as_f64().is_some_and(|it| it < 0.0))
+            {
+                *rate = 0.into();
+            }
+        }
+        self.parse(options, values)
+    }
+
+    /// `values` are what has been read from `options`.
+    fn parse(
+        &self,
+        options: &Bound<'_, PyDict>,
+        values: Map<String, Value>,
+    ) -> PyResult<Algorithm> {
+        Algorithm::from_options(self.name, values.into()).or_else(|error| {
             // A parser's complaint does not name the option, so find the one that it fails on.
             for (name, value) in self.read(options)? {
                 let tagged = serde_json::json!({"name": self.name, "options": {&name: value}});

@@ -94,6 +94,26 @@ impl Algorithm {
         self.method().scalar_names()
     }
 
+    /// The options that cannot change while a parameter has state.
+    #[doc(hidden)]
+    pub fn layout_options(&self) -> &'static [&'static str] {
+        self.method().layout_options()
+    }
+
+    /// Refuses to take over state that was made under other [layout options](Self::layout_options).
+    #[doc(hidden)]
+    pub fn check_layout(&self, earlier: &Self) -> Result<()> {
+        let (now, earlier) = (self.options(), earlier.options());
+        let changed = self.layout_options().iter().find(|&&name| now[name] != earlier[name]);
+        changed.map_or(Ok(()), |&name| {
+            let (now, earlier) = (&now[name], &earlier[name]);
+            Err(error!(
+                Mismatch,
+                "{name} cannot change in mid-run: its state was made for {earlier}, not {now}"
+            ))
+        })
+    }
+
     /// What it needs of a tensor of this shape.
     #[doc(hidden)]
     pub fn reach(&self, shape: &[usize]) -> Reach {

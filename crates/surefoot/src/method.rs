@@ -30,6 +30,21 @@ pub(crate) trait Method: Options {
         &[]
     }
 
+    /// Those of them that every parameter has, with their values before its first step.
+    fn initial_scalars(&self) -> &'static [(&'static str, f64)] {
+        &[]
+    }
+
+    /// The options that decide what the entries of its slots mean, and so cannot change in mid-run.
+    fn layout_options(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// The slot that only the caller can fill, if it has one.
+    fn supplied_slot(&self) -> Option<SuppliedSlot> {
+        None
+    }
+
     /// How much of a tensor of this shape it takes to update one element.
     fn reach(&self, _shape: &[usize]) -> Reach {
         Reach::Element
@@ -51,6 +66,16 @@ pub(crate) trait Method: Options {
     fn record_action(&self, _action: Action, _step: &mut Step<'_>) {}
 }
 
+/// State that steps read but never write, such as Sophia's Hessian.
+#[derive(Clone, Copy)]
+pub(crate) struct SuppliedSlot {
+    pub name: &'static str,
+    /// The step that is refused if the slot is still zero in every parameter.
+    pub due_at_step: u64,
+    /// The message of that refusal.
+    pub advice: &'static str,
+}
+
 /// What a method needs of a tensor, and so how the tensor can be spread over processes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reach {
@@ -70,6 +95,8 @@ pub enum Reach {
 pub enum Action {
     /// Turn gradients into new weights.
     Step,
+    /// Make the state that a first step would start from, and change nothing else.
+    Allocate,
     /// Take in an estimate of the Hessian's diagonal, given in place of the gradient.
     Hessian,
     /// Estimate the Hessian's diagonal as this factor times the squared gradient.
@@ -78,6 +105,13 @@ pub enum Action {
     Eval,
     /// Undo `Eval`.
     Train,
+}
+
+impl Action {
+    /// Whether it needs the slots of a step.
+    pub fn has_slots_of_step(self) -> bool {
+        matches!(self, Self::Step | Self::Allocate)
+    }
 }
 
 /// One named tensor of a parameter's state. A new one is all zeros.
@@ -146,17 +180,19 @@ impl SlotList<'_> {
 pub struct Counters {
     /// How many steps have been applied to this parameter.
     pub step: u64,
-    /// Tells this parameter's random numbers from the others'.
+    /// 0, but for a run that began in release 0.1. That gave each parameter random numbers of its
+    /// own in place of a salt, and such a run goes on with them.
     pub stream: u64,
     /// The algorithm's own.
     pub scalars: BTreeMap<Cow<'static, str>, f64>,
 }
 
 impl Counters {
-    /// For a parameter that has taken no step. One that has no name goes by its position, written out.
-    pub fn new(name: &str) -> Self {
-        // 53 bits, so that the stream survives a front that stores numbers as doubles.
-        Self { stream: xxh3_64(name.as_bytes()) >> 11, ..Self::default() }
+    /// Adds the scalars that are missing.
+    pub(crate) fn fill_in(&mut self, scalars: impl IntoIterator<Item = (&'static str, f64)>) {
+        for (name, value) in scalars {
+            self.scalars.entry(name.into()).or_insert(value);
+        }
     }
 
     /// Refuses numbers that no run can have produced.
@@ -175,7 +211,7 @@ impl Counters {
 pub(crate) struct Clock {
     /// A copy, kept only if the step is applied. Its `step` already counts this one.
     pub counters: Counters,
-    /// Whether a slot of the method's is new, and so holds zeros.
+    /// Whether this is the first step, or a slot of the method's is new.
     pub fresh: bool,
     pub lr_scale: f64,
 }
@@ -188,7 +224,7 @@ impl Clock {
 
     /// A learning rate, after the schedule.
     pub fn rate(&self, lr: f64) -> f64 {
-        lr * self.lr_scale
+        lr.max(0.0) * self.lr_scale
     }
 
     /// `1 - beta^step`: the total weight of a moving average that started at zero.
@@ -241,13 +277,18 @@ impl Step<'_> {
 
     /// The whole weight, rounded as the user chose.
     pub fn weight(&self) -> Operand {
+        self.as_weight(&self.weight)
+    }
+
+    /// A view like the weight, read and rounded as that is.
+    pub fn as_weight(&self, view: &View) -> Operand {
         let narrowing = match self.rounding {
             _ if !self.weight.dtype().is_half() => Narrowing::Nearest,
             Rounding::Stochastic => Narrowing::Stochastic(self.key("weight")),
             Rounding::Master => Narrowing::Master(Box::new(self.view(MASTER))),
             Rounding::Nearest => Narrowing::Nearest,
         };
-        Operand::Tensor(self.weight.clone(), narrowing)
+        Operand::Tensor(view.clone(), narrowing)
     }
 
     /// The whole gradient.

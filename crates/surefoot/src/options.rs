@@ -11,12 +11,15 @@ pub(crate) trait Options {
 }
 
 /// Declares a public options struct. Each line is `name: type = default, range;`, where the range
-/// is one of this module's constants and may be left out. Every struct gets `maximize`.
+/// is one of this module's constants and may be left out. After `#[into]`, a type has a builder
+/// that converts its argument. Every struct gets `maximize`.
 macro_rules! options {
+    (@argument $type:ty) => { $type };
+    (@argument $type:ty, into) => { impl Into<$type> };
     (
         $(#[$meta:meta])*
         pub struct $name:ident {
-            $($(#[$doc:meta])* $field:ident: $type:ty = $default:expr $(, $range:expr)?;)+
+            $($(#[$doc:meta])* $field:ident: $(#[$into:ident])? $type:ty = $default:expr $(, $range:expr)?;)+
         }
     ) => {
         $(#[$meta])*
@@ -37,8 +40,8 @@ macro_rules! options {
             $(
                 $(#[$doc])*
                 #[doc = concat!("\n\nThe default is `", stringify!($default), "`.")]
-                pub fn $field(self, $field: $type) -> Self {
-                    Self { $field, ..self }
+                pub fn $field(self, $field: $crate::options::options!(@argument $type $(, $into)?)) -> Self {
+                    Self { $field: $field$(.$into())?, ..self }
                 }
             )+
 
@@ -79,6 +82,9 @@ const LARGEST: f64 = f32::MAX as f64;
 
 pub(crate) const NON_NEGATIVE: Range =
     Range { description: "finite and 0 or more", contains: |x| (0.0..=LARGEST).contains(&x) };
+/// A schedule that falls to 0 can miss it by a rounding error. Such a rate counts as 0.
+pub(crate) const RATE: Range =
+    Range { description: NON_NEGATIVE.description, contains: |x| (-1e-12..=LARGEST).contains(&x) };
 pub(crate) const POSITIVE: Range =
     Range { description: "finite and more than 0", contains: |x| x > 0.0 && x <= LARGEST };
 pub(crate) const NON_POSITIVE: Range =

@@ -1,5 +1,7 @@
 //! What a step tells its caller.
 
+use surefoot_kernels::program::NonFiniteGradients;
+
 use crate::GradStats;
 use crate::guard::Verdict;
 
@@ -8,6 +10,8 @@ use crate::guard::Verdict;
 pub struct Report {
     verdict: Option<Verdict>,
     stats: Option<GradStats>,
+    pub(crate) nonfinite: NonFiniteGradients,
+    pub(crate) warning: Option<String>,
     pub(crate) fallbacks: usize,
     pub(crate) raised_damping: Vec<(String, f64)>,
     pub(crate) unobserved: Vec<String>,
@@ -15,7 +19,16 @@ pub struct Report {
 
 impl Report {
     pub(crate) fn new(verdict: Option<Verdict>, stats: Option<GradStats>) -> Self {
-        Self { verdict, stats, fallbacks: 0, raised_damping: Vec::new(), unobserved: Vec::new() }
+        let nonfinite = stats.as_ref().map_or(&[][..], GradStats::nonfinite).to_vec().into();
+        Self {
+            verdict,
+            stats,
+            nonfinite,
+            warning: None,
+            fallbacks: 0,
+            raised_damping: Vec::new(),
+            unobserved: Vec::new(),
+        }
     }
 
     /// Whether the guard skipped the step, which leaves weights and state as they were.
@@ -37,9 +50,24 @@ impl Report {
         })
     }
 
-    /// The parameters whose gradients, or whose layers' observations, were not finite.
+    /// The parameters whose gradients, or whose layers' observations, were not finite. Without
+    /// a guard, each such element of a gradient has counted as zero, and on a GPU this call waits
+    /// for the step to end.
     pub fn nonfinite(&self) -> &[String] {
-        self.stats.as_ref().map_or(&[], GradStats::nonfinite)
+        // A device that has failed is the next step's error.
+        self.nonfinite.names().unwrap_or_default()
+    }
+
+    /// Whether [`nonfinite`](Self::nonfinite) would return without waiting.
+    #[doc(hidden)]
+    pub fn is_complete(&self) -> bool {
+        self.nonfinite.is_known()
+    }
+
+    /// What the user should be told. An optimizer gives each kind of warning once, and also sends
+    /// it to the `log` crate.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
     }
 
     /// All that the guard saw. `None` without a guard.

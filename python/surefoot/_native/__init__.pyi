@@ -1,5 +1,5 @@
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias, final
+from typing import Any, Final, Literal, TypeAlias, final
 
 import torch
 
@@ -11,34 +11,52 @@ from . import ops as ops
 
 __version__: str
 
-_Action: TypeAlias = Literal["step", "hessian", "hessian_from_gradient", "eval", "train"]
+_Action: TypeAlias = Literal[
+    "step", "allocate", "hessian", "hessian_from_gradient", "eval", "train"
+]
 # The whole tensor's shape, the shard's offsets, and the number of its peers.
 _Shard: TypeAlias = tuple[Sequence[int], Sequence[int], int]
 _Group: TypeAlias = NativeGroup
 _Reach: TypeAlias = Literal["element", "sums", "whole"]
-_Outcome: TypeAlias = tuple[float | None, float | None, bool, list[str], int]
 
 @final
 class Method:
     def __init__(self, name: str) -> None: ...
     def defaults(self) -> str: ...
-    def check(self, options: dict[str, Any]) -> None: ...
+    @property
+    def counters(self) -> list[str]: ...
+    @property
+    def layout_options(self) -> list[str]: ...
+    def check(self, options: dict[str, Any], for_step: bool = False) -> None: ...
+    def check_layout(self, name: str, options: dict[str, Any], earlier: dict[str, Any]) -> None: ...
     def reach(
         self, options: dict[str, Any], shapes: Sequence[Sequence[int]]
     ) -> list[tuple[_Reach, float]]: ...
+
+@final
+class Outcome:
+    grad_norm: Final[float | None]
+    clip: Final[float | None]
+    skipped: Final[bool]
+    is_judged: Final[bool]
+    nonfinite: Final[list[str]]
+    fallbacks: Final[int]
+    raised_damping: Final[list[tuple[str, float]]]
+    warning: Final[str | None]
 
 @final
 class Engine:
     interrupted: bool
     def run(
         self,
+        outcome: Outcome,
         action: _Action,
         groups: list[_Group],
         guarded: Sequence[dict[str, Any]],
         unscaled: bool,
         factor: float = 1.0,
         job: object = None,
-    ) -> _Outcome: ...
+    ) -> None: ...
     def observe(
         self,
         name: str,
@@ -74,10 +92,12 @@ class Checkpoint:
         method: Method,
         groups: Sequence[tuple[dict[str, Any], dict[str, Any] | None, dict[str, float]]],
         state: dict[torch.Tensor, Any],
+        user_values: dict[str, str],
     ) -> None: ...
     def fit(
         self, method: Method, groups: Sequence[dict[str, Any]], state: dict[torch.Tensor, Any]
     ) -> tuple[list[str], dict[str, float] | None, dict[str, dict[str, Any]]]: ...
+    def user_values(self) -> dict[str, str]: ...
     def read(self, entries: dict[str, dict[str, Any]]) -> None: ...
 
 def guard_counters(

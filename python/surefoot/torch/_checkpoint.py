@@ -8,12 +8,13 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from surefoot import _native
 from surefoot.torch._engine import writing_state
 from surefoot.torch._job import flattener
 from surefoot.torch._load import Group, SavedEntry, SavedSlot, checked_slots, with_all_ranks
+from surefoot.torch._plain import from_text, to_text
 from surefoot.torch._saved_options import at_base_rate, rate_origins, respell
 
 if TYPE_CHECKING:
@@ -28,7 +29,27 @@ def save(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
         (optimizer._options(group), at_base_rate(optimizer, group), rate_origins(group))
         for group in optimizer.param_groups
     ]
-    _native.Checkpoint.write(os.fspath(path), optimizer._method, groups, optimizer.state)
+    method, values = optimizer._method, _user_values(optimizer)
+    _native.Checkpoint.write(os.fspath(path), method, groups, optimizer.state, values)
+
+
+def _user_values(optimizer: Optimizer) -> dict[str, str]:
+    """For each parameter that has any, the values in its state that are not the method's."""
+    counters, texts = optimizer._method.counters, {}
+    for group in optimizer.param_groups:
+        for name, param in zip(group.get("param_names", ()), group["params"], strict=True):
+            entry: dict[str, Any] = optimizer.state.get(param, {})
+            values = {
+                k: v for k, v in entry.items() if k not in counters and not torch.is_tensor(v)
+            }
+            if values:
+                try:
+                    texts[name] = to_text(values)
+                except TypeError as cause:
+                    raise TypeError(
+                        f'parameter "{name}": in its state {list(values)}, {cause}'
+                    ) from None
+    return texts
 
 
 def load(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
@@ -59,6 +80,8 @@ def _fit(
     groups = optimizer.param_groups
     options = [optimizer._options(group) for group in groups]
     fitted, counters, values = checkpoint.fit(optimizer._method, options, optimizer.state)
+    for name, text in checkpoint.user_values().items():
+        values[name] = from_text(text) | values[name]
     changes, entries = [], []
     for group, saved in zip(groups, fitted, strict=True):
         change = respell(optimizer, group, json.loads(saved))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from surefoot import _native
 from surefoot.torch._keywords import Keywords
 from surefoot.torch._optimizer import Optimizer
 from surefoot.torch._report import Report
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 __all__ = [
     "MARS",
     "AdEMAMix",
-    "AdamWScheduleFree",
     "Adan",
     "Lamb",
     "Lion",
@@ -111,7 +111,8 @@ class Lion(Optimizer):
 class Sophia(Optimizer):
     """Sophia (Liu et al. 2024): momentum over `rho` times the Hessian's diagonal, clipped to 1.
 
-    Call `update_hessian` about every 10 steps. Until then it follows the momentum's sign.
+    Call `update_hessian` about every 10 steps. Without a Hessian it can only follow the momentum's
+    sign, so the 20th such step is refused.
     """
 
     _algorithm = "sophia"
@@ -135,20 +136,25 @@ class Sophia(Optimizer):
     ) -> Report:
         """Takes in a new estimate of the Hessian's diagonal. One that is not finite is skipped.
 
+        A guard clips the gradients before they are squared, and raises if it would for a step.
+
         Args:
             estimates: One for each parameter, in order, such as Hutchinson's. By default they
                 are the squared gradients times `factor`.
             factor: For the Gauss-Newton-Bartlett estimate, take the gradients of the mean loss on
                 labels sampled from the model, and pass the number of those labels.
         """
+        outcome = _native.Outcome()
         if estimates is None:
-            return self._run("hessian_from_gradient", factor=factor)
+            self._run("hessian_from_gradient", outcome, factor=factor)
+            return self._report(outcome)
         if factor != 1:
             raise ValueError("factor multiplies squared gradients, so it cannot go with estimates")
         given, needed = list(estimates), sum(len(group["params"]) for group in self.param_groups)
         if len(given) != needed:
             raise ValueError(f"there are {needed} parameters, but {len(given)} estimates")
-        return self._run("hessian", given)
+        self._run("hessian", outcome, given)
+        return self._report(outcome)
 
 
 class MARS(Optimizer):
@@ -220,45 +226,3 @@ class AdEMAMix(Optimizer):
             weight_decay=weight_decay,
         )
         super().__init__(params, options, **keywords)
-
-
-class AdamWScheduleFree(Optimizer):
-    """Schedule-Free AdamW (Defazio et al. 2024), which averages its iterates and needs no decay.
-
-    Call `eval` before you evaluate or ship the weights, and `train` before the next step.
-    """
-
-    _algorithm = "adamw_schedule_free"
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 2.5e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        warmup_steps: int = 0,
-        r: float = 0.0,
-        weight_lr_power: float = 2.0,
-        **keywords: Unpack[Keywords],
-    ) -> None:
-        options = dict(
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            warmup_steps=warmup_steps,
-            r=r,
-            weight_lr_power=weight_lr_power,
-        )
-        super().__init__(params, options, **keywords)
-
-    @untraced
-    def eval(self) -> None:
-        """Swaps in the averaged weights, unless they are in already."""
-        self._run("eval")
-
-    @untraced
-    def train(self) -> None:
-        """Undoes `eval`, bit for bit. A new optimizer is ready to train."""
-        self._run("train")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from surefoot.torch._engine import NativeGroup
 from surefoot.torch._keywords import Keywords
 from surefoot.torch._optimizer import Optimizer
 
@@ -16,7 +18,48 @@ if TYPE_CHECKING:
 __all__ = ["SOAP", "Kron", "Shampoo", "Stiefel"]
 
 
-class SOAP(Optimizer):
+class _Preconditioned(Optimizer):
+    """A method whose options decide where each factor lies in the state. A group is a plain dict
+    that anyone can change, so this remembers the options that the state was made under."""
+
+    def _start(self) -> None:
+        super()._start()
+        self._layouts: dict[Tensor, dict[str, Any]] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._adopt_layouts()
+
+    def _follow_loaded_state(self) -> None:
+        super()._follow_loaded_state()
+        self._adopt_layouts()
+
+    def _prepare_to_save(self) -> None:
+        self._check_layouts()
+
+    def _native_groups(
+        self, prefix: str = "", grads: Sequence[Tensor | None] | None = None
+    ) -> list[NativeGroup]:
+        self._check_layouts()
+        return super()._native_groups(prefix, grads)
+
+    def _adopt_layouts(self) -> None:
+        self._layouts.clear()
+        self._check_layouts()
+
+    def _check_layouts(self) -> None:
+        first = 0
+        for group in self.param_groups:
+            layout = {key: group[key] for key in self._method.layout_options}
+            for index, param in enumerate(group["params"]):
+                earlier = self._layouts.get(param, layout)
+                if earlier != layout and self.state.get(param):
+                    self._method.check_layout(self._job.names(group, first)[index], layout, earlier)
+                self._layouts[param] = layout
+            first += len(group["params"])
+
+
+class SOAP(_Preconditioned):
     """Adam in the eigenbases of the gradient's covariances (Vyas et al. 2024).
 
     A parameter's first step only finds the bases, and leaves the weight as it is.
@@ -24,7 +67,8 @@ class SOAP(Optimizer):
     Args:
         shampoo_beta: The decay rate of the covariances. `None` or -1 means `betas[1]`.
         precondition_frequency: The number of steps from one refresh of the bases to the next.
-        max_precondition_dim: A longer axis is not rotated.
+        max_precondition_dim: A longer axis is not rotated. By default the limit is 8 times the
+            other axes together, but from 256 to 10,000, so that the cost follows the weight's size.
         merge_dims: Merges a tensor's short axes, other than the first.
         precondition_1d: Rotates vectors too.
         precondition_warmup: Each of this many first steps has a refresh.
@@ -44,7 +88,7 @@ class SOAP(Optimizer):
         *,
         precondition_frequency: int = 10,
         precondition_warmup: int = 0,
-        max_precondition_dim: int = 10_000,
+        max_precondition_dim: int | None = None,
         block_size: int | None = None,
         merge_dims: bool = False,
         precondition_1d: bool = False,
@@ -70,7 +114,7 @@ class SOAP(Optimizer):
         return group | {"shampoo_beta": None} if group["shampoo_beta"] == -1 else group
 
 
-class Shampoo(Optimizer):
+class Shampoo(_Preconditioned):
     """Shampoo (Gupta et al. 2018), in blocks, with the step length of a simpler method.
 
     Args:
@@ -94,7 +138,7 @@ class Shampoo(Optimizer):
         matrix_eps: float = 1e-6,
         precondition_frequency: int = 10,
         precondition_warmup: int = 10,
-        max_precondition_dim: int = 10_000,
+        max_precondition_dim: int | None = None,
         block_size: int | None = 1024,
         merge_dims: bool = True,
         precondition_1d: bool = False,
@@ -117,7 +161,7 @@ class Shampoo(Optimizer):
         super().__init__(params, options, **keywords)
 
 
-class Kron(Optimizer):
+class Kron(_Preconditioned):
     """PSGD with Kronecker factors (Li 2018), which learn to whiten the momentum.
 
     Args:
@@ -140,7 +184,7 @@ class Kron(Optimizer):
         precondition_lr: float = 0.1,
         precondition_frequency: int = 10,
         precondition_warmup: int = 500,
-        max_precondition_dim: int = 10_000,
+        max_precondition_dim: int | None = None,
         block_size: int | None = None,
         merge_dims: bool = True,
         precondition_1d: bool = False,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
@@ -23,10 +24,13 @@ from surefoot.torch._hooks import profile_hook_step
 from surefoot.torch._job import Job, has_begun
 from surefoot.torch._keywords import Rounding
 from surefoot.torch._load import ALGORITHM, SavedEntry, SlotSpec, adopt, with_all_ranks
+from surefoot.torch._plain import make_plain
 from surefoot.torch._report import Report
+from surefoot.torch._signals import deferred_signals
+from surefoot.torch._template import is_for_distributed_checkpoint
 
 if TYPE_CHECKING:
-    from surefoot._native import _Action, _Outcome
+    from surefoot._native import _Action
     from surefoot.torch._distributed.plan import Plan
 
 _Result = TypeVar("_Result")
@@ -48,9 +52,6 @@ class Optimizer(torch.optim.Optimizer):
         maximize: Climbs the gradient instead of descending it.
         foreach, fused: Accepted, with no effect.
         capturable, differentiable: Must be false.
-
-    Attributes:
-        last_step: The report of the latest step. If that raised, it says only `skipped`.
     """
 
     # The name in the Rust registry, which also says which keys of a group are options.
@@ -90,6 +91,7 @@ class Optimizer(torch.optim.Optimizer):
             "seed": seed,
         }
         self._admit(defaults)
+        self._method.check(self._options(defaults), for_step=True)
         super().__init__(params, defaults)
 
     def _start(self) -> None:
@@ -105,7 +107,8 @@ class Optimizer(torch.optim.Optimizer):
         self._scaled = False
         # Whether `step_together` is doing this optimizer's work.
         self._joined = False
-        self.last_step = Report()
+        # What came of the latest step, and what it put before this optimizer's names.
+        self._last_outcome: tuple[_native.Outcome, str] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         self._job.check_copyable()
@@ -121,7 +124,7 @@ class Optimizer(torch.optim.Optimizer):
         return group
 
     def _admit(self, group: dict[str, Any]) -> None:
-        """Validates a group, and turns Surefoot's own keywords into plain values."""
+        """Validates a group, and turns its options into plain values."""
         for unsupported in ("capturable", "differentiable"):
             if group[unsupported]:
                 raise ValueError(f"{unsupported}=True is not supported")
@@ -132,6 +135,7 @@ class Optimizer(torch.optim.Optimizer):
             group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
         if not isinstance(group["guard"], dict):
             group["guard"] = _plain(group["guard"])
+        make_plain(group, getattr(self, "defaults", group))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, which may have its own value of any option but `guard`."""
@@ -139,6 +143,7 @@ class Optimizer(torch.optim.Optimizer):
             super().add_param_group(param_group)
             group = self.param_groups.pop()
             self._admit(group)
+            self._method.check(self._options(group), for_step=True)
             first = self.param_groups[0] if self.param_groups else self.defaults
             if group["guard"] != first["guard"]:
                 raise ValueError("a guard covers all groups, so give it to the optimizer")
@@ -167,14 +172,21 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with self._lock:
-            if not self._joined:
+            if not self.state and is_for_distributed_checkpoint():
+                self._run("allocate", _native.Outcome())
+            elif not self._joined:
+                # The engine fills it in with the step, so it is true wherever Ctrl-C strikes.
+                self._last_outcome = (outcome := _native.Outcome(), "")
                 try:
-                    self.last_step = self._run("step")
-                except BaseException:
-                    self.last_step = Report(skipped=True)
-                    raise
-                self._scaled = False
+                    self._run("step", outcome)
+                finally:
+                    self._conclude_step(outcome)
         return loss
+
+    @property
+    def last_step(self) -> Report:
+        """The report of the latest step. Without a guard, reading it waits for a GPU."""
+        return Report() if self._last_outcome is None else self._report(*self._last_outcome)
 
     @property
     def guard(self) -> Guard | None:
@@ -188,7 +200,7 @@ class Optimizer(torch.optim.Optimizer):
     @guard.setter
     def guard(self, guard: Guard | None) -> None:
         options = _plain(guard)
-        with self._lock:
+        with self._lock, deferred_signals():
             old = next(iter(self._guarded_groups()), {})
             counters: dict[str, float] = {}
             if options is not None:
@@ -228,13 +240,16 @@ class Optimizer(torch.optim.Optimizer):
                     "an earlier failure left the state half written; load a checkpoint, into a new "
                     "optimizer if that takes a template"
                 )
+            self._prepare_to_save()
             plan = self._plan()
-            if plan is None or not plan.has_owners:
-                return super().state_dict()
-            from surefoot.torch._distributed.state import spread_out
 
             def complete(_: torch.optim.Optimizer, saved: StateDict) -> None:
-                saved["state"].update(spread_out(self, plan))
+                for group in saved["param_groups"]:
+                    make_plain(group, self.defaults)
+                if plan is not None and plan.has_owners:
+                    from surefoot.torch._distributed.state import spread_out
+
+                    saved["state"].update(spread_out(self, plan))
 
             with self.register_state_dict_post_hook(complete, prepend=True):
                 return super().state_dict()
@@ -263,6 +278,7 @@ class Optimizer(torch.optim.Optimizer):
 
         with (
             self._lock,
+            deferred_signals(),
             with_all_ranks(self) as agree,
             self.register_load_state_dict_pre_hook(withhold),
             self.register_load_state_dict_post_hook(install, prepend=True),
@@ -273,10 +289,11 @@ class Optimizer(torch.optim.Optimizer):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint that Rust and candle can load too. It replaces the file in one step.
 
-        The optimizer must have been built from `named_parameters()`. Of what you have added to a
-        parameter's state, the file holds floating-point tensors but no plain values.
+        The optimizer must have been built from `named_parameters()`. The file also holds the
+        floating-point tensors and plain values that you have added to a parameter's state.
         """
         with self._lock:
+            self._prepare_to_save()
             _checkpoint.save(self, path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
@@ -286,13 +303,16 @@ class Optimizer(torch.optim.Optimizer):
         guard stays as it is, and carries on from the saved counters. Build a scheduler before this
         call. With a `process_group`, all ranks must make it.
         """
-        with self._lock:
+        with self._lock, deferred_signals():
             _checkpoint.load(self, path)
 
     def _slot_specs(self, entries: list[SavedEntry]) -> list[list[SlotSpec]]:
         """The slots that a step would need of each entry. This may refuse one, too."""
         method = self._method
         return [_native.slots(method, it.options, it.name, it.param, it.values) for it in entries]
+
+    def _prepare_to_save(self) -> None:
+        """Override this to complete the state, or to refuse what could not be resumed."""
 
     def _follow_loaded_state(self) -> None:
         """Renews whatever was worked out from the old groups and state."""
@@ -332,40 +352,53 @@ class Optimizer(torch.optim.Optimizer):
     def _run(
         self,
         action: _Action,
+        outcome: _native.Outcome,
         grads: Sequence[torch.Tensor | None] | None = None,
         factor: float = 1.0,
-    ) -> Report:
+    ) -> None:
         with self._lock:
             groups, guarded = self._native_groups(grads=grads), self._guarded_groups()
             reads_gradients = action in ("step", "hessian_from_gradient")
             unscaled = reads_gradients and not self._scaled and has_loss_scale(guarded)
-            outcome = run(self._engine, {"": self}, action, groups, guarded, unscaled, factor)
-            return self._report(outcome)
+            run(self._engine, outcome, {"": self}, action, groups, guarded, unscaled, factor)
 
-    def _report(self, outcome: _Outcome, prefix: str = "") -> Report:
-        grad_norm, clip, skipped, offenders, fallbacks = outcome
-        label = str if offenders and "param_names" in self.param_groups[0] else int
-        own = [label(name.removeprefix(prefix)) for name in offenders if name.startswith(prefix)]
-        return Report(grad_norm, clip, skipped, own, fallbacks)
+    def _conclude_step(self, outcome: _native.Outcome) -> None:
+        """Called after every step, even one that has raised."""
+        if outcome.is_judged:
+            self._scaled = False
+
+    def _report(self, outcome: _native.Outcome, prefix: str = "") -> Report:
+        own = [name.removeprefix(prefix) for name in outcome.nonfinite if name.startswith(prefix)]
+        label = str if own and "param_names" in self.param_groups[0] else int
+        nonfinite: list[str | int] = [label(name) for name in own]
+        return Report(
+            outcome.grad_norm, outcome.clip, outcome.skipped, nonfinite, outcome.fallbacks
+        )
 
 
 def run(
     engine: _native.Engine,
+    outcome: _native.Outcome,
     optimizers: dict[str, Optimizer],
     action: _Action,
     groups: list[NativeGroup],
     guarded: list[dict[str, Any]],
     unscaled: bool,
     factor: float = 1.0,
-) -> _Outcome:
+) -> None:
     """`Engine.run`, with the other ranks if need be. `optimizers` is keyed by their prefixes."""
+    plans = {}
     if has_begun():
         plans = {prefix: plan for prefix, it in optimizers.items() if (plan := it._plan())}
-        if not all(plan.is_local for plan in plans.values()):
-            from surefoot.torch._distributed.step import Step
+    if plans and not all(plan.is_local for plan in plans.values()):
+        from surefoot.torch._distributed.step import Step
 
-            return Step(engine, plans, action, guarded).run(groups, unscaled, factor)
-    return engine.run(action, groups, guarded, unscaled, factor)
+        with deferred_signals():
+            Step(engine, plans, action, guarded).run(outcome, groups, unscaled, factor)
+    else:
+        engine.run(outcome, action, groups, guarded, unscaled, factor)
+    if (warning := outcome.warning) is not None:
+        warnings.warn(warning, RuntimeWarning, stacklevel=1)
 
 
 def _plain(guard: Guard | None) -> dict[str, Any] | None:

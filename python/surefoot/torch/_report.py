@@ -12,9 +12,10 @@ class Report:
             finite, and `None` without a guard.
         clip: What the guard multiplied them by: 1 if it did not clip, 0 if it skipped, and `None`
             without a guard.
-        skipped: Whether weights and state were left as they were.
+        skipped: Whether weights and state were left as they were, as after a step that raised.
         nonfinite: The parameters whose gradients were not finite: their names if the optimizer
-            was given names, else their positions, counted through all groups.
+            was given names, else their positions, counted through all groups. Without a guard,
+            those elements have counted as 0.
         fallbacks: How many decompositions failed, so that a matrix method kept its last good one.
         raised_damping: The layers of `KFAC` in which that happened, each with its damping now.
     """

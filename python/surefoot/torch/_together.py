@@ -4,9 +4,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from surefoot import _native
 from surefoot._checks import require
 from surefoot.torch._optimizer import Optimizer, has_loss_scale, run
-from surefoot.torch._report import Report
+from surefoot.torch._signals import deferred_signals
 from surefoot.torch._untraced import untraced
 
 
@@ -24,7 +25,8 @@ def step_together(*optimizers: Optimizer) -> None:
     if not optimizers:
         return
 
-    with ExitStack() as held:
+    # An optimizer that Ctrl-C left marked as joined would never step again.
+    with deferred_signals(), ExitStack() as held:
         # In one order for all callers, so that two of them cannot wait for each other.
         for optimizer in sorted(optimizers, key=id):
             held.enter_context(optimizer._lock)
@@ -38,9 +40,10 @@ def step_together(*optimizers: Optimizer) -> None:
 
 
 def _step_all(optimizers: tuple[Optimizer, ...]) -> None:
-    # This stands if the step raises.
-    for optimizer in optimizers:
-        optimizer.last_step = Report(skipped=True)
+    outcome = _native.Outcome()
+    prefixes = {optimizer: f"optimizer {index}: " for index, optimizer in enumerate(optimizers)}
+    for optimizer, prefix in prefixes.items():
+        optimizer._last_outcome = (outcome, prefix)
     leaders = [optimizer for optimizer in optimizers if optimizer._guarded_groups()]
     guarded = [group for optimizer in leaders for group in optimizer.param_groups]
     if any(group["guard"] != guarded[0]["guard"] for group in guarded):
@@ -49,7 +52,6 @@ def _step_all(optimizers: tuple[Optimizer, ...]) -> None:
         raise ValueError("optimizers that step together must be at the same loss scale")
     unscaled = has_loss_scale(guarded) and not any(optimizer._scaled for optimizer in leaders)
 
-    prefixes = {optimizer: f"optimizer {index}: " for index, optimizer in enumerate(optimizers)}
     groups = [group for it, prefix in prefixes.items() for group in it._native_groups(prefix)]
     # An engine that was interrupted refuses the step for all. One that fails now fails for all.
     engines = [optimizer._engine for optimizer in optimizers]
@@ -57,10 +59,9 @@ def _step_all(optimizers: tuple[Optimizer, ...]) -> None:
     was_whole = not engine.interrupted
     try:
         members = {prefix: optimizer for optimizer, prefix in prefixes.items()}
-        outcome = run(engine, members, "step", groups, guarded, unscaled)
+        run(engine, outcome, members, "step", groups, guarded, unscaled)
     finally:
         for other in engines if was_whole else ():
             other.interrupted = engine.interrupted
-    for optimizer, prefix in prefixes.items():
-        optimizer.last_step = optimizer._report(outcome, prefix)
-        optimizer._scaled = False
+        for optimizer in optimizers:
+            optimizer._conclude_step(outcome)

@@ -6,14 +6,18 @@ struct Margins {
     const Format::Stored* from;
     double* to;
     u64 stack, rows, columns;
+    // For a gradient, the most that a magnitude counts as. Otherwise it is negative.
+    double bound;
 
     INLINE Margins(Job& job)
         : from(job.pointer<const Format::Stored>()), to(job.pointer<double>()),
-          stack(job.word()), rows(job.word()), columns(job.word()) {}
+          stack(job.word()), rows(job.word()), columns(job.word()), bound(__longlong_as_double(job.word())) {}
 
     INLINE double square(u64 row, u64 column) const {
-        const double value = Format::widen(from[row * columns + column]);
-        return value * value;
+        double size = magnitude((double)Format::widen(from[row * columns + column]));
+        // The difference is NaN unless the size is finite.
+        if (bound >= 0) size = size - size == 0 ? least(size, bound) : 0;
+        return size * size;
     }
 };
 

@@ -13,6 +13,8 @@ struct Group {
     unsigned count;
     // Each element's scrambled index, for random numbers.
     u32 numbers[WIDTH];
+    // What the formula leaves for stochastic rounding to mix into them.
+    const Real* salts;
 };
 
 // A layout of one axis or more, as lengths and strides from the innermost axis out.
@@ -123,13 +125,16 @@ template <class Format, Access ACCESS> struct Nearest : Absent {
     }
 };
 
-template <class Format, Access ACCESS> struct Stochastic : Nearest<Format, ACCESS> {
+template <class Format, Access ACCESS, bool SALTED> struct Stochastic : Nearest<Format, ACCESS> {
     u32 key;
     INLINE Stochastic(Job& job) : Nearest<Format, ACCESS>(job), key((u32)job.word()) {}
 
     INLINE void store(const Group& group, const Values& x) {
         Pack<typename Format::Stored> pack;
-        EACH_ELEMENT pack.at[e] = Format::narrow(x[e], draw(group.numbers[e], key));
+        EACH_ELEMENT {
+            const u32 word = draw(group.numbers[e], key);
+            pack.at[e] = Format::narrow(x[e], SALTED ? salted(word, (float)group.salts[e]) : word);
+        }
         this->array.write(group, pack);
     }
 };
@@ -185,9 +190,10 @@ template <Reducer REDUCER> struct Reduction : Absent {
     if (NUMBERED) numbering.offsets(group, offsets); \
     EACH_ELEMENT group.numbers[e] = NUMBERED ? scramble((u32)(first_number + offsets[e])) \
                                              : column_factor(own + e) * row_factor((u32)position); \
-    Real x[OPERAND_COUNT][WIDTH]; \
+    Real x[OPERAND_COUNT + 1][WIDTH]; \
+    group.salts = x[OPERAND_COUNT]; \
     OPERANDS(LOAD) \
-    EACH_ELEMENT formula(k, x, e); \
+    EACH_ELEMENT is_finite &= formula(k, x, e); \
     OPERANDS(STORE) \
 }
 
@@ -199,6 +205,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sweep(u64 table) {
     Real k[COEFFICIENTS];
 #pragma unroll
     for (unsigned index = 0; index < COEFFICIENTS; ++index) k[index] = job.real();
+    const u64 nonfinite = job.word();
+    bool is_finite = true;
     const u64 first_number = NUMBERED ? job.word() : 0;
     Walk numbering;
     if (NUMBERED) numbering.read(job);
@@ -209,5 +217,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sweep(u64 table) {
 #pragma unroll UNROLL
     for (unsigned done = 0; done < whole_groups; ++done, position += LANES) SWEEP_GROUP(WIDTH)
     if (position < start + len) SWEEP_GROUP((unsigned)(start + len - position))
+    // Every thread that writes the flag writes the same word, so their order does not matter.
+    if (!is_finite && nonfinite) *global<u32>(nonfinite) = 1;
     OPERANDS(FINISH)
 }

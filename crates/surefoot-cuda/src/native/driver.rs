@@ -6,7 +6,7 @@ use surefoot_kernels::{Error, ErrorKind, Result, ensure, error};
 
 use super::library::{bindings, c_text, open};
 
-/// A context, stream, module or function.
+/// A context, stream, event, module or function.
 type Handle = usize;
 
 bindings! {
@@ -22,16 +22,25 @@ bindings! {
     fn cuCtxSynchronize() -> c_int;
     fn cuMemAlloc_v2(*mut usize, usize) -> c_int;
     fn cuMemFree_v2(usize) -> c_int;
+    fn cuMemAllocHost_v2(*mut usize, usize) -> c_int;
+    fn cuMemFreeHost(usize) -> c_int;
     fn cuMemsetD8Async(usize, u8, usize, Handle) -> c_int;
     fn cuMemcpyHtoDAsync_v2(usize, *const u8, usize, Handle) -> c_int;
     fn cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Handle) -> c_int;
     fn cuStreamSynchronize(Handle) -> c_int;
+    fn cuEventCreate(*mut Handle, u32) -> c_int;
+    fn cuEventRecord(Handle, Handle) -> c_int;
+    fn cuEventQuery(Handle) -> c_int;
+    fn cuEventSynchronize(Handle) -> c_int;
+    fn cuEventDestroy_v2(Handle) -> c_int;
     fn cuModuleLoadData(*mut Handle, *const u8) -> c_int;
     fn cuModuleGetFunction(*mut Handle, Handle, *const c_char) -> c_int;
     fn cuLaunchKernel(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *mut *mut c_void, *mut *mut c_void) -> c_int;
 }
 
 const OUT_OF_MEMORY: c_int = 2;
+const NOT_READY: c_int = 600;
+const EVENT_DISABLE_TIMING: u32 = 2;
 const COMPUTE_CAPABILITY: [c_int; 2] = [75, 76];
 
 impl Driver {
@@ -218,5 +227,86 @@ impl Stream {
                 std::ptr::null_mut(),
             )
         })
+    }
+}
+
+/// Pinned host memory, and an event that marks the end of the latest copy into it.
+pub(super) struct Pinned {
+    stream: Stream,
+    address: usize,
+    capacity: usize,
+    event: Handle,
+}
+
+impl Pinned {
+    pub fn new(stream: Stream, capacity: usize) -> Result<Self> {
+        let mut pinned = Self { stream, address: 0, capacity, event: 0 };
+        // SAFETY: each call writes one handle, and then the new memory is filled.
+        unsafe {
+            stream.call("make an event", |driver| {
+                (driver.cuEventCreate)(&mut pinned.event, EVENT_DISABLE_TIMING)
+            })?;
+            stream.call("pin memory", |driver| {
+                (driver.cuMemAllocHost_v2)(&mut pinned.address, capacity)
+            })?;
+            pinned.first().write_bytes(0, capacity);
+        }
+        Ok(pinned)
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    fn first(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    /// # Safety
+    /// The bytes at `address` must be the caller's to read, and no more than the capacity.
+    pub unsafe fn queue_copy(&mut self, address: usize, bytes: usize) -> Result<()> {
+        let stream = self.stream;
+        // SAFETY: as for this function. The memory is read only by `wait`, and freed after a wait.
+        unsafe {
+            stream.call("copy from the GPU", |driver| {
+                (driver.cuMemcpyDtoHAsync_v2)(self.first(), address, bytes, stream.handle)
+            })?;
+            stream
+                .call("record an event", |driver| (driver.cuEventRecord)(self.event, stream.handle))
+        }
+    }
+
+    /// A failure counts too, since [`wait`](Self::wait) reports it at once.
+    pub fn is_done(&self) -> bool {
+        // SAFETY: the event lives as long as `self`.
+        let status =
+            self.stream.enter(|| Ok(unsafe { (self.stream.driver.cuEventQuery)(self.event) }));
+        status != Ok(NOT_READY)
+    }
+
+    pub fn wait(&mut self) -> Result<&[u8]> {
+        // SAFETY: after the event no copy is under way, and none can start during the borrow.
+        unsafe {
+            self.stream
+                .call("finish its work", |driver| (driver.cuEventSynchronize)(self.event))?;
+            Ok(std::slice::from_raw_parts(self.first(), self.capacity))
+        }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if self.event == 0 {
+            return;
+        }
+        // As in `Stream::free`, a failure leaves nothing to do.
+        // SAFETY: no copy outlives the wait, and nothing else has the event or the memory.
+        let _ = self.stream.call("free pinned memory", |driver| unsafe {
+            (driver.cuEventSynchronize)(self.event);
+            if self.address != 0 {
+                (driver.cuMemFreeHost)(self.address);
+            }
+            (driver.cuEventDestroy_v2)(self.event)
+        });
     }
 }

@@ -1,6 +1,7 @@
 //! A real GPU. This is the only part of the crate that the tests cannot run without one.
 
 mod cublas;
+mod download;
 mod driver;
 mod library;
 mod nvrtc;
@@ -10,6 +11,7 @@ use std::fmt;
 use std::sync::Mutex;
 
 use surefoot_kernels::Result;
+use surefoot_kernels::device::Download;
 use surefoot_kernels::pool::lock;
 
 pub use library::add_library_folder;
@@ -17,6 +19,7 @@ pub use nvrtc::{Compiled, compile};
 
 use crate::gpu::{Function, Gemm, Gpu};
 use cublas::Blas;
+use download::PinnedPool;
 use driver::{Driver, Stream};
 
 /// The number of GPUs that the driver sees: 0 if there is no driver, or it cannot start.
@@ -29,11 +32,16 @@ pub fn device_count() -> usize {
 pub(crate) struct Native {
     stream: Stream,
     blas: Mutex<Option<Blas>>,
+    pinned: PinnedPool,
 }
 
 impl Native {
     pub fn new(ordinal: usize, stream: usize) -> Result<Self> {
-        Ok(Self { stream: Stream::new(ordinal, stream)?, blas: Mutex::new(None) })
+        Ok(Self {
+            stream: Stream::new(ordinal, stream)?,
+            blas: Mutex::new(None),
+            pinned: PinnedPool::default(),
+        })
     }
 
     fn with_blas(&self, work: impl FnOnce(&Blas) -> Result<()>) -> Result<()> {
@@ -68,6 +76,10 @@ impl Gpu for Native {
     unsafe fn download(&self, address: usize, target: &mut [u8]) -> Result<()> {
         // SAFETY: the contracts are the same.
         unsafe { self.stream.download(address, target) }
+    }
+
+    fn prepare_download(&self, bytes: usize) -> Result<Box<dyn Download>> {
+        self.pinned.download(self.stream, bytes)
     }
 
     fn compile(&self, source: &str, entry: &str) -> Result<Function> {

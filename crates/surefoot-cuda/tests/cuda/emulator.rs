@@ -9,6 +9,7 @@ use surefoot::{Dtype, Result};
 use surefoot_cuda::Cuda;
 use surefoot_cuda::gpu::{Function, Gemm, Gpu, Matrices};
 use surefoot_kernels::cpu::cpu;
+use surefoot_kernels::device::Download;
 use surefoot_kernels::ensure;
 
 const DEVICE_BIT: usize = 1 << 62;
@@ -25,6 +26,10 @@ pub struct Emulator {
     functions: Mutex<Vec<(Emulate, Kernel)>>,
     pub launches: AtomicUsize,
     pub downloads: AtomicUsize,
+    /// How often the host has waited for a queued download that had not ended.
+    pub waits: Arc<AtomicUsize>,
+    /// While it is set, queued downloads end only when they are waited for.
+    pub is_behind: Arc<AtomicBool>,
     pub compilations: AtomicUsize,
     pub tf32_products: AtomicUsize,
     pub fail_to_compile: AtomicBool,
@@ -127,6 +132,11 @@ impl Gpu for Emulator {
         Ok(())
     }
 
+    fn prepare_download(&self, bytes: usize) -> Result<Box<dyn Download>> {
+        let (waits, is_behind) = (self.waits.clone(), self.is_behind.clone());
+        Ok(Box::new(QueuedDownload { bytes: vec![0; bytes], waits, is_behind }))
+    }
+
     fn compile(&self, source: &str, entry: &str) -> Result<Function> {
         ensure!(!self.fail_to_compile.load(Relaxed), Device, "no compiler");
         self.compilations.fetch_add(1, Relaxed);
@@ -170,5 +180,27 @@ impl Gpu for Emulator {
             _ => self.multiply(gemm, |x| x as f32, f32::mul_add),
         }
         Ok(())
+    }
+}
+
+struct QueuedDownload {
+    bytes: Vec<u8>,
+    waits: Arc<AtomicUsize>,
+    is_behind: Arc<AtomicBool>,
+}
+
+impl Download for QueuedDownload {
+    unsafe fn start(&mut self, address: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the source.
+        unsafe { cpu().download(address ^ DEVICE_BIT, &mut self.bytes) }
+    }
+
+    fn is_done(&self) -> bool {
+        !self.is_behind.load(Relaxed)
+    }
+
+    fn wait(&mut self) -> Result<&[u8]> {
+        self.waits.fetch_add((!self.is_done()).into(), Relaxed);
+        Ok(&self.bytes)
     }
 }

@@ -1,6 +1,6 @@
 //! How a sweep's innermost loop reads and writes the elements of its operands.
 
-use super::draws::Keyed;
+use super::draws::{Keyed, salt_each};
 use super::pair::{Bundle, Pair};
 use super::{LINE, halves};
 use crate::formula::MAX_OPERANDS;
@@ -14,7 +14,13 @@ pub(super) trait Access<T: Real>: Copy {
 
     /// Requests as many bytes from `upcoming`, at the same position.
     unsafe fn load<S: Simd>(self, at: Place, upcoming: *const u8) -> Self::Lanes<S>;
-    unsafe fn store<S: Simd>(self, simd: S, at: Place, values: Self::Lanes<S>);
+    unsafe fn store<S: Simd>(
+        self,
+        simd: S,
+        at: Place,
+        values: Self::Lanes<S>,
+        salt: Option<Self::Lanes<S>>,
+    );
 }
 
 /// An element of an operand.
@@ -57,7 +63,13 @@ impl<T: Real> Access<T> for Plain {
     }
 
     #[inline(always)]
-    unsafe fn store<S: Simd>(self, _: S, at: Place, values: Self::Lanes<S>) {
+    unsafe fn store<S: Simd>(
+        self,
+        _: S,
+        at: Place,
+        values: Self::Lanes<S>,
+        _: Option<Self::Lanes<S>>,
+    ) {
         // SAFETY: as for this function.
         unsafe { at.write::<T, _>(values) }
     }
@@ -70,6 +82,8 @@ pub(crate) struct Mixed<'a> {
     pub(super) narrow: u32,
     /// The random words that round each of those that is written.
     pub(super) draws: [Keyed<'a>; MAX_OPERANDS],
+    /// As in [`SweepJob`](crate::device::SweepJob).
+    pub(super) is_salted: bool,
 }
 
 impl Mixed<'_> {
@@ -96,13 +110,24 @@ impl Access<f32> for &Mixed<'_> {
     }
 
     #[inline(always)]
-    unsafe fn store<S: Simd>(self, simd: S, at: Place, values: Self::Lanes<S>) {
+    unsafe fn store<S: Simd>(
+        self,
+        simd: S,
+        at: Place,
+        values: Self::Lanes<S>,
+        salt: Option<Self::Lanes<S>>,
+    ) {
         // SAFETY: as for this function.
         unsafe {
             if !self.is_narrow(at) {
                 return at.write::<f32, _>(values);
             }
-            let draws = self.draws[at.operand].at(simd, at.position);
+            let mut draws = self.draws[at.operand].at(simd, at.position);
+            if let Some(salt) = salt
+                && self.is_salted
+            {
+                draws = salt_each(draws, salt);
+            }
             at.write::<u16, _>(halves::narrow(Half::Bf16, values, Some(draws)));
         }
     }

@@ -12,8 +12,8 @@ use crate::device::Numbering;
 use crate::dispatch;
 use crate::isa::{Fallback, Isa};
 use crate::lane::Word;
-use crate::noise::{Key, ROW, column_factor, draw, row_factor, scramble};
-use crate::vector::Words;
+use crate::noise::{Key, ROW, column_factor, draw, row_factor, salted, scramble};
+use crate::vector::{Vector, Words};
 
 /// Every column's factor. A tile never spans two rows.
 static COLUMNS: LazyLock<Aligned<[u32; ROW]>> = LazyLock::new(|| {
@@ -101,4 +101,12 @@ impl Keyed<'_> {
             ),
         )
     }
+}
+
+#[inline(always)]
+pub(super) fn salt_each<S: Simd>(
+    Pair(Pair(a, b), Pair(c, d)): Four<Words<S>>,
+    Pair(low, high): Four<Vector<f32, S>>,
+) -> Four<Words<S>> {
+    Pair(Pair(salted(a, low.0), salted(b, low.1)), Pair(salted(c, high.0), salted(d, high.1)))
 }

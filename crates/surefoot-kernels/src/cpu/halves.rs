@@ -3,6 +3,7 @@
 use fearless_simd::prelude::*;
 
 use super::pair::{Bundle, Pair};
+use crate::isa::rarely;
 use crate::lane::{Lane, Lane32};
 use crate::round::Half;
 use crate::vector::{Vector, Words};
@@ -62,7 +63,3 @@ fn narrow_as<S: Simd, const IN_RANGE: bool>(
     }
     Pair(round!(0 0).relaxed_narrow(round!(0 1)), round!(1 0).relaxed_narrow(round!(1 1)))
 }
-
-#[cold]
-#[inline]
-fn rarely() {}

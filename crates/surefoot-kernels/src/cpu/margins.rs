@@ -59,40 +59,79 @@ unsafe fn elements<'a>(region: &Region) -> &'a mut [f64] {
 }
 
 unsafe fn sum_bands<T: Real>(isa: Isa, job: &MarginsJob, bands: Range<usize>) {
+    let mut stage = Stage::new(isa);
+    for band in bands {
+        // SAFETY: as for this function.
+        unsafe {
+            // The rows' sums give a bad element away, so good gradients pay nothing for the bound.
+            let total = sum_band::<T>(isa, &mut stage, job, band, None);
+            if job.bound.is_some_and(|bound| total.is_nan() || total > 0.5 * bound * bound) {
+                sum_band::<T>(isa, &mut stage, job, band, job.bound);
+            }
+        }
+    }
+}
+
+/// Writes the sums of a band's rows and its partial sums of the columns. Returns its total.
+unsafe fn sum_band<T: Real>(
+    isa: Isa,
+    stage: &mut Stage,
+    job: &MarginsJob,
+    band: usize,
+    bound: Option<f64>,
+) -> f64 {
     let (_, rows, columns) = dimensions(job);
     let bands_per_matrix = rows.div_ceil(BAND);
     let flat = Region { layout: job.matrices.layout.coalesced(), ..job.matrices };
-    let (mut stage, mut tile) = (Stage::new(isa), Aligned([T::default(); TILE]));
-    for band in bands {
-        let (matrix, first_row) = (band / bands_per_matrix, band % bands_per_matrix * BAND);
-        // SAFETY: these are the partial sums of this band.
-        let partials = unsafe {
-            from_raw_parts_mut(pointer::<f64>(job.bands.address).add(band * columns), columns)
-        };
-        partials.fill(0.0);
-        for row in (first_row..rows.min(first_row + BAND)).map(|row| matrix * rows + row) {
-            let mut lanes = [0.0; ROW_LANES];
-            for (index, partials) in partials.chunks_mut(TILE).enumerate() {
-                let start = row * columns + index * TILE;
-                // SAFETY: these elements are part of the row, and the region is dense.
-                let values = unsafe {
-                    if flat.dtype == T::DTYPE {
-                        std::slice::from_raw_parts(
-                            pointer::<T>(flat.address).add(start),
-                            partials.len(),
-                        )
-                    } else {
-                        stage.turn_to(start..start + partials.len());
-                        stage.load(&flat, &Narrowing::Nearest, &mut tile.0);
-                        &tile.0[..partials.len()]
-                    }
-                };
-                dispatch!(isa, _simd => add_squares(values, &mut lanes, partials));
+    let (mut tile, mut total) = (Aligned([T::default(); TILE]), 0.0);
+    let (matrix, first_row) = (band / bands_per_matrix, band % bands_per_matrix * BAND);
+    // SAFETY: these are the partial sums of this band.
+    let partials = unsafe {
+        from_raw_parts_mut(pointer::<f64>(job.bands.address).add(band * columns), columns)
+    };
+    partials.fill(0.0);
+    for row in (first_row..rows.min(first_row + BAND)).map(|row| matrix * rows + row) {
+        let mut lanes = [0.0; ROW_LANES];
+        for (index, partials) in partials.chunks_mut(TILE).enumerate() {
+            let start = row * columns + index * TILE;
+            // SAFETY: these elements are part of the row, and the region is dense.
+            let values = unsafe {
+                if flat.dtype == T::DTYPE {
+                    std::slice::from_raw_parts(
+                        pointer::<T>(flat.address).add(start),
+                        partials.len(),
+                    )
+                } else {
+                    stage.turn_to(start..start + partials.len());
+                    stage.load(&flat, &Narrowing::Nearest, &mut tile.0);
+                    &tile.0[..partials.len()]
+                }
+            };
+            match bound {
+                None => dispatch!(isa, _simd => add_squares(values, &mut lanes, partials)),
+                Some(bound) => add_bounded_squares(values, bound, &mut lanes, partials),
             }
-            let sum = merge_lanes(&mut lanes[..columns.min(ROW_LANES)]);
-            // SAFETY: this is the row's own result.
-            unsafe { *pointer::<f64>(job.rows.address).add(row) = sum };
         }
+        let sum = merge_lanes(&mut lanes[..columns.min(ROW_LANES)]);
+        // SAFETY: this is the row's own result.
+        unsafe { *pointer::<f64>(job.rows.address).add(row) = sum };
+        total += sum;
+    }
+    total
+}
+
+#[cold]
+fn add_bounded_squares<T: Real>(
+    values: &[T],
+    bound: f64,
+    lanes: &mut [f64; ROW_LANES],
+    columns: &mut [f64],
+) {
+    for (index, (value, column)) in values.iter().zip(columns).enumerate() {
+        let size = value.to_double().abs();
+        let size = if size.is_finite() { size.min(bound) } else { 0.0 };
+        lanes[index % ROW_LANES] += size * size;
+        *column += size * size;
     }
 }
 

@@ -18,7 +18,7 @@ mod worker;
 use std::alloc;
 use std::sync::{Arc, LazyLock};
 
-use crate::device::{Batch, Device, DeviceId, Launch};
+use crate::device::{Batch, Device, DeviceId, Download, Launch};
 use crate::{Result, error, settings};
 
 /// The host.
@@ -93,6 +93,10 @@ unsafe impl Device for Cpu {
         Ok(())
     }
 
+    fn prepare_download(&self, bytes: usize) -> Result<Box<dyn Download>> {
+        Ok(Box::new(ImmediateDownload(vec![0; bytes])))
+    }
+
     unsafe fn prepare<'a>(&'a self, batch: Batch<'a>) -> Result<Launch<'a>> {
         settings::check()?;
         // SAFETY: the caller's contract is that of each of these.
@@ -104,5 +108,23 @@ unsafe impl Device for Cpu {
                 Batch::Inverse(jobs) => inverse::prepare(jobs),
             }
         }
+    }
+}
+
+/// The host has no queue, so its copy ends as it starts.
+struct ImmediateDownload(Vec<u8>);
+
+impl Download for ImmediateDownload {
+    unsafe fn start(&mut self, address: usize) -> Result<()> {
+        // SAFETY: the contracts are the same.
+        unsafe { Cpu.download(address, &mut self.0) }
+    }
+
+    fn is_done(&self) -> bool {
+        true
+    }
+
+    fn wait(&mut self) -> Result<&[u8]> {
+        Ok(&self.0)
     }
 }

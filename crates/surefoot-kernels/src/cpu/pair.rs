@@ -57,6 +57,11 @@ impl<L: Lane> Lane for Pair<L> {
     }
 
     #[inline(always)]
+    fn is_all_set(mask: Self::Mask) -> bool {
+        L::is_all_set(mask.0 & mask.1)
+    }
+
+    #[inline(always)]
     fn zero_unless(self, mask: Self::Mask) -> Self {
         Pair(self.0.zero_unless(mask.0), self.1.zero_unless(mask.1))
     }

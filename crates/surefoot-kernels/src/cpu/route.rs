@@ -35,6 +35,8 @@ pub(super) struct Routes<'a> {
     /// A bit for each direct operand that is `bf16`.
     pub narrow: u32,
     pub is_random: bool,
+    /// Whether the kernel must leave its salts in a tile, for an operand that is rounded afterwards.
+    pub stages_salts: bool,
     /// The most elements for one call of the kernel.
     pub piece: usize,
 }
@@ -76,7 +78,12 @@ impl<'a> Routes<'a> {
             (false, true, None) => ROW,
             _ => TILE,
         };
-        Self { each, narrow, is_random, piece }
+        let is_salted = |route: &Route<'_>| match route {
+            Route::Staged { narrowing: Narrowing::Stochastic(_), role, .. } => role.is_salted(),
+            _ => false,
+        };
+        let stages_salts = job.is_salted && each.iter().any(is_salted);
+        Self { each, narrow, is_random, stages_salts, piece }
     }
 }
 

@@ -66,6 +66,11 @@ impl<T: Real> Lane for Single<T> {
     }
 
     #[inline(always)]
+    fn is_all_set(mask: bool) -> bool {
+        mask
+    }
+
+    #[inline(always)]
     fn select(mask: bool, if_true: Self, if_false: Self) -> Self {
         if mask { if_true } else { if_false }
     }

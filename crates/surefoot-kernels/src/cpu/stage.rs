@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::draws::{Draws, Keyed};
+use super::draws::{Draws, Keyed, salt_each};
+use super::halves::Four;
 use super::pair::Pair;
 use super::{halves, pointer};
 use crate::device::{Narrowing, Numbering};
@@ -144,7 +145,7 @@ impl Stage {
         }
     }
 
-    /// Writes `tile` to memory.
+    /// Writes `tile` to memory. Stochastic rounding takes the `salts`, if there are any.
     ///
     /// # Safety
     /// The regions must be host memory that includes the current positions, which no other thread uses.
@@ -153,6 +154,7 @@ impl Stage {
         region: &Region,
         narrowing: &Narrowing<Box<Region>>,
         tile: &[T],
+        salts: Option<&[T]>,
     ) {
         let (isa, positions, padded) = (self.isa, self.positions.clone(), self.padded());
         let tile = &tile[..padded];
@@ -172,7 +174,7 @@ impl Stage {
             };
             match narrowing {
                 Narrowing::Stochastic(key) => {
-                    let draws = self.draws.under(*key);
+                    let draws = (self.draws.under(*key), salts.map(bytemuck::cast_slice));
                     specialise!(isa, simd, half => narrow(simd, half, tile, Some(draws), halves));
                 }
                 _ => specialise!(isa, simd, half => narrow(simd, half, tile, None, halves)),
@@ -213,17 +215,19 @@ fn narrow<S: Simd>(
     simd: S,
     half: Half,
     tile: &[f32],
-    draws: Option<Keyed<'_>>,
+    draws: Option<(Keyed<'_>, Option<&[f32]>)>,
     halves: &mut [u16],
 ) {
     let width = width(simd);
     for (turn, (tile, halves)) in
         tile.chunks_exact(4 * width).zip(halves.chunks_exact_mut(4 * width)).enumerate()
     {
-        let values = Pair(load_pair(simd, tile), load_pair(simd, &tile[2 * width..]));
-        #[expect(clippy::manual_map, reason = "`map` need not be inlined")]
+        let (values, first) = (load_four(simd, tile), 4 * turn * width);
         let draws = match draws {
-            Some(draws) => Some(draws.at(simd, 4 * turn * width)),
+            Some((draws, None)) => Some(draws.at(simd, first)),
+            Some((draws, Some(salts))) => {
+                Some(salt_each(draws.at(simd, first), load_four(simd, &salts[first..])))
+            }
             None => None,
         };
         let (Pair(low, high), (first, second)) =
@@ -231,6 +235,11 @@ fn narrow<S: Simd>(
         low.store_slice(first);
         high.store_slice(second);
     }
+}
+
+#[inline(always)]
+fn load_four<S: Simd>(simd: S, tile: &[f32]) -> Four<Vector<f32, S>> {
+    Pair(load_pair(simd, tile), load_pair(simd, &tile[2 * width(simd)..]))
 }
 
 #[inline(always)]

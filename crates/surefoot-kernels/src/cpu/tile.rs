@@ -1,5 +1,7 @@
 //! The innermost loop of a sweep, and the only code that is compiled once per formula.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use super::access::{Access, Mixed, Place, Plain};
 use super::pair::Bundle;
 use super::single::Single;
@@ -20,11 +22,14 @@ pub struct Tile<'a> {
     pub(super) coefficients: &'a [f64],
     pub(super) scale: GradientScale<f64>,
     /// By role: `len` elements; the `f64` lanes of a sum, from that of the first element on; or the
-    /// `f64` maximum so far. Null if the operand is absent.
+    /// `f64` maximum so far. Null if the operand is absent. After them comes room for `len` salts,
+    /// or null.
     pub(super) operands: [*mut u8; MAX_OPERANDS],
     /// For each operand, memory that will soon be needed. It is requested bit by bit during the
     /// arithmetic, since a burst of requests before it would stall.
     pub(super) upcoming: [*const u8; MAX_OPERANDS],
+    /// Set to 1 if the gradient has an element that is not finite.
+    pub(super) nonfinite: Option<&'a AtomicU32>,
     /// A multiple of four times every vector width.
     pub(super) len: usize,
 }
@@ -74,6 +79,15 @@ impl Tile<'_> {
         )
     }
 
+    #[inline(always)]
+    fn note_finite<L: Lane>(&self, is_finite: L::Mask) {
+        if let Some(flag) = self.nonfinite
+            && !L::is_all_set(is_finite)
+        {
+            flag.store(1, Relaxed);
+        }
+    }
+
     /// Out of line, as is `write`, which keeps the scalar loops small and quick to compile.
     #[inline(never)]
     unsafe fn read<T: Real>(&self, operand: usize, position: usize) -> Single<T> {
@@ -110,8 +124,9 @@ unsafe fn run_singly<F: Formula, T: Real>(tile: &Tile<'_>) {
             scale,
             // SAFETY: the position lies in the tile.
             |operand| unsafe { tile.read::<T>(operand, position) },
+            |is_finite| tile.note_finite::<Single<T>>(is_finite),
             // SAFETY: the same.
-            |operand, role, value| unsafe { tile.write(operand, position, role, value.0) },
+            |operand, role, value, _| unsafe { tile.write(operand, position, role, value.0) },
         );
     }
 }
@@ -144,7 +159,9 @@ unsafe fn run_with<F: Formula, T: Real, S: Simd, A: Access<T>>(
                 },
             },
             #[inline(always)]
-            |operand, role, value| match (role, operands[operand]) {
+            |is_finite| tile.note_finite::<A::Lanes<S>>(is_finite),
+            #[inline(always)]
+            |operand, role, value, salt| match (role, operands[operand]) {
                 (Role::Max, _) => value.for_each(
                     #[inline(always)]
                     |_, vector| maxima[operand] = vector.max_of_magnitudes(maxima[operand]),
@@ -159,7 +176,8 @@ unsafe fn run_with<F: Formula, T: Real, S: Simd, A: Access<T>>(
                 ),
                 // SAFETY: the operand has `len` elements.
                 (_, first) => unsafe {
-                    access.store(simd, Place { operand, first, position }, value)
+                    let salt = if role.is_salted() { Some(salt) } else { None };
+                    access.store(simd, Place { operand, first, position }, value, salt)
                 },
             },
         );

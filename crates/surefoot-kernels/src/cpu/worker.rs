@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::ptr;
+use std::sync::atomic::AtomicU32;
 
 use super::access::Mixed;
 use super::pointer;
@@ -97,13 +98,22 @@ impl<T: Real> Worker<T> {
         let each = &routes.each[..job.operands.len()];
         // SAFETY: the job's regions have these elements, and the tile is made for this kernel.
         unsafe {
-            let tile = self.load(job, each, piece.start, len);
+            let mut tile = self.load(job, each, piece.start, len);
+            if routes.stages_salts {
+                tile.operands[each.len()] = self.tiles[each.len()].0.as_mut_ptr().cast();
+            }
             self.apply(job, &tile, routes.narrow);
+            let salts = routes.stages_salts.then(|| &self.tiles[each.len()].0[..]);
             for (route, buffer) in each.iter().zip(&self.tiles) {
                 if let Route::Staged { region, narrowing, role, .. } = *route
                     && role.writes()
                 {
-                    self.stage.store(region, narrowing, &buffer.0);
+                    self.stage.store(
+                        region,
+                        narrowing,
+                        &buffer.0,
+                        salts.filter(|_| role.is_salted()),
+                    );
                 }
             }
         }
@@ -125,6 +135,8 @@ impl<T: Real> Worker<T> {
             scale: job.scale,
             operands: [ptr::null_mut(); MAX_OPERANDS],
             upcoming: [ptr::null(); MAX_OPERANDS],
+            // SAFETY: the job's flag is aligned, and all threads set it in this way alone.
+            nonfinite: job.nonfinite.map(|flag| unsafe { AtomicU32::from_ptr(pointer(flag)) }),
             len,
         };
         let first = |region: &Region| region.address + start * region.dtype.size();
@@ -169,7 +181,7 @@ impl<T: Real> Worker<T> {
             // SAFETY: as for this function.
             return unsafe { (self.kernel.run)(self.isa, tile) };
         };
-        let mut mixed = Mixed { narrow, draws: Default::default() };
+        let mut mixed = Mixed { narrow, draws: Default::default(), is_salted: job.is_salted };
         for ((_, binding), draws) in job.operands.iter().zip(&mut mixed.draws) {
             if let Binding::Memory(_, Narrowing::Stochastic(key)) = binding {
                 *draws = self.stage.draws(*key);

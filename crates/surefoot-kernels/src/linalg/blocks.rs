@@ -13,6 +13,7 @@ use super::triangular::{Triangle, solve};
 use super::view::{MatMut, MatRef};
 use super::workspace::Workspace;
 use crate::dtype::Dtype;
+use crate::float_mode::DefaultFloatMode;
 use crate::isa::Isa;
 use crate::pool::{self, lock};
 use crate::settings::{isa, num_threads};
@@ -208,6 +209,7 @@ impl<'a, T: Real> Batch<'a, T> {
     }
 
     fn run(&self, out: &mut [T], workspace: &mut Workspace<T>, report: Report<'_>) -> Result<()> {
+        let _mode = DefaultFloatMode::enter();
         let (needed, len) = (self.count * self.result_len(), out.len());
         ensure!(len == needed, InvalidInput, "the output must have {needed} elements, not {len}");
         let slots = workspace.lend_for_blocks(self.count, self.n)?;

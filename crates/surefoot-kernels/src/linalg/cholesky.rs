@@ -11,6 +11,7 @@ use super::triangular::{LEAF, Triangle, middle, solve};
 use super::view::{MatMut, MatRef, pieces};
 use super::workspace::Workspace;
 use super::{SYMMETRY_TOLERANCE, for_each_if};
+use crate::float_mode::DefaultFloatMode;
 use crate::vector::Real;
 use crate::{Result, error};
 
@@ -36,6 +37,7 @@ pub fn cholesky<T: Real>(
     a: MatRef<'_, T>,
     workspace: &mut Workspace<T>,
 ) -> Result<()> {
+    let _mode = DefaultFloatMode::enter();
     let n = a.raw.side()?;
     l.raw.expect_shape("the Cholesky factor", n, n)?;
     let [scratch] = workspace.arrays([factor_len::<T>(n)])?;

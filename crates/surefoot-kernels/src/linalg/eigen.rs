@@ -10,6 +10,7 @@ use super::rotations::{self, diagonalize, strip_width};
 use super::view::{MatMut, MatRef, pieces};
 use super::workspace::{Loan, Workspace};
 use super::{SYMMETRY_TOLERANCE, tridiagonal};
+use crate::float_mode::DefaultFloatMode;
 use crate::vector::Real;
 use crate::{Result, ensure, error};
 
@@ -33,6 +34,7 @@ pub fn eigh<T: Real>(
     a: MatRef<'_, T>,
     workspace: &mut Workspace<T>,
 ) -> Result<()> {
+    let _mode = DefaultFloatMode::enter();
     let (n, len) = (a.raw.side()?, values.len());
     vectors.raw.expect_shape("the eigenvectors", n, n)?;
     ensure!(len == n, InvalidInput, "the matrix has {n} eigenvalues, but there is room for {len}");
@@ -62,6 +64,7 @@ pub fn inverse_root<T: Real>(
     ridge: f64,
     workspace: &mut Workspace<T>,
 ) -> Result<()> {
+    let _mode = DefaultFloatMode::enter();
     let n = a.raw.side()?;
     out.raw.expect_shape("the inverse root", n, n)?;
     ensure!(p > 0, InvalidOption, "the order of the root must be at least 1");

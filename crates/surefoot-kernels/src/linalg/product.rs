@@ -23,6 +23,7 @@ use super::for_each_if;
 use super::line::line;
 use super::tile::{Strip, TILE_ROWS, tile_cols};
 use super::view::{MatMut, MatRef, Raw, pieces};
+use crate::float_mode::DefaultFloatMode;
 use crate::isa::Isa;
 use crate::settings::{isa, num_threads};
 use crate::vector::Real;
@@ -150,6 +151,7 @@ impl<'a, T: Real> Product<'a, T> {
 /// Shares several products among the threads as one list of tasks, so that no thread waits for
 /// another until the last of them.
 pub(crate) fn multiply_all<T: Real>(products: &mut [Product<'_, T>]) {
+    let _mode = DefaultFloatMode::enter();
     precompiled!(run::<T> as fn(&mut [Product<'_, T>]))(products);
 }
 

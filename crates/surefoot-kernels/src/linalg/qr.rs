@@ -8,6 +8,7 @@ use super::householder::{self, BLOCK, Order, accumulate, apply_block, make_refle
 use super::line::{add_multiple, dot, line_start, normalize, padded, scale};
 use super::view::{MatMut, MatRef, pieces};
 use super::workspace::Workspace;
+use crate::float_mode::DefaultFloatMode;
 use crate::isa::Simd;
 use crate::settings::isa;
 use crate::vector::Real;
@@ -53,6 +54,7 @@ fn factor_in_order<T: Real>(
     order: Option<&[usize]>,
     workspace: &mut Workspace<T>,
 ) -> Result<()> {
+    let _mode = DefaultFloatMode::enter();
     type Factor<T> = fn(
         MatMut<T>,
         Option<MatMut<T>>,

@@ -4,6 +4,7 @@ use super::for_each_if;
 use super::line::line;
 use super::product::{Outputs, multiply};
 use super::view::{MatMut, MatRef};
+use crate::float_mode::DefaultFloatMode;
 use crate::isa::Simd;
 use crate::lane::Lane;
 use crate::settings::{isa, num_threads};
@@ -36,6 +37,7 @@ pub(super) enum Triangle {
 }
 
 fn checked_solve<T: Real>(triangle: Triangle, b: MatMut<'_, T>, a: MatRef<'_, T>) -> Result<()> {
+    let _mode = DefaultFloatMode::enter();
     let n = a.raw.side()?;
     b.raw.expect_shape("the right-hand side", n, b.cols())?;
     for index in 0..n {

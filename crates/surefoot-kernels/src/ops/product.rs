@@ -5,6 +5,7 @@ use std::array;
 use smallvec::{SmallVec, smallvec};
 
 use super::loops::{Floats, LANES, Partials, TASK, check_len, merge, padded, update};
+use crate::float_mode::DefaultFloatMode;
 use crate::isa::Simd;
 use crate::lane::Lane;
 use crate::settings::{isa, num_threads};
@@ -21,6 +22,7 @@ const PANEL: usize = 4096;
 
 /// Σ aᵢ bᵢ, with an error of at most 258 *u* Σ |aᵢ bᵢ| at any length.
 pub fn dot(a: &[f32], b: &[f32]) -> Result<f32> {
+    let _mode = DefaultFloatMode::enter();
     check_len("dot", "b", b.len(), a.len())?;
     let mut sums: SmallVec<[f64; TASK / SEGMENT]> = smallvec![0.0; a.len().div_ceil(SEGMENT)];
     let pieces = a.chunks(TASK).zip(b.chunks(TASK)).zip(sums.chunks_mut(TASK / SEGMENT));

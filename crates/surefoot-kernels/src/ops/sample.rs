@@ -2,6 +2,7 @@
 
 use super::loops::{LANES, TASK, check_len, count_rows, maximum};
 use super::random::Generator;
+use crate::float_mode::DefaultFloatMode;
 use crate::settings::isa;
 use crate::{Result, dispatch, ensure, error, pool};
 
@@ -57,6 +58,7 @@ pub fn sample_top_k(
     temperature: f32,
     generator: &mut Generator,
 ) -> Result<usize> {
+    let _mode = DefaultFloatMode::enter();
     ensure!(!temperature.is_nan(), InvalidOption, "sample_top_k: the temperature is NaN");
     ensure!(!logits.is_empty(), InvalidInput, "sample_top_k: there are no logits to choose from");
     let greedy = argmax(logits)?;

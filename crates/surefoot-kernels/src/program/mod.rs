@@ -10,6 +10,7 @@
 mod blocks;
 mod host;
 mod meeting;
+mod nonfinite;
 mod runner;
 mod station;
 mod sweep;
@@ -18,6 +19,9 @@ mod view;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use smallvec::SmallVec;
+
+pub use nonfinite::NonFiniteGradients;
 pub use runner::{Outcome, Prepared, Runner};
 pub use station::Decomposition;
 pub use view::{Operand, View};
@@ -47,6 +51,9 @@ pub struct Program<'a> {
     meets: bool,
     scale: GradientScale<f64>,
     numbering: Option<Numbering>,
+    is_salted: bool,
+    /// The gradients to report on: which tensor each is, and its name.
+    watched: SmallVec<[(usize, &'a str); 2]>,
 }
 
 enum Op {
@@ -80,12 +87,25 @@ impl<'a> Program<'a> {
             meets: false,
             scale,
             numbering: None,
+            is_salted: true,
+            watched: SmallVec::new(),
         }
     }
 
     /// Makes sweeps of this shape draw their random numbers as part of a larger tensor.
     pub fn number_as(&mut self, numbering: Numbering) {
         self.numbering = Some(numbering);
+    }
+
+    /// Makes stochastic rounding depend on its keys alone, with no [salt](crate::noise::salted).
+    pub fn omit_salt(&mut self) {
+        self.is_salted = false;
+    }
+
+    /// Has [`Outcome::nonfinite`] give this name if a later sweep finds that the gradient has an
+    /// element that is not finite.
+    pub fn watch(&mut self, gradient: &View, name: &'a str) {
+        self.watched.push((gradient.tensor, name));
     }
 
     /// What sweeps multiply gradients by, for the operations that do not.
@@ -131,8 +151,20 @@ impl<'a> Program<'a> {
     }
 
     /// The sums of squares of each row and each column of `[.., rows, columns]`, in `f64`, shaped
-    /// `[.., rows, 1]` and `[.., 1, columns]`. Gradients are not scaled.
+    /// `[.., rows, 1]` and `[.., 1, columns]`.
     pub fn margins(&mut self, matrices: &View) -> (View, View) {
+        self.bounded_margins(matrices, None)
+    }
+
+    /// The [`margins`](Self::margins) of a gradient as a sweep sees it, but for the
+    /// [multiplier](Self::gradient_multiplier).
+    pub fn gradient_margins(&mut self, gradient: &View) -> (View, View) {
+        let largest = gradient.dtype().computed_in().limits().max_to_square();
+        let bound = largest / self.gradient_multiplier().abs();
+        self.bounded_margins(gradient, Some(bound.min(Dtype::F64.limits().max_to_square())))
+    }
+
+    fn bounded_margins(&mut self, matrices: &View, bound: Option<f64>) -> (View, View) {
         let [outer @ .., rows, columns] = matrices.shape() else { panic!("margins need matrices") };
         let (stack, rows, columns) = (outer.iter().product(), *rows, *columns);
         let matrices = self.dense(matrices).reshape(&[stack, rows, columns]);
@@ -146,6 +178,7 @@ impl<'a> Program<'a> {
             rows: row_sums.region.clone(),
             columns: column_sums.region.clone(),
             bands: bands.region,
+            bound,
         }));
         (row_sums, column_sums)
     }

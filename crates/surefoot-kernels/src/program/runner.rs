@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::host::{self, HostJob};
 use super::meeting::{self, Meeting, SumOverPeers};
+use super::nonfinite::{FLAG_BYTES, Flags, NonFiniteGradients};
 use super::station::{self, Station};
 use super::{Op, Program, SCRATCH_ALIGNMENT, UNPLACED_OUTPUTS, UNPLACED_SCRATCH};
 use crate::device::{Batch, Binding, Device, Launch, Narrowing};
@@ -31,12 +32,16 @@ pub struct Outcome {
     pub outputs: Vec<f64>,
     /// The total that host tasks reported.
     pub fallbacks: usize,
+    /// The [watched](Program::watch) gradients that were not finite.
+    pub nonfinite: NonFiniteGradients,
 }
 
 /// Programs that are compiled and have their memory. Nothing has been written yet.
+#[derive(Default)]
 pub struct Prepared<'a> {
     phases: Vec<Phase<'a>>,
     read_backs: Vec<ReadBack<'a>>,
+    flags: Vec<Flags<'a>>,
     outputs: usize,
     stations: &'a mut [Station],
 }
@@ -54,8 +59,16 @@ struct ReadBack<'a> {
     targets: Vec<Range<usize>>,
 }
 
-/// A program, and where its outputs go among those of all programs.
-type Member<'a, 'p> = (&'a mut Program<'p>, Range<usize>);
+/// A program, where its outputs go among those of all programs, and its own position among them.
+type Member<'a, 'p> = (&'a mut Program<'p>, Range<usize>, usize);
+
+/// Where one device's programs have their memory.
+struct Placement {
+    /// Which programs hold scratch at the same time.
+    waves: Vec<Range<usize>>,
+    outputs: usize,
+    flags: usize,
+}
 
 impl Runner {
     /// Prepares and runs programs.
@@ -75,10 +88,9 @@ impl Runner {
         &'a mut self,
         programs: &mut dyn Iterator<Item = &'a mut Program<'p>>,
     ) -> Result<Prepared<'a>> {
-        let mut prepared =
-            Prepared { phases: Vec::new(), read_backs: Vec::new(), outputs: 0, stations: &mut [] };
+        let mut prepared = Prepared::default();
         let mut by_device: Vec<Vec<Member<'a, '_>>> = Vec::new();
-        for program in programs {
+        for (position, program) in programs.enumerate() {
             assert!(
                 std::mem::replace(&mut program.id, u64::MAX) != u64::MAX,
                 "a program runs once"
@@ -89,8 +101,8 @@ impl Runner {
                 .iter_mut()
                 .find(|others| Arc::ptr_eq(others[0].0.device, program.device))
             {
-                Some(others) => others.push((program, target)),
-                None => by_device.push(vec![(program, target)]),
+                Some(others) => others.push((program, target, position)),
+                None => by_device.push(vec![(program, target, position)]),
             }
         }
         // A GPU only queues its work, so it goes first and the CPU works meanwhile.
@@ -99,10 +111,17 @@ impl Runner {
         let mut waiting = Vec::new();
         for mut members in by_device {
             // Those that meet form the last wave, so that nothing reuses their scratch meanwhile.
-            members.sort_by_key(|(program, _)| program.meets);
-            let (mut programs, targets): (Vec<_>, Vec<_>) = members.into_iter().unzip();
+            members.sort_by_key(|(program, ..)| program.meets);
+            let labels = Vec::from_iter(members.iter().flat_map(|(program, _, position)| {
+                program.watched.iter().map(|&(_, name)| (*position, name))
+            }));
+            let (mut programs, targets): (Vec<_>, Vec<_>) =
+                members.into_iter().map(|(program, target, _)| (program, target)).unzip();
             let device = programs[0].device;
-            let (waves, address) = self.place(device, &mut programs)?;
+            let Placement { waves, outputs: address, flags } = self.place(device, &mut programs)?;
+            if !labels.is_empty() {
+                prepared.flags.push(Flags::new(&**device, flags, labels)?);
+            }
             let mut pending: Vec<&[Op]> = programs.into_iter().map(|it| &it.ops[..]).collect();
             for wave in waves {
                 batch(&**device, &mut pending[wave], &mut prepared.phases)?;
@@ -142,15 +161,16 @@ impl Runner {
         Ok(Prepared { stations: &mut self.stations, ..prepared })
     }
 
-    /// Gives scratch and outputs their addresses. Returns the waves, and where the outputs start.
+    /// Gives outputs, flags and scratch their addresses, in that order.
     fn place(
         &mut self,
         device: &Arc<dyn Device>,
         programs: &mut [&mut Program<'_>],
-    ) -> Result<(Vec<Range<usize>>, usize)> {
+    ) -> Result<Placement> {
         let output_bytes =
             programs.iter().map(|program| program.outputs * size_of::<f64>()).sum::<usize>();
-        let scratch_start = output_bytes.next_multiple_of(SCRATCH_ALIGNMENT);
+        let flag_bytes = programs.iter().map(|it| it.watched.len() * FLAG_BYTES).sum::<usize>();
+        let scratch_start = (output_bytes + flag_bytes).next_multiple_of(SCRATCH_ALIGNMENT);
         let (mut waves, mut offsets) =
             (Vec::<Range<usize>>::new(), Vec::with_capacity(programs.len()));
         let (mut used, mut most) = (0, 0);
@@ -168,11 +188,11 @@ impl Runner {
             most = most.max(used);
         }
         if scratch_start + most == 0 {
-            return Ok((waves, 0));
+            return Ok(Placement { waves, outputs: 0, flags: 0 });
         }
 
         let arena = self.arena(device, scratch_start + most)?;
-        let mut outputs = arena;
+        let (mut outputs, mut flags) = (arena, arena + output_bytes);
         for (program, offset) in programs.iter_mut().zip(offsets) {
             let mut settle = |region: &mut Region| match region.address {
                 UNPLACED_OUTPUTS.. => region.address = region.address - UNPLACED_OUTPUTS + outputs,
@@ -181,10 +201,16 @@ impl Runner {
                 }
                 _ => {}
             };
-            program.ops.iter_mut().for_each(|op| op.for_each_region(&mut settle));
+            for op in &mut program.ops {
+                op.for_each_region(&mut settle);
+                if let Op::Sweep(_, job) = op {
+                    job.nonfinite = job.nonfinite.map(|index| flags + index * FLAG_BYTES);
+                }
+            }
             outputs += program.outputs * size_of::<f64>();
+            flags += program.watched.len() * FLAG_BYTES;
         }
-        Ok((waves, arena))
+        Ok(Placement { waves, outputs: arena, flags: arena + output_bytes })
     }
 
     /// The address of at least `bytes` of this device's scratch.
@@ -286,8 +312,10 @@ impl Prepared<'_> {
 
     /// The same, for programs that sum over shards.
     pub fn run_with_peers(self, sum: SumOverPeers<'_>) -> Result<Outcome> {
-        let Self { phases, read_backs, outputs, stations: all } = self;
+        let Self { phases, read_backs, flags, outputs, stations: all } = self;
         let (mut outputs, mut fallbacks) = (vec![0.0; outputs], 0);
+        // SAFETY: `place` put the flags in the arena, which is still borrowed.
+        flags.iter().try_for_each(|flags| unsafe { flags.clear() })?;
         for phase in phases {
             match phase {
                 Phase::Device(launch) => launch()?,
@@ -303,7 +331,9 @@ impl Prepared<'_> {
             }
         }
         read_backs.iter().try_for_each(|back| back.fetch(&mut outputs))?;
-        Ok(Outcome { outputs, fallbacks })
+        // SAFETY: the same.
+        let nonfinite = unsafe { NonFiniteGradients::collect(flags) }?;
+        Ok(Outcome { outputs, fallbacks, nonfinite })
     }
 }
 

@@ -102,19 +102,36 @@ impl Program<'_> {
         let numbering = shard.or_else(reordered).map(|Numbering { first, layout }| {
             Box::new(Numbering { first, layout: arrange(&layout) })
         });
+        // Which of the program's flags it is, until the runner gives those their addresses.
+        let nonfinite = operands.iter().find_map(|operand| match operand {
+            (Role::Gradient, Operand::Tensor(view, _)) => {
+                self.watched.iter().position(|&(tensor, _)| tensor == view.tensor)
+            }
+            _ => None,
+        });
         let operands =
             operands.iter().map(|(role, operand)| (*role, bind(*role, operand))).collect();
         let len = lead.len();
         let partials = (reductions > 0)
             .then(|| self.scratch(Dtype::F64, &[reductions, len.div_ceil(CHUNK)]).region);
-        let job = SweepJob { len, coefficients, scale: self.scale, operands, partials, numbering };
+        let (scale, is_salted) = (self.scale, self.is_salted);
+        let job = SweepJob {
+            len,
+            coefficients,
+            scale,
+            operands,
+            partials,
+            numbering,
+            is_salted,
+            nonfinite,
+        };
         self.ops.push(Op::Sweep(kernel, job));
     }
 
     fn check_operands(&self, kernel: Kernel, operands: &Operands) {
         let sums =
             operands.iter().filter(|(role, _)| matches!(role, Role::Sum | Role::SumOfSquares));
-        assert!(operands.len() <= MAX_OPERANDS && sums.count() <= MAX_SUMS);
+        assert!(operands.len() < MAX_OPERANDS && sums.count() <= MAX_SUMS);
         let mut views = SmallVec::<[(&View, bool); MAX_OPERANDS]>::new();
         for (role, operand) in operands {
             let written = role.writes() || role.reduces();

@@ -72,13 +72,14 @@ impl Checkpoint {
     }
 
     /// Saves an optimizer. Each group comes with itself at its base rate, if it has a scheduler,
-    /// and with its [`SavedGroup::origins`].
+    /// and with its [`SavedGroup::origins`]. `user_values` has those of [`SavedParameter`] by name.
     #[staticmethod]
     fn write<'py>(
         path: PathBuf,
         method: &Method,
         groups: Vec<(Dict<'py>, Option<Dict<'py>>, Dict<'py>)>,
         state: Dict<'py>,
+        mut user_values: BTreeMap<String, String>,
     ) -> PyResult<()> {
         let (py, mut reader) = (state.py(), Reader::new(state.py())?);
         let own = groups.iter().map(|(options, ..)| Group::read(method, options));
@@ -95,8 +96,10 @@ impl Checkpoint {
                     slots.insert(slot.clone());
                     held.push((name, slot, reader.input(name, "state", tensor)?));
                 }
-                if counters.step > 0 || !slots.is_empty() {
-                    parameters.insert(name.clone(), SavedParameter { counters, slots });
+                let user_values = user_values.remove(name);
+                if counters.step > 0 || !slots.is_empty() || user_values.is_some() {
+                    parameters
+                        .insert(name.clone(), SavedParameter { counters, slots, user_values });
                 }
             }
             saved_groups.push(SavedGroup {
@@ -158,6 +161,12 @@ impl Checkpoint {
         let guard = guard(groups.first())?.map(|guard| saved.resume(&guard));
         let guard = guard.transpose().map_err(raise)?;
         Ok((options, guard.as_ref().map(SavedCounters::of), entries))
+    }
+
+    /// The [`SavedParameter::user_values`], by name.
+    fn user_values(&self) -> PyResult<BTreeMap<String, String>> {
+        let parameters = SavedOptimizer::new(&self.0).map_err(raise)?.contents.parameters;
+        Ok(parameters.into_iter().filter_map(|(name, it)| Some((name, it.user_values?))).collect())
     }
 
     /// Overwrites the tensors of the entries that [`fit`](Self::fit) gave.
@@ -232,10 +241,12 @@ fn entry<'py>(
     weight: &Held<'py>,
     old: Option<Dict<'py>>,
 ) -> PyResult<Dict<'py>> {
-    let SavedParameter { counters, slots } = &saved.contents.parameters[name];
+    let SavedParameter { counters, slots, .. } = &saved.contents.parameters[name];
     let entry = PyDict::new(weight.object.py());
     entry.set_item("step", counters.step)?;
-    entry.set_item("stream", counters.stream)?;
+    if counters.stream != 0 {
+        entry.set_item("stream", counters.stream)?;
+    }
     counters.scalars.iter().try_for_each(|(scalar, value)| entry.set_item(scalar, value))?;
     let device = weight.object.getattr("device")?;
     for slot in slots {

@@ -9,13 +9,11 @@ use surefoot::{GradStats, Report, Result};
 use surefoot_kernels::ensure;
 
 use super::job::Job;
+use super::outcome::Outcome;
 use super::state::{Group, link_biases};
 use super::tensor::{Held, Reader};
 use crate::error::{raise, raise_in};
 use crate::guard::{SavedCounters, guard_state};
-
-/// The fields of `surefoot.torch.Report`.
-type Outcome = (Option<f64>, Option<f64>, bool, Vec<String>, usize);
 
 /// An optimizer's scratch memory. The package's lock keeps it to one call at a time.
 #[pyclass(module = "surefoot._native")]
@@ -40,22 +38,28 @@ impl Engine {
         self.0.set_interrupted(interrupted);
     }
 
-    /// Applies an action to all groups, or to none. The first of `guarded` gives the guard, and all
-    /// of them get its new counters. `unscaled` says that its loss scale was not applied. `job`
-    /// reaches the other processes, if they take part.
-    #[pyo3(signature = (action, groups, guarded, unscaled, factor=1.0, job=None))]
+    /// Applies an action to all groups, or to none, and fills in `outcome`. The first of `guarded`
+    /// gives the guard, and all of them get its new counters. `unscaled` says that its loss scale
+    /// was not applied. `job` reaches the other processes, if they take part.
+    ///
+    /// Without a `job`, no Python code runs from the first write to the last. So no signal handler
+    /// does either, which could raise `KeyboardInterrupt` or save the state.
+    #[pyo3(signature = (outcome, action, groups, guarded, unscaled, factor=1.0, job=None))]
+    #[expect(clippy::too_many_arguments, reason = "a struct would cost a conversion on every step")]
     fn run(
-        &mut self,
+        engine: &Bound<'_, Self>,
+        outcome: &Outcome,
         action: &str,
         groups: Bound<'_, PyList>,
         guarded: Vec<Bound<'_, PyDict>>,
         unscaled: bool,
         factor: f64,
         job: Option<Py<PyAny>>,
-    ) -> PyResult<Outcome> {
+    ) -> PyResult<()> {
         let py = groups.py();
         let action = match action {
             "step" => Action::Step,
+            "allocate" => Action::Allocate,
             "hessian" => Action::Hessian,
             "hessian_from_gradient" => Action::HessianFromGradient(factor),
             "eval" => Action::Eval,
@@ -64,7 +68,7 @@ impl Engine {
         };
         let mut guard = guarded.first().map(read_guard).transpose()?;
         let groups =
-            groups.iter().map(|group| Group::read(&group)).collect::<PyResult<Vec<_>>>()?;
+            groups.iter().map(|group| Group::read(&group, action)).collect::<PyResult<Vec<_>>>()?;
         let (mut reader, mut loans) = (Reader::new(py)?, Vec::new());
         for group in &groups {
             group.borrow(&mut reader, action, &mut loans)?;
@@ -78,17 +82,23 @@ impl Engine {
             tasks.push(unsafe { loan.task() }?);
         }
         let mut job = job.map(|conference| Job::new(conference, unscaled));
-        let report = py.detach(|| {
+        let engine = &mut *engine.try_borrow_mut()?;
+        let result = py.detach(|| {
             let job = job.as_mut().map(|job| job as &mut dyn Collective);
             let request =
                 Request { action, guard: guard.as_mut(), stats: None, job, lr_scale: 1.0 };
-            self.apply(tasks, request, unscaled)
+            engine.apply(tasks, request, unscaled)
         });
-        let report =
-            report.map_err(|error| job.and_then(Job::exception).unwrap_or(raise(error)))?;
+        let is_applied = result.as_ref().map(|report| !report.skipped()).map_err(Clone::clone);
+        outcome.set(result);
+        let is_applied =
+            is_applied.map_err(|error| job.and_then(Job::exception).unwrap_or(raise(error)))?;
 
-        if !report.skipped() {
+        let _paused = PausedCollector::new(py);
+        if is_applied {
             loans.iter().try_for_each(|loan| loan.commit())?;
+            groups.iter().try_for_each(Group::commit)?;
+            reader.mark_written(loans.iter().flat_map(|loan| loan.written(action)))?;
         }
         if let Some(guard) = &guard {
             let counters = SavedCounters::of(guard).into_pyobject(py)?;
@@ -96,12 +106,7 @@ impl Engine {
                 group.set_item(intern!(py, "guard_counters"), &counters)?;
             }
         }
-        // Last, since it runs Python code, where Ctrl-C can strike.
-        if !report.skipped() {
-            reader.mark_written(loans.iter().flat_map(|loan| loan.written(action)))?;
-        }
-        let nonfinite = report.nonfinite().to_vec();
-        Ok((report.grad_norm(), report.clip(), report.skipped(), nonfinite, report.fallbacks()))
+        Ok(())
     }
 
     /// Adds a layer's inputs and output gradients, as `rows`, to its two sums.
@@ -184,7 +189,29 @@ impl Engine {
     }
 }
 
-/// Zero is the same at any scale, and distributed checkpoints take a step with zeros.
+/// Keeps the garbage collector from starting, since its callbacks are Python code.
+struct PausedCollector<'py> {
+    was_enabled: bool,
+    _attached: Python<'py>,
+}
+
+impl<'py> PausedCollector<'py> {
+    fn new(py: Python<'py>) -> Self {
+        // SAFETY: the thread is attached to the interpreter.
+        Self { was_enabled: unsafe { pyo3::ffi::PyGC_Disable() } != 0, _attached: py }
+    }
+}
+
+impl Drop for PausedCollector<'_> {
+    fn drop(&mut self) {
+        if self.was_enabled {
+            // SAFETY: as in `new`.
+            unsafe { pyo3::ffi::PyGC_Enable() };
+        }
+    }
+}
+
+/// Zero is the same at any scale.
 pub(super) fn check_unscaled(stats: &GradStats) -> Result<()> {
     ensure!(
         stats.norm() == 0.0,

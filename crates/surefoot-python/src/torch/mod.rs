@@ -8,7 +8,9 @@ mod engine;
 mod job;
 mod kfac;
 mod openmp;
+mod outcome;
 mod state;
+mod storage;
 pub mod tensor;
 
 use pyo3::prelude::*;
@@ -17,6 +19,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     std::sync::LazyLock::force(&openmp::PROCESS);
     module.add_class::<checkpoint::Checkpoint>()?;
     module.add_class::<engine::Engine>()?;
+    module.add_class::<outcome::Outcome>()?;
     module.add_function(wrap_pyfunction!(blocks::block_inverse, module)?)?;
     module.add_function(wrap_pyfunction!(kfac::wanted_sums, module)?)?;
     module.add_function(wrap_pyfunction!(state::slots, module)?)?;

@@ -5,12 +5,11 @@
 
 use std::ffi::{c_uint, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 
 use libloading::Library;
-use pyo3::prelude::*;
 use surefoot_kernels::{pool, settings};
 
 /// `GOMP_parallel`, which LLVM's and Intel's runtimes export as well as GCC's.
@@ -21,17 +20,15 @@ static PARALLEL: OnceLock<(Parallel, Library)> = OnceLock::new();
 /// The process that imported Surefoot. In a forked child OpenMP would wait for threads that are gone.
 pub static PROCESS: LazyLock<u32> = LazyLock::new(std::process::id);
 
-/// Looks for OpenMP among the libraries that PyTorch has loaded.
-pub fn find(torch: &Bound<'_, PyModule>) -> PyResult<()> {
-    let path: PathBuf = torch.getattr("_C")?.getattr("__file__")?.extract()?;
+/// Looks for OpenMP among the libraries that PyTorch's extension module has loaded.
+pub fn find(extension: &Path) {
     // SAFETY: the library is loaded already, so nothing runs, and the symbol has that type.
     let found = unsafe {
-        Library::new(path).and_then(|library| Ok((*library.get(c"GOMP_parallel")?, library)))
+        Library::new(extension).and_then(|library| Ok((*library.get(c"GOMP_parallel")?, library)))
     };
     if let Ok(found) = found {
         PARALLEL.get_or_init(|| found);
     }
-    Ok(())
 }
 
 /// While this lives, the calling thread's parallel work goes to PyTorch's team if it can.

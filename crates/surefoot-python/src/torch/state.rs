@@ -45,25 +45,31 @@ pub struct Group<'py> {
     /// K-FAC's layers, by their weights.
     layers: Option<Bound<'py, PyDict>>,
     state: Bound<'py, PyDict>,
+    /// The entries of parameters that have none in `state` yet.
+    new_entries: Bound<'py, PyDict>,
     first: usize,
     prefix: String,
 }
 
 impl<'py> Group<'py> {
-    pub fn read(given: &Bound<'py, PyAny>) -> PyResult<Self> {
+    pub fn read(given: &Bound<'py, PyAny>, action: Action) -> PyResult<Self> {
         let Given(method, options, state, first, prefix, grads, shards) = given.extract()?;
         let shard = |(whole, offsets, peers)| Shard { whole, offsets, peers };
         let names = options.get_item(intern!(given.py(), "param_names"))?;
         let layers = options.get_item(intern!(given.py(), "kfac_layers"))?;
         Ok(Self {
             layers: layers.map(Bound::cast_into).transpose()?,
-            algorithm: method.get().algorithm(&options)?,
+            algorithm: match action {
+                Action::Step => method.get().algorithm_for_step(&options)?,
+                _ => method.get().algorithm(&options)?,
+            },
             precision: precision(&options)?,
             params: options.as_any().get_item(intern!(given.py(), "params"))?.extract()?,
             names: names.map_or(Ok(Vec::new()), |names| names.extract())?,
             grads,
             shards: shards.into_iter().flatten().map(|fields| fields.map(shard)).collect(),
             state,
+            new_entries: PyDict::new(given.py()),
             first,
             prefix,
         })
@@ -86,10 +92,18 @@ impl<'py> Group<'py> {
             };
             let grad = grad.filter(|grad| !grad.is_none());
             if grad.is_some() || (is_swap && self.state.contains(param)?) {
+                // To allocate, a gradient only says which parameters are meant.
+                let grad = grad.filter(|_| action != Action::Allocate);
                 loans.push(self.loan(reader, action, index, grad)?);
             }
         }
         Ok(())
+    }
+
+    /// Adds the new entries to the state. Unlike setting them one by one, this hashes no tensor,
+    /// which would run Python code.
+    pub fn commit(&self) -> PyResult<()> {
+        self.state.update(self.new_entries.as_mapping())
     }
 
     fn loan(
@@ -105,10 +119,15 @@ impl<'py> Group<'py> {
         };
         let weight = reader.output(&name, "weight", self.params[index].clone())?;
         let grad = grad.map(|grad| reader.input(&name, "gradient", grad)).transpose()?;
-        let stored = self.state.get_item(&weight.object)?;
-        let is_stored = stored.is_some();
-        let entry = stored.map_or_else(|| Ok(PyDict::new(self.state.py())), |it| it.cast_into())?;
-        let counters = read_counters(&entry, &self.algorithm, &name[self.prefix.len()..])?;
+        let entry = match self.state.get_item(&weight.object)? {
+            Some(entry) => entry.cast_into()?,
+            None => {
+                let entry = PyDict::new(self.state.py());
+                self.new_entries.set_item(&weight.object, &entry)?;
+                entry
+            }
+        };
+        let counters = read_counters(&entry, &self.algorithm, &name)?;
 
         let (shape, dtype) = (weight.region.layout.shape(), weight.region.dtype);
         let shard = self.shards.get(index).and_then(Option::as_ref);
@@ -120,7 +139,7 @@ impl<'py> Group<'py> {
             Shard::localize(&mut specs, shape);
         }
         let layer = match &self.layers {
-            Some(layers) if action == Action::Step => layers.get_item(&weight.object)?,
+            Some(layers) if action.has_slots_of_step() => layers.get_item(&weight.object)?,
             _ => None,
         };
         let layer = layer.map(|it| Layer::read(reader, &name, &it).map(Box::new)).transpose()?;
@@ -143,19 +162,7 @@ impl<'py> Group<'py> {
             };
             slots.push((reader.output(&name, "state", slot)?, fresh));
         }
-        Ok(Loan {
-            group: self,
-            name,
-            weight,
-            grad,
-            shard,
-            layer,
-            entry,
-            is_stored,
-            counters,
-            specs,
-            slots,
-        })
+        Ok(Loan { group: self, name, weight, grad, shard, layer, entry, counters, specs, slots })
     }
 }
 
@@ -168,7 +175,6 @@ pub struct Loan<'g, 'py> {
     shard: Option<&'g Shard>,
     layer: Option<Box<Layer<'py>>>,
     entry: Bound<'py, PyDict>,
-    is_stored: bool,
     counters: Counters,
     specs: SlotSpecs,
     /// Each with whether it is new.
@@ -207,7 +213,7 @@ impl<'py> Loan<'_, 'py> {
         let moves_weight = match action {
             Action::Step => true,
             Action::Eval | Action::Train => !self.slots.is_empty(),
-            Action::Hessian | Action::HessianFromGradient(_) => false,
+            Action::Allocate | Action::Hessian | Action::HessianFromGradient(_) => false,
         };
         moves_weight
             .then_some(&self.weight)
@@ -219,9 +225,6 @@ impl<'py> Loan<'_, 'py> {
     pub fn commit(&self) -> PyResult<()> {
         let (entry, py) = (&self.entry, self.entry.py());
         entry.set_item(intern!(py, "step"), self.counters.step)?;
-        if !entry.contains(intern!(py, "stream"))? {
-            entry.set_item(intern!(py, "stream"), self.counters.stream)?;
-        }
         for (name, value) in &self.counters.scalars {
             entry.set_item(name, value)?;
         }
@@ -232,7 +235,7 @@ impl<'py> Loan<'_, 'py> {
                 entry.set_item(PyString::intern(py, &spec.name), &slot.object)?;
             }
         }
-        if self.is_stored { Ok(()) } else { self.group.state.set_item(&self.weight.object, entry) }
+        Ok(())
     }
 }
 
@@ -255,13 +258,15 @@ pub fn read_counters(
     name: &str,
 ) -> PyResult<Counters> {
     let py = entry.py();
-    let mut counters = match entry.get_item(intern!(py, "stream"))? {
-        Some(stream) => Counters { stream: whole(name, "stream", &stream)?, ..Counters::default() },
-        None => Counters::new(name),
-    };
-    if let Some(step) = entry.get_item(intern!(py, "step"))? {
-        counters.step = whole(name, "step", &step)?;
+    let mut counters = Counters::default();
+    if let Some(stream) = entry.get_item(intern!(py, "stream"))? {
+        counters.stream = whole(name, "stream", &stream)?;
     }
+    counters.step = match entry.get_item(intern!(py, "step"))? {
+        Some(step) => whole(name, "step", &step)?,
+        // PyTorch's SGD and Muon count no steps, but a buffer shows that they have taken one.
+        None => entry.get_item("momentum_buffer")?.is_some_and(|it| !it.is_none()).into(),
+    };
     for &scalar in algorithm.scalar_names() {
         if let Some(value) = entry.get_item(scalar)? {
             let number = value.extract().map_err(|_| bad_state(name, scalar, &value))?;

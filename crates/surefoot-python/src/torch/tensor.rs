@@ -1,6 +1,7 @@
 //! Where a PyTorch tensor's elements are, asked anew on every call since they can move.
 
 use std::borrow::Cow;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::intern;
@@ -16,6 +17,7 @@ use surefoot_kernels::region::Region;
 use super::device::Devices;
 use super::dlpack::Exchange;
 use super::openmp::{self, SharedThreads};
+use super::storage::Storages;
 use crate::error::raise_in;
 use crate::settings::suggest_num_threads;
 
@@ -26,13 +28,15 @@ struct Torch {
     dtypes: [(Py<PyAny>, Dtype); 4],
     strided: Py<PyAny>,
     exchange: Option<Exchange>,
+    storages: Storages,
     increment_version: Py<PyAny>,
 }
 
 impl Torch {
     fn import(py: Python<'_>) -> PyResult<Self> {
         let module = py.import("torch")?;
-        openmp::find(&module)?;
+        let extension: PathBuf = module.getattr("_C")?.getattr("__file__")?.extract()?;
+        openmp::find(&extension);
         let find = |path: &str| {
             let start = module.clone().into_any();
             path.split('.').try_fold(start, |parent, name| parent.getattr(name)).map(Bound::unbind)
@@ -47,7 +51,9 @@ impl Torch {
             ],
             strided: find("strided")?,
             exchange: Exchange::of(find("Tensor")?.bind(py)),
-            increment_version: find("autograd.graph.increment_version")?,
+            storages: Storages::new(extension),
+            // Not its public wrapper, which is Python code and so lets signal handlers run.
+            increment_version: find("_C._increment_version")?,
             module: module.unbind(),
         })
     }
@@ -211,6 +217,7 @@ impl<'py> Reader<'py> {
             }
             None => return Ok(Err(object)),
         };
+        self.check_storage(name, part, &object, &region)?;
         let device = self.devices.get(self.py, place)?;
         if region.address.is_multiple_of(region.dtype.size()) {
             return Ok(Ok(Held { object, aligned_copy: None, region, device }));
@@ -218,6 +225,26 @@ impl<'py> Reader<'py> {
         let copy = object.call_method0("detach")?.call_method0("clone")?;
         let (region, _) = self.describe(name, part, &copy)?;
         Ok(Ok(Held { object, aligned_copy: Some(copy), region, device }))
+    }
+
+    /// Refuses a tensor that reaches past the end of its storage.
+    fn check_storage(
+        &self,
+        name: &str,
+        part: &str,
+        tensor: &Bound<'py, PyAny>,
+        region: &Region,
+    ) -> PyResult<()> {
+        // SAFETY: only a strided tensor has a region.
+        let (size, offset) = unsafe { self.torch.storages.size_and_offset(tensor) }?;
+        let needed = offset * region.dtype.size() + region.bytes().len();
+        if needed <= size || region.layout.is_empty() {
+            return Ok(());
+        }
+        Err(raise_in(name)(error!(
+            InvalidInput,
+            "its {part} needs a storage of {needed} bytes, which has been resized to {size}"
+        )))
     }
 
     /// The slow way, which any PyTorch offers and which can say what is wrong.

@@ -66,6 +66,9 @@ pub struct SavedParameter {
     pub counters: Counters,
     /// The names of its tensors.
     pub slots: BTreeSet<String>,
+    /// What else the user keeps in the state, as the front's own text. Other fronts pass it on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user_values: Option<String>,
 }
 
 /// What decides which options reach a weight.
@@ -131,7 +134,7 @@ impl Contents {
                 }
             }
         }
-        for (name, SavedParameter { counters, slots }) in &self.parameters {
+        for (name, SavedParameter { counters, slots, .. }) in &self.parameters {
             let checked = match slots.iter().find(|slot| slot.contains('/')) {
                 Some(slot) => Err(error!(InvalidInput, "its state {slot:?} has a '/' in its name")),
                 None if open == 0 && !group_of.contains_key(name) => {

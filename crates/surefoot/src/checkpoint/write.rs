@@ -2,8 +2,9 @@
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Serialize;
@@ -41,9 +42,10 @@ pub(crate) fn write(
 
     let failed =
         |cause: io::Error| error!(Io, "cannot write the checkpoint {}: {cause}", path.display());
+    let path = &follow_links(path).map_err(failed)?;
     let folder =
         path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let mut file = BufWriter::new(partial_file(folder).map_err(failed)?);
+    let mut file = BufWriter::new(partial_file(folder, path).map_err(failed)?);
     let mut checksum = Xxh3::new();
     let mut put = |bytes: &[u8]| {
         checksum.update(bytes);
@@ -100,13 +102,31 @@ fn header(manifest: &Manifest, tensors: &[(String, Tensor<'_>)]) -> Result<Vec<u
     Ok(header)
 }
 
+/// The file that a path leads to, which need not exist yet. Renaming onto a link would replace it.
+fn follow_links(path: &Path) -> io::Result<PathBuf> {
+    /// As on Linux.
+    const MAX_LINKS: usize = 40;
+    let mut path = path.to_owned();
+    for _ in 0..MAX_LINKS {
+        if !path.is_symlink() {
+            return Ok(path);
+        }
+        path = path.with_file_name(fs::read_link(&path)?);
+    }
+    Err(io::Error::other("its symbolic links form a loop"))
+}
+
 /// In the target's own folder, since a rename is atomic only within one file system.
-fn partial_file(folder: &Path) -> io::Result<NamedTempFile> {
-    // `File::create_new` gives the usual permissions, where a temporary file's are private.
-    tempfile::Builder::new()
-        .prefix(".surefoot-")
-        .suffix(".partial")
-        .make_in(folder, |path| std::fs::File::create_new(path))
+fn partial_file(folder: &Path, target: &Path) -> io::Result<NamedTempFile> {
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(".surefoot-").suffix(".partial");
+    let Ok(old) = fs::metadata(target) else {
+        // `File::create_new` gives the usual permissions, where a temporary file's are private.
+        return builder.make_in(folder, |path| File::create_new(path));
+    };
+    let file = builder.tempfile_in(folder)?;
+    file.as_file().set_permissions(old.permissions())?;
+    Ok(file)
 }
 
 fn publish(file: BufWriter<NamedTempFile>, folder: &Path, path: &Path) -> io::Result<()> {
@@ -115,7 +135,7 @@ fn publish(file: BufWriter<NamedTempFile>, folder: &Path, path: &Path) -> io::Re
     file.persist(path)?;
     // The new name is durable once the folder is. Windows cannot open a folder, and needs not.
     if cfg!(unix) {
-        std::fs::File::open(folder)?.sync_all()?;
+        File::open(folder)?.sync_all()?;
     }
     Ok(())
 }

@@ -4,11 +4,14 @@
 //! A front asks [`slot_specs`] what each parameter needs, makes the slots that are missing, and
 //! calls [`Engine::run`]. It keeps the new slots only if that succeeds and does not skip.
 
+mod headroom;
 mod layers;
 mod shard;
 mod validate;
+mod verdict;
 
 use smallvec::SmallVec;
+use surefoot_kernels::float_mode::DefaultFloatMode;
 use surefoot_kernels::formula::GradientScale;
 use surefoot_kernels::program::{Program, RECORDING_BATCH, Runner};
 use surefoot_kernels::{Result, ensure, pool};
@@ -25,9 +28,10 @@ pub mod saved {
     pub use crate::checkpoint::fit::*;
 }
 
-use crate::guard::{Summing, Verdict};
+use crate::guard::{BadSteps, Summing};
 use crate::method::{Clock, MASTER, SlotList, Step};
 use crate::{Algorithm, Dtype, GradStats, Report, Rounding, Tensor};
+use verdict::Warning;
 
 /// One parameter with everything that a step needs of it.
 pub struct Task<'a> {
@@ -39,7 +43,7 @@ pub struct Task<'a> {
     pub precision: Precision,
     /// The weight, writable.
     pub weight: Tensor<'a>,
-    /// The gradient. Only `Eval` and `Train` go without.
+    /// The gradient. Only `Allocate`, `Eval` and `Train` go without.
     pub grad: Option<Tensor<'a>>,
     /// One for each of the [`slot_specs`].
     pub slots: SmallVec<[Slot<'a>; 4]>,
@@ -73,11 +77,12 @@ pub fn slot_specs(
 ) -> Result<SlotSpecs> {
     let moment_dtype = precision.moment_dtype(dtype)?;
     let mut list = SlotList { shape, dtype, counters, moment_dtype, specs: SlotSpecs::new() };
-    match action {
-        Action::Step => algorithm.method().slots(&mut list)?,
-        _ => algorithm.method().action_slots(action, &mut list)?,
+    match action.has_slots_of_step() {
+        true => algorithm.method().slots(&mut list)?,
+        false => algorithm.method().action_slots(action, &mut list)?,
     }
-    let reads_weight = action == Action::Step || (action == Action::Eval && !list.specs.is_empty());
+    let is_swap = matches!(action, Action::Eval | Action::Train) && !list.specs.is_empty();
+    let reads_weight = action.has_slots_of_step() || is_swap;
     if reads_weight && dtype.is_half() && precision.rounding == Rounding::Master {
         list.exact(MASTER, shape);
     }
@@ -103,6 +108,8 @@ pub struct Request<'a> {
 pub struct Engine {
     runner: Runner,
     interrupted: bool,
+    bad_steps: BadSteps,
+    warned: Vec<Warning>,
 }
 
 impl Engine {
@@ -112,14 +119,23 @@ impl Engine {
         grads: impl IntoIterator<Item = (&'a str, Tensor<'a>)>,
         loss_scale: f64,
     ) -> Result<GradStats> {
+        let _mode = DefaultFloatMode::enter();
         GradStats::measure(&mut self.runner, grads, loss_scale, Summing::All)
     }
 
     /// Applies an action to every task, or to none.
     pub fn run(&mut self, tasks: Vec<Task<'_>>, request: Request<'_>) -> Result<Report> {
         let Request { action, guard, stats, mut job, lr_scale } = request;
+        let _mode = DefaultFloatMode::enter();
         self.check_whole()?;
         validate::tasks(&tasks, action)?;
+        match action {
+            Action::Allocate => return Ok(allocate(tasks)),
+            Action::Step => self.check_supplied(&tasks)?,
+            _ => {}
+        }
+        let check_room = if headroom::is_needed(&tasks) { headroom::check } else { || Ok(()) };
+        check_room()?;
         let agreed = job.as_mut().map(|job| job.agree()).transpose()?;
         let stats = agreed.as_ref().or(stats);
 
@@ -129,38 +145,22 @@ impl Engine {
             }
             _ => 1.0,
         };
-        let spoilt = self.spoilt_sums(&tasks)?;
-        let mut measure = || {
-            let grads =
-                tasks.iter().filter_map(|task| Some((task.name, task.grad.as_ref()?.share())));
-            stats.cloned().map_or_else(|| self.inspect(grads, loss_scale), Ok)
-        };
-        let (mut report, next_guard) = match (action, guard.as_deref()) {
-            (Action::Step, Some(guard)) => {
-                let mut stats = measure()?;
-                if let Some(spoilt) = spoilt.filter(|_| stats.is_finite()) {
-                    stats.merge(&spoilt);
-                }
-                let (verdict, next) = guard.judge(&stats)?;
-                (Report::new(Some(verdict), Some(stats)), Some(next))
-            }
-            // Curvature that is not finite would spoil every later step, so it is always looked at.
-            (Action::Step, None) if spoilt.is_some() => {
-                (Report::new(Some(Verdict::Skip), spoilt), None)
-            }
-            (Action::Hessian | Action::HessianFromGradient(_), _) => {
-                let stats = measure()?;
-                let verdict = if stats.is_finite() { Verdict::Apply(1.0) } else { Verdict::Skip };
-                (Report::new(Some(verdict), Some(stats)), None)
-            }
-            _ => (Report::new(None, None), None),
-        };
+        let (mut report, next_guard) =
+            self.judge(&tasks, action, guard.as_deref(), stats, loss_scale)?;
 
         if !report.skipped() {
             let scale =
                 GradientScale { unscale: 1.0 / loss_scale, clip: report.clip().unwrap_or(1.0) };
-            self.apply(tasks, action, scale, lr_scale, job, &mut report)?;
+            self.apply(tasks, action, scale, lr_scale, job, check_room, &mut report)?;
         }
+        if action == Action::Step && guard.is_none() {
+            // This process has found only its own part of what the job has.
+            if let Some(agreed) = &agreed {
+                report.nonfinite = agreed.nonfinite().to_vec().into();
+            }
+            self.bad_steps.push(report.nonfinite.clone(), report.skipped());
+        }
+        report.warning = self.warning(&report, action, guard.as_deref());
         if let (Some(guard), Some(next)) = (guard, next_guard) {
             *guard = next;
         }
@@ -174,6 +174,7 @@ impl Engine {
         scale: GradientScale<f64>,
         lr_scale: f64,
         mut job: Option<&mut dyn Collective>,
+        check_room: fn() -> Result<()>,
         report: &mut Report,
     ) -> Result<()> {
         let (mut of_layers, layers) = layers::record(layers::take(&mut tasks), scale, lr_scale);
@@ -183,6 +184,7 @@ impl Engine {
         });
         let others = recorded.iter_mut().map(|(program, ..)| program);
         let prepared = self.runner.prepare(of_layers.iter_mut().chain(others));
+        let prepared = prepared.and_then(|prepared| check_room().map(|()| prepared));
         let all_ready = job.as_mut().map_or(Ok(()), |job| job.ready(prepared.is_ok()));
         let prepared = prepared.and_then(|prepared| all_ready.map(|()| prepared))?;
 
@@ -196,6 +198,10 @@ impl Engine {
 
         recorded.into_iter().for_each(|(_, counters, next)| *counters = next);
         report.fallbacks = outcome.fallbacks;
+        // Gradients that have been measured are known to be finite.
+        if report.stats().is_none() {
+            report.nonfinite = outcome.nonfinite;
+        }
         layers.into_iter().for_each(|layer| layer.commit(&outcome.outputs, report));
         Ok(())
     }
@@ -214,6 +220,14 @@ impl Engine {
     pub fn set_interrupted(&mut self, interrupted: bool) {
         self.interrupted = interrupted;
     }
+}
+
+/// Gives each parameter the counters of one that is yet to take a step. The front has made the slots.
+fn allocate(tasks: Vec<Task<'_>>) -> Report {
+    for Task { algorithm, counters, .. } in tasks {
+        counters.fill_in(algorithm.method().initial_scalars().iter().copied());
+    }
+    Report::new(None, None)
 }
 
 fn record<'a>(
@@ -238,6 +252,9 @@ fn program_for<'a>(task: &Task<'a>, action: Action, mut scale: GradientScale<f64
         scale.clip = -scale.clip;
     }
     let mut program = Program::new(task.weight.device(), scale);
+    if task.counters.stream != 0 {
+        program.omit_salt();
+    }
     if let Some(shard) = task.shard {
         program.number_as(shard.numbering(task.weight.shape()));
     }
@@ -251,13 +268,25 @@ fn bind<'a>(
     action: Action,
     lr_scale: f64,
 ) -> (Step<'a>, &'a mut Counters) {
-    let Task { precision, weight, grad, slots, counters, shard, .. } = task;
-    let fresh = slots.iter().any(|slot| slot.fresh && slot.spec.name != MASTER);
-    let mut clock = Clock { counters: counters.clone(), fresh, lr_scale };
-    clock.counters.step += u64::from(action == Action::Step);
+    let Task { name, algorithm, precision, weight, grad, slots, counters, shard, .. } = task;
+    let own = || slots.iter().filter(|slot| slot.spec.name != MASTER).map(|slot| slot.fresh);
+    let mut clock = Clock { counters: counters.clone(), fresh: own().any(|it| it), lr_scale };
+    if action == Action::Step {
+        // Moments that start from zero late in a run need their bias corrections all the same.
+        if clock.fresh && own().all(|it| it) {
+            clock.counters = Counters { stream: counters.stream, ..Counters::default() };
+        }
+        clock.fresh |= clock.counters.step == 0;
+        clock.counters.step += 1;
+        clock.counters.fill_in(algorithm.method().initial_scalars().iter().copied());
+    }
+    let grad = grad.map(|grad| program.bind(grad));
+    if let Some(grad) = grad.as_ref().filter(|_| action == Action::Step) {
+        program.watch(grad, name);
+    }
     let step = Step {
         weight: program.bind(weight),
-        grad: grad.map(|grad| program.bind(grad)),
+        grad,
         slots: slots
             .into_iter()
             .map(|slot| (&*slot.spec.name, program.bind(slot.tensor)))

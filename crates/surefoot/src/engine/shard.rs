@@ -92,7 +92,8 @@ impl Step<'_> {
     /// The sums of squares of each row and each column of the whole gradient, not scaled.
     pub fn gradient_margins(&mut self) -> [View; 2] {
         let grad = self.grad.as_ref().expect("a step has a gradient");
-        let (rows, columns) = (!grad.is_empty()).then(|| self.program.margins(grad)).unzip();
+        let (rows, columns) =
+            (!grad.is_empty()).then(|| self.program.gradient_margins(grad)).unzip();
         let summed_along = |from_end: usize| {
             let mut shape = Axes::from(self.whole_shape());
             shape[self.whole_shape().len() - from_end] = 1;

@@ -46,7 +46,7 @@ fn fits_together(task: &Task<'_>, action: Action) -> Result<()> {
         );
     }
     ensure!(
-        grad.is_some() || matches!(action, Action::Eval | Action::Train),
+        grad.is_some() || matches!(action, Action::Allocate | Action::Eval | Action::Train),
         InvalidInput,
         "there is no gradient"
     );

@@ -100,6 +100,11 @@ impl LossScale {
         matches!(self, Self::Dynamic(_))
     }
 
+    /// Whether a skip at this scale would lower it.
+    pub fn can_shrink(&self, scale: f64) -> bool {
+        self.after(scale, 0) < scale
+    }
+
     pub fn initial(&self) -> f64 {
         match self {
             Self::Static(scale) => *scale,

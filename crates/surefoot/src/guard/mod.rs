@@ -3,7 +3,9 @@
 mod loss_scale;
 mod state;
 mod stats;
+mod unguarded;
 
+use surefoot_kernels::float_mode::DefaultFloatMode;
 use surefoot_kernels::program::Runner;
 use surefoot_kernels::{Result, ensure};
 
@@ -12,6 +14,7 @@ pub(crate) use state::Verdict;
 pub use state::{GuardCounters, GuardState};
 pub use stats::GradStats;
 pub(crate) use stats::Summing;
+pub(crate) use unguarded::BadSteps;
 
 use crate::options::Range;
 use crate::{Element, Tensor};
@@ -42,7 +45,7 @@ pub struct Guard {
     max_norm: Option<f64>,
     eps: f64,
     nonfinite: NonFinite,
-    max_skips: Option<u64>,
+    max_skips: u64,
     loss_scale: LossScale,
 }
 
@@ -56,6 +59,9 @@ pub enum NonFinite {
     /// Refuses the step with an error of kind [`NonFinite`](crate::ErrorKind::NonFinite).
     Raise,
 }
+
+/// How many steps in a row may have gradients that are not finite, unless a guard says otherwise.
+pub(crate) const MAX_BAD_STEPS: u64 = 100;
 
 // The guard works in f64, so unlike an algorithm's options these may be of any finite size.
 const LIMIT: Range =
@@ -71,7 +77,7 @@ impl Guard {
             max_norm: None,
             eps: 1e-6,
             nonfinite: NonFinite::Skip,
-            max_skips: None,
+            max_skips: MAX_BAD_STEPS,
             loss_scale: LossScale::Static(1.0),
         }
     }
@@ -91,10 +97,10 @@ impl Guard {
         Self { nonfinite, ..self }
     }
 
-    /// Skips at most this many steps in a row, and refuses the next that is not finite. Leave a
-    /// dynamic loss scale room to shrink: by default it takes 16 skips to reach its floor.
+    /// Skips at most this many steps in a row, and refuses the next that is not finite. The
+    /// default is 100. A dynamic loss scale needs room to shrink: 16 skips, with its defaults.
     pub fn max_skips(self, max_skips: u64) -> Self {
-        Self { max_skips: Some(max_skips), ..self }
+        Self { max_skips, ..self }
     }
 
     /// Takes gradients to be those of the loss times this fixed number.
@@ -138,6 +144,7 @@ pub fn clip_multiplier(norm: f64, max_norm: f64, eps: f64) -> Result<f64> {
 
 /// The Euclidean norm of the finite entries. No square overflows or underflows on the way.
 pub fn l2_norm<T: Element>(values: &[T]) -> Result<f64> {
+    let _mode = DefaultFloatMode::enter();
     let tensor = Tensor::from_slice(&[values.len()], values)?;
     Ok(GradStats::measure(&mut Runner::default(), [("", tensor)], 1.0, Summing::Finite)?.norm())
 }

@@ -1,7 +1,7 @@
 //! A guard at work: its counters, and the verdict that they and the gradients lead to.
 
 use serde::{Deserialize, Serialize};
-use surefoot_kernels::{Error, Result, error};
+use surefoot_kernels::Result;
 
 use super::loss_scale::SCALE;
 use super::{GradStats, Guard, NonFinite, clip_multiplier};
@@ -79,26 +79,38 @@ impl GuardState {
         self.counters.loss_scale
     }
 
+    /// Whether a gradient that is not finite may only mean that the loss scale is too high.
+    pub(crate) fn is_finding_scale(&self) -> bool {
+        self.options.loss_scale.can_shrink(self.loss_scale())
+    }
+
+    /// What finite gradients with these statistics are multiplied by.
+    pub(crate) fn clip(&self, stats: &GradStats) -> Result<f64> {
+        let Guard { max_norm, eps, .. } = self.options;
+        max_norm.map_or(Ok(1.0), |limit| clip_multiplier(stats.norm(), limit, eps))
+    }
+
+    /// Whether what is not finite is an error at once.
+    pub(crate) fn raises(&self) -> bool {
+        self.options.nonfinite == NonFinite::Raise
+    }
+
     /// The verdict, and the guard as it will be once that has been carried out.
     pub(crate) fn judge(&self, stats: &GradStats) -> Result<(Verdict, Self)> {
         let Self { options, counters } = self;
         let (verdict, mut next) = if stats.is_finite() {
-            let clip = options
-                .max_norm
-                .map_or(Ok(1.0), |limit| clip_multiplier(stats.norm(), limit, options.eps))?;
             let applied_in_a_row = counters.applied_in_a_row.saturating_add(1);
             (
-                Verdict::Apply(clip),
+                Verdict::Apply(self.clip(stats)?),
                 GuardCounters { applied_in_a_row, skipped_in_a_row: 0, ..*counters },
             )
-        } else if options.nonfinite == NonFinite::Raise {
-            return Err(refusal(stats, ""));
-        } else if options.max_skips.is_some_and(|most| counters.skipped_in_a_row >= most) {
+        } else if self.raises() {
+            return Err(stats.refusal(""));
+        } else if counters.skipped_in_a_row >= options.max_skips {
             let skips = counters.skipped_in_a_row;
-            return Err(refusal(
-                stats,
-                &format!(", and the guard gives up after {skips} skips in a row"),
-            ));
+            return Err(
+                stats.refusal(&format!(", and the guard gives up after {skips} skips in a row"))
+            );
         } else {
             let [skipped_in_a_row, skipped] =
                 [counters.skipped_in_a_row, counters.skipped].map(|count| count.saturating_add(1));
@@ -109,15 +121,5 @@ impl GuardState {
         };
         next.loss_scale = options.loss_scale.after(counters.loss_scale, next.applied_in_a_row);
         Ok((verdict, Self { options: options.clone(), counters: next }))
-    }
-}
-
-fn refusal(stats: &GradStats, consequence: &str) -> Error {
-    let (bad, all) = (stats.nonfinite_count(), stats.tensors());
-    let error =
-        error!(NonFinite, "the gradient is not finite ({bad} of {all} tensors){consequence}");
-    match stats.nonfinite().first() {
-        Some(name) => error.in_parameter(name),
-        None => error,
     }
 }

@@ -6,7 +6,7 @@
 use surefoot_kernels::formula::{Formula, GradientScale};
 use surefoot_kernels::lane::Lane;
 use surefoot_kernels::program::{Operand, Program, RECORDING_BATCH, Runner};
-use surefoot_kernels::{Result, ensure, fields, formulas, pool};
+use surefoot_kernels::{Error, Result, ensure, error, fields, formulas, pool};
 
 use super::loss_scale::SCALE;
 use crate::rules::maths::flag;
@@ -122,6 +122,13 @@ impl GradStats {
         &self.nonfinite
     }
 
+    /// The error for gradients that are not finite, which names them all.
+    pub(crate) fn refusal(&self, consequence: &str) -> Error {
+        let (bad, all) = (self.nonfinite_count, self.tensors);
+        error!(NonFinite, "the gradient is not finite ({bad} of {all} tensors){consequence}")
+            .in_parameters(self.nonfinite.clone())
+    }
+
     /// Adds the statistics of other tensors. Merge in one agreed order for equal bits everywhere.
     pub fn merge(&mut self, other: &GradStats) {
         self.squares = std::array::from_fn(|range| self.squares[range] + other.squares[range]);
@@ -149,8 +156,7 @@ impl GradStats {
 
     /// Reads a summary, and refuses one that no gradients could have given.
     pub fn from_summary(summary: &[f64]) -> Result<Self> {
-        let malformed =
-            |why: &str| surefoot_kernels::error!(InvalidInput, "malformed gradient summary: {why}");
+        let malformed = |why: &str| error!(InvalidInput, "malformed gradient summary: {why}");
         let &[small, middling, large, max_abs, elements, tensors, nonfinite] = summary else {
             return Err(malformed(&format!("it has {} numbers, not 7", summary.len())));
         };

@@ -5,7 +5,7 @@
 //! is one stack, or two for each axis that leaves a remainder. The factors of all blocks are packed
 //! into one slot, by axis, then stack, then block.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use surefoot_kernels::layout::Axes;
 
@@ -14,10 +14,14 @@ use surefoot_kernels::program::View;
 
 /// Merging makes no axis longer than this.
 const MAX_MERGED: usize = 1024;
+/// By default a factor has at most this many times the entries of its weight,
+const MAX_ASPECT: usize = 8;
+/// unless it is short enough to be cheap anyway, and it is never longer than this.
+const DEFAULT_SIDES: RangeInclusive<usize> = 256..=10_000;
 
 /// The options that SOAP, Shampoo and Kron share.
 pub(super) struct Policy {
-    pub max_precondition_dim: usize,
+    pub max_precondition_dim: Option<usize>,
     pub block_size: Option<usize>,
     pub merge_dims: bool,
     pub precondition_1d: bool,
@@ -68,11 +72,13 @@ pub(super) struct Factors {
 }
 
 impl Policy {
+    pub const OPTIONS: &[&str] =
+        &["max_precondition_dim", "block_size", "merge_dims", "precondition_1d"];
+
     pub fn blocking(&self, shape: &[usize]) -> Blocking {
         let has_matrices = shape.len() > 1 || self.precondition_1d;
         let shape = self.merged(shape);
-        let gets_matrix =
-            |len: usize| has_matrices && (2..=self.max_precondition_dim).contains(&len);
+        let gets_matrix = |len: usize| has_matrices && len > 1 && self.allows(len, &shape);
 
         let mut grids = if shape.contains(&0) { vec![] } else { vec![Vec::new()] };
         for &len in shape.iter().filter(|&&len| len > 0) {
@@ -104,6 +110,17 @@ impl Policy {
         Blocking { axes: axes.collect(), shape, stacks, packed_len }
     }
 
+    /// Whether an axis of this length, in a tensor of this merged shape, is short enough for a factor.
+    fn allows(&self, len: usize, shape: &[usize]) -> bool {
+        let (least, most) = DEFAULT_SIDES.into_inner();
+        let others = shape.iter().product::<usize>() / len;
+        let side = self.block_size.map_or(len, |size| size.min(len));
+        // A vector has no other axis to compare with, and gets a factor only on request.
+        let is_in_proportion =
+            shape.len() == 1 || side <= least.max(others.saturating_mul(MAX_ASPECT));
+        self.max_precondition_dim.map_or(len <= most && is_in_proportion, |limit| len <= limit)
+    }
+
     /// Drops axes of length 1. Merging works from the last axis and spares the first, so that a
     /// convolution becomes a matrix if it can, and a matrix never becomes a vector.
     fn merged(&self, shape: &[usize]) -> Axes {
@@ -111,10 +128,11 @@ impl Policy {
         if axes.is_empty() {
             axes.push(1);
         }
-        let most =
-            MAX_MERGED.min(self.max_precondition_dim).min(self.block_size.unwrap_or(usize::MAX));
+        let limits = [self.max_precondition_dim, self.block_size].into_iter().flatten();
+        let most = limits.fold(MAX_MERGED, usize::min);
         for axis in (2..axes.len()).rev() {
-            if self.merge_dims && axes[axis - 1] * axes[axis] <= most {
+            let len = axes[axis - 1] * axes[axis];
+            if self.merge_dims && len <= most && (len == 0 || self.allows(len, &axes)) {
                 axes[axis - 1] *= axes.remove(axis);
             }
         }

@@ -42,7 +42,7 @@ options! {
     /// ```
     pub struct Kron {
         /// The learning rate, which is about the root mean square of a step.
-        lr: f64 = 1e-3, NON_NEGATIVE;
+        lr: f64 = 1e-3, RATE;
         /// The decay rate of the average of the gradient.
         momentum: f64 = 0.9, DECAY;
         /// Momentum much smaller than this is not amplified to full size.
@@ -55,8 +55,9 @@ options! {
         precondition_frequency: u64 = 10, AT_LEAST_ONE;
         /// Each of this many first steps has a refresh. The very first always does.
         precondition_warmup: u64 = 500;
-        /// A longer axis has a diagonal factor.
-        max_precondition_dim: usize = 10_000, AT_LEAST_ONE;
+        /// A longer axis has a diagonal factor. Under `None`, the limit is 8 times the
+        /// other axes together, but from 256 to 10,000, so that the cost follows the weight's size.
+        max_precondition_dim: #[into] Option<usize> = None, AT_LEAST_ONE;
         /// Cuts the axes that have triangular factors into blocks of at most this length.
         block_size: Option<usize> = None, AT_LEAST_ONE;
         /// Merges a tensor's short axes, other than the first.
@@ -70,17 +71,21 @@ const PACKED: [&str; 2] = ["factors", "preconditioners"];
 
 impl Method for Kron {
     fn reach(&self, shape: &[usize]) -> Reach {
-        self.blocking(shape).reach()
+        self.policy().blocking(shape).reach()
+    }
+
+    fn layout_options(&self) -> &'static [&'static str] {
+        Policy::OPTIONS
     }
 
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
         slots.moment("momentum_buffer");
-        self.blocking(slots.shape).list(slots, PACKED);
+        self.policy().blocking(slots.shape).list(slots, PACKED);
         Ok(())
     }
 
     fn record(&self, step: &mut Step<'_>) {
-        let blocking = self.blocking(step.weight.shape());
+        let blocking = self.policy().blocking(step.weight.shape());
         let packed = blocking.packed(step, PACKED).expect("every axis has a factor");
         let (mut x, square) = (Blocks::new(step, &blocking), step.number());
         load_gradient(step, &x.whole());
@@ -115,10 +120,9 @@ impl Method for Kron {
 }
 
 impl Kron {
-    fn blocking(&self, shape: &[usize]) -> Blocking {
+    fn policy(&self) -> Policy {
         let &Self { max_precondition_dim, block_size, merge_dims, precondition_1d, .. } = self;
         Policy { max_precondition_dim, block_size, merge_dims, precondition_1d, diagonals: true }
-            .blocking(shape)
     }
 
     /// Fits the factors to `momentum`, whose squares add up to `square`.

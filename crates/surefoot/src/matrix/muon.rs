@@ -46,7 +46,7 @@ options! {
     /// ```
     pub struct Muon {
         /// The learning rate of the matrices.
-        lr: f64 = 1e-3, NON_NEGATIVE;
+        lr: f64 = 1e-3, RATE;
         /// Each step shrinks a weight by this times its learning rate, under AdamW too.
         weight_decay: f64 = 0.1, NON_NEGATIVE;
         /// The decay rate of the average of the gradient.
@@ -71,7 +71,7 @@ options! {
         /// With `false`, every tensor goes to AdamW.
         use_muon: bool = true;
         /// AdamW's learning rate. Schedules scale it as they do `lr`.
-        adamw_lr: f64 = 3e-4, NON_NEGATIVE;
+        adamw_lr: f64 = 3e-4, RATE;
         /// AdamW's decay rates.
         adamw_betas: (f64, f64) = (0.9, 0.95), DECAY;
         /// Added to AdamW's denominator.

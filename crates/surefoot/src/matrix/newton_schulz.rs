@@ -22,6 +22,7 @@ use std::mem::swap;
 
 use surefoot_kernels::cpu::cpu;
 use surefoot_kernels::error;
+use surefoot_kernels::float_mode::DefaultFloatMode;
 use surefoot_kernels::formula::GradientScale;
 use surefoot_kernels::linalg::copy;
 use surefoot_kernels::program::Runner;
@@ -172,6 +173,7 @@ pub fn orthogonalize<T: Real>(
     a: MatRef<'_, T>,
     iteration: &NewtonSchulz,
 ) -> Result<()> {
+    let _mode = DefaultFloatMode::enter();
     STEPS.check("steps", &iteration.steps)?;
     FINITE.check("coefficients", &iteration.coefficients)?;
     let (rows, columns) = (a.rows(), a.cols());

@@ -9,7 +9,7 @@ use super::prelude::*;
 
 /// Whether the factors have yet to be set. New slots hold zeros, which is no preconditioner.
 pub(super) fn is_first(clock: &Clock) -> bool {
-    clock.fresh || clock.counters.step == 1
+    clock.fresh
 }
 
 /// Whether to refresh at a step, counted from 1: at each of the first `warmup`, and then at

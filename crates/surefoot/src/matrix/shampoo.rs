@@ -47,7 +47,7 @@ options! {
     /// ```
     pub struct Shampoo {
         /// The learning rate.
-        lr: f64 = 1e-3, NON_NEGATIVE;
+        lr: f64 = 1e-3, RATE;
         /// The decay rates of the average of the gradient, and of those of its square and covariances.
         betas: (f64, f64) = (0.9, 0.99), DECAY;
         /// Added to the grafted method's denominator.
@@ -62,8 +62,9 @@ options! {
         precondition_frequency: u64 = 10, AT_LEAST_ONE;
         /// Each of this many first steps has a refresh. The very first always does.
         precondition_warmup: u64 = 10;
-        /// A longer axis is not preconditioned.
-        max_precondition_dim: usize = 10_000, AT_LEAST_ONE;
+        /// A longer axis is not preconditioned. Under `None`, the limit is 8 times the
+        /// other axes together, but from 256 to 10,000, so that the cost follows the weight's size.
+        max_precondition_dim: #[into] Option<usize> = None, AT_LEAST_ONE;
         /// Cuts the preconditioned axes into blocks of at most this length.
         block_size: Option<usize> = Some(1024), AT_LEAST_ONE;
         /// Merges a tensor's short axes, other than the first.
@@ -76,10 +77,9 @@ options! {
 const PACKED: [&str; 2] = ["covariances", "roots"];
 
 impl Shampoo {
-    fn blocking(&self, shape: &[usize]) -> Blocking {
+    fn policy(&self) -> Policy {
         let &Self { max_precondition_dim, block_size, merge_dims, precondition_1d, .. } = self;
         Policy { max_precondition_dim, block_size, merge_dims, precondition_1d, diagonals: false }
-            .blocking(shape)
     }
 
     /// Updates the moments, and writes the grafted method's direction, before `M`'s bias correction.
@@ -97,7 +97,11 @@ impl Shampoo {
 
 impl Method for Shampoo {
     fn reach(&self, shape: &[usize]) -> Reach {
-        self.blocking(shape).reach()
+        self.policy().blocking(shape).reach()
+    }
+
+    fn layout_options(&self) -> &'static [&'static str] {
+        &["max_precondition_dim", "block_size", "merge_dims", "precondition_1d", "grafting"]
     }
 
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
@@ -105,12 +109,12 @@ impl Method for Shampoo {
         if self.grafting != Grafting::Sgd {
             slots.moment("exp_avg_sq");
         }
-        self.blocking(slots.shape).list(slots, PACKED);
+        self.policy().blocking(slots.shape).list(slots, PACKED);
         Ok(())
     }
 
     fn record(&self, step: &mut Step<'_>) {
-        let (dtype, blocking) = (step.dtype(), self.blocking(step.weight.shape()));
+        let (dtype, blocking) = (step.dtype(), self.policy().blocking(step.weight.shape()));
         let mut x = Blocks::new(step, &blocking);
         self.graft(step, &x.whole());
 

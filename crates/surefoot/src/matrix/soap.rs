@@ -33,7 +33,7 @@ options! {
     /// ```
     pub struct Soap {
         /// The learning rate.
-        lr: f64 = 3e-3, NON_NEGATIVE;
+        lr: f64 = 3e-3, RATE;
         /// The decay rates of the averages of the rotated gradient and of its square.
         betas: (f64, f64) = (0.95, 0.95), DECAY;
         /// The decay rate of the covariances, by default the second of `betas`.
@@ -46,8 +46,9 @@ options! {
         precondition_frequency: u64 = 10, AT_LEAST_ONE;
         /// Each of this many first steps has a refresh.
         precondition_warmup: u64 = 0;
-        /// A longer axis is not rotated.
-        max_precondition_dim: usize = 10_000, AT_LEAST_ONE;
+        /// A longer axis is not rotated. Under `None`, the limit is 8 times the
+        /// other axes together, but from 256 to 10,000, so that the cost follows the weight's size.
+        max_precondition_dim: #[into] Option<usize> = None, AT_LEAST_ONE;
         /// Cuts the rotated axes into blocks of at most this length.
         block_size: Option<usize> = None, AT_LEAST_ONE;
         /// Merges a tensor's short axes, other than the first.
@@ -60,27 +61,30 @@ options! {
 const PACKED: [&str; 2] = ["covariances", "bases"];
 
 impl Soap {
-    fn blocking(&self, shape: &[usize]) -> Blocking {
+    fn policy(&self) -> Policy {
         let &Self { max_precondition_dim, block_size, merge_dims, precondition_1d, .. } = self;
         Policy { max_precondition_dim, block_size, merge_dims, precondition_1d, diagonals: false }
-            .blocking(shape)
     }
 }
 
 impl Method for Soap {
     fn reach(&self, shape: &[usize]) -> Reach {
-        self.blocking(shape).reach()
+        self.policy().blocking(shape).reach()
+    }
+
+    fn layout_options(&self) -> &'static [&'static str] {
+        Policy::OPTIONS
     }
 
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
         slots.moment("exp_avg");
         slots.moment("exp_avg_sq");
-        self.blocking(slots.shape).list(slots, PACKED);
+        self.policy().blocking(slots.shape).list(slots, PACKED);
         Ok(())
     }
 
     fn record(&self, step: &mut Step<'_>) {
-        let blocking = self.blocking(step.weight.shape());
+        let blocking = self.policy().blocking(step.weight.shape());
         let packed = blocking.packed(step, PACKED);
         let mut x = Blocks::new(step, &blocking);
         load_gradient(step, &x.whole());

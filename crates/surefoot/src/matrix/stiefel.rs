@@ -34,7 +34,7 @@ options! {
     /// ```
     pub struct Stiefel {
         /// The learning rate.
-        lr: f64 = 1e-2, NON_NEGATIVE;
+        lr: f64 = 1e-2, RATE;
         /// How much of the last step's direction is kept.
         momentum: f64 = 0.0, DECAY;
         /// An L2 penalty on vectors. An orthonormal matrix has no size to lose.

@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, HashMap};
 use surefoot_kernels::{ErrorKind, Result, ensure, error, settings};
 
 use crate::engine::{Action, Engine, GuardState, Precision, Request};
-use crate::options::NON_NEGATIVE;
+use crate::options::{NON_NEGATIVE, RATE};
 use crate::param::Checked;
 use crate::{Algorithm, Dtype, GradStats, Guard, Param, Report, Rounding, Schedule, Tensor};
 pub use layers::Layer;
@@ -95,6 +95,7 @@ impl Optimizer {
                     error!(Mismatch, "it already has the state of {default}").in_parameter(name)
                 );
             }
+            self.check_layout(name, &group.algorithm)?;
         }
         let number = self.groups.len();
         self.group_of.extend(group.parameters.iter().map(|name| (name.clone(), number)));
@@ -148,18 +149,33 @@ impl Optimizer {
         self
     }
 
-    /// Changes all options of a group from the next step on. Its algorithm must stay the same.
+    /// Changes all options of a group from the next step on. Its algorithm must stay the same, and
+    /// so must options such as `block_size`, once a parameter has state that was laid out by them.
     pub fn set_options(&mut self, group: usize, options: impl Into<Algorithm>) -> Result<()> {
         let (old, new) = (self.algorithm(group)?.name(), options.into().validated()?);
         ensure!(old == new.name(), Mismatch, "group {group} uses {old}, not {}", new.name());
+        if !new.layout_options().is_empty() {
+            let is_member = |name: &&str| self.group_of.get(*name).copied().unwrap_or(0) == group;
+            let first = self.parameter_names().find(is_member);
+            first.map_or(Ok(()), |name| self.check_layout(name, &new))?;
+        }
         self.groups[group].algorithm = new;
         Ok(())
+    }
+
+    /// Refuses to move a parameter to options under which its state would be misread.
+    fn check_layout(&self, name: &str, new: &Algorithm) -> Result<()> {
+        if !self.store.contains(name) {
+            return Ok(());
+        }
+        let old = &self.groups[self.group_of.get(name).copied().unwrap_or(0)].algorithm;
+        new.check_layout(old).map_err(|error| error.in_parameter(name))
     }
 
     /// Changes a group's `lr`, and none of its other options. To reach `adamw_lr` under Muon and
     /// K-FAC too, use [`set_lr_scale`](Self::set_lr_scale).
     pub fn set_lr(&mut self, group: usize, lr: f64) -> Result<()> {
-        NON_NEGATIVE.check("lr", &lr)?;
+        RATE.check("lr", &lr)?;
         let (name, mut options) = self.algorithm(group).map(|old| (old.name(), old.options()))?;
         options["lr"] = lr.into();
         self.set_options(group, Algorithm::from_options(name, options)?)
@@ -184,8 +200,8 @@ impl Optimizer {
 
     /// Multiplies every group's learning rate by this, on top of any schedule. It starts at 1.
     pub fn set_lr_scale(&mut self, scale: f64) -> Result<()> {
-        NON_NEGATIVE.check("the learning rate's scale", &scale)?;
-        self.lr_scale = scale;
+        RATE.check("the learning rate's scale", &scale)?;
+        self.lr_scale = scale.max(0.0);
         Ok(())
     }
 
@@ -273,7 +289,8 @@ impl Optimizer {
         self.run(check(params)?, Action::Eval, None).map(drop)
     }
 
-    /// Undoes [`eval`](Self::eval), bit for bit.
+    /// Undoes [`eval`](Self::eval), bit for bit. Where a weight has been changed meanwhile, training
+    /// goes on from its new value.
     pub fn train<'a>(&mut self, params: impl IntoIterator<Item = Param<'a>>) -> Result<()> {
         self.run(check(params)?, Action::Train, None).map(drop)
     }
@@ -299,6 +316,9 @@ impl Optimizer {
             self.clear_observations();
         }
         let report = result?;
+        if let Some(warning) = report.warning() {
+            log::warn!("{warning}");
+        }
         self.steps += u64::from(action == Action::Step && !report.skipped());
         Ok(report)
     }

@@ -37,10 +37,12 @@ impl Optimizer {
             parameters: (number > 0).then(|| group.parameters.clone()),
             origins: Default::default(),
         });
-        let parameters = self.store.states.iter().map(|(name, State { counters, slots })| {
-            let slots = slots.iter().map(|(slot, _)| slot.to_string()).collect();
-            (name.clone(), SavedParameter { counters: counters.clone(), slots })
-        });
+        let parameters =
+            self.store.states.iter().map(|(name, State { counters, slots, user_values })| {
+                let slots = slots.iter().map(|(slot, _)| slot.to_string()).collect();
+                let (counters, user_values) = (counters.clone(), user_values.clone());
+                (name.clone(), SavedParameter { counters, slots, user_values })
+            });
         Contents {
             groups: groups.collect(),
             steps: self.steps,
@@ -80,14 +82,17 @@ impl Optimizer {
         // The file has been verified, so from here on only the disk or a device can fail.
         self.engine.set_interrupted(true);
         let mut old = std::mem::take(&mut self.store.states);
-        for (name, SavedParameter { counters, slots: wanted }) in &saved.contents.parameters {
+        for (name, SavedParameter { counters, slots: wanted, user_values }) in
+            &saved.contents.parameters
+        {
             let mut slots = old.remove(name).map(|state| state.slots).unwrap_or_default();
             slots.retain(|(slot, _)| wanted.iter().any(|name| name == slot));
             slots.extend(created.remove(name).into_iter().flatten());
             for (slot, buffer) in &mut slots {
                 saved.read(name, slot, buffer.tensor_mut())?;
             }
-            self.store.states.insert(name.clone(), State { counters: counters.clone(), slots });
+            let (counters, user_values) = (counters.clone(), user_values.clone());
+            self.store.states.insert(name.clone(), State { counters, slots, user_values });
         }
         for (group, algorithm) in self.groups.iter_mut().zip(algorithms) {
             group.algorithm = algorithm;

@@ -17,10 +17,12 @@ pub(super) struct Store {
     pub states: HashMap<String, State>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct State {
     pub counters: Counters,
     pub slots: Slots,
+    /// As in [`SavedParameter`](crate::engine::saved::SavedParameter).
+    pub user_values: Option<String>,
 }
 
 /// Each with its name.
@@ -80,9 +82,7 @@ impl Store {
     fn take(&mut self, name: &str) -> Loan {
         let stored = self.states.remove_entry(name);
         let was_stored = stored.is_some();
-        let (name, state) = stored.unwrap_or_else(|| {
-            (name.to_owned(), State { counters: Counters::new(name), slots: Vec::new() })
-        });
+        let (name, state) = stored.unwrap_or_else(|| (name.to_owned(), State::default()));
         Loan { old_slots: state.slots.len(), name, state, specs: SlotSpecs::new(), was_stored }
     }
 }
@@ -109,7 +109,7 @@ impl Loan {
         precision: Precision,
         action: Action,
     ) -> Result<()> {
-        let (weight, State { counters, slots }) = (&param.weight, &mut self.state);
+        let (weight, State { counters, slots, .. }) = (&param.weight, &mut self.state);
         self.specs =
             slot_specs(algorithm, precision, action, weight.shape(), weight.dtype(), counters)?;
         if let Some(layer) = layer {
@@ -133,7 +133,7 @@ impl Loan {
         algorithm: &'a Algorithm,
         precision: Precision,
     ) -> Task<'a> {
-        let Self { state: State { counters, slots }, specs, old_slots, .. } = self;
+        let Self { state: State { counters, slots, .. }, specs, old_slots, .. } = self;
         let mut lent = SmallVec::new();
         for (index, (name, buffer)) in slots.iter_mut().enumerate() {
             if let Some(spec) = specs.iter().find(|spec| spec.name == *name) {

@@ -16,7 +16,7 @@ options! {
     /// Adafactor, with PyTorch's options and defaults. A matrix's state is one row and one column.
     pub struct Adafactor {
         /// The largest step, relative to the weight's root mean square.
-        lr: f64 = 1e-2, NON_NEGATIVE;
+        lr: f64 = 1e-2, RATE;
         /// Step `t` enters the averages at the rate `t` to this power.
         beta2_decay: f64 = -0.8, NON_POSITIVE;
         /// The least denominator, by default the epsilon of the arithmetic's dtype, and the least

@@ -12,7 +12,7 @@ options! {
     /// Adagrad, with PyTorch's options and defaults.
     pub struct Adagrad {
         /// The learning rate.
-        lr: f64 = 1e-2, NON_NEGATIVE;
+        lr: f64 = 1e-2, RATE;
         /// Divides the learning rate by 1 plus this times the steps taken.
         lr_decay: f64 = 0.0, NON_NEGATIVE;
         /// An L2 penalty, added to the gradient.
@@ -45,7 +45,7 @@ impl Rule for Adagrad {
     #[inline(always)]
     fn update<L: Lane>(k: &Coefficients<L>, weight: L, grad: L, s: &mut State<L>) -> L {
         let grad = weight.mul_add(k.l2, grad);
-        s.sum = saturate(grad.mul_add(grad, s.sum + k.head_start));
+        s.sum = saturate(grad.mul_add(grad, s.sum.max(k.head_start)));
         (grad / (s.sum.sqrt() + nonzero(k.eps))).mul_add(-k.lr, weight)
     }
 }

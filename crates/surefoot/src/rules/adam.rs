@@ -15,7 +15,7 @@ options! {
     /// Adam, with PyTorch's options and defaults.
     pub struct Adam {
         /// The learning rate.
-        lr: f64 = 1e-3, NON_NEGATIVE;
+        lr: f64 = 1e-3, RATE;
         /// The decay rates of the averages of the gradient and of its square.
         betas: (f64, f64) = (0.9, 0.999), DECAY;
         /// Added to the denominator.
@@ -33,7 +33,7 @@ options! {
     /// Adam with decoupled weight decay, with PyTorch's options and defaults.
     pub struct AdamW {
         /// The learning rate.
-        lr: f64 = 1e-3, NON_NEGATIVE;
+        lr: f64 = 1e-3, RATE;
         /// The decay rates of the averages of the gradient and of its square.
         betas: (f64, f64) = (0.9, 0.999), DECAY;
         /// Added to the denominator.

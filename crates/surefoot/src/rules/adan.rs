@@ -15,7 +15,7 @@ options! {
     /// Adaptive Nesterov momentum, with Optax's options and defaults.
     pub struct Adan {
         /// The learning rate.
-        lr: f64 = 1e-3, NON_NEGATIVE;
+        lr: f64 = 1e-3, RATE;
         /// The decay rates of the averages of the gradient, of its change, and of the square.
         betas: (f64, f64, f64) = (0.98, 0.92, 0.99), DECAY;
         /// Added to the denominator.

@@ -14,7 +14,7 @@ options! {
     /// AdamW that also remembers very old gradients.
     pub struct AdEMAMix {
         /// The learning rate.
-        lr: f64 = 1e-3, NON_NEGATIVE;
+        lr: f64 = 1e-3, RATE;
         /// The decay rates of the fast average, of the square's, and of the slow one.
         betas: (f64, f64, f64) = (0.9, 0.999, 0.9999), DECAY;
         /// The weight of the slow average.

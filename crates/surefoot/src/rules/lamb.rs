@@ -15,7 +15,7 @@ options! {
     /// Layer-wise adaptive moments, for very large batches.
     pub struct Lamb {
         /// The learning rate: the length of a step over the length of the weight.
-        lr: f64 = 1e-3, NON_NEGATIVE;
+        lr: f64 = 1e-3, RATE;
         /// The decay rates of the averages of the gradient and of its square.
         betas: (f64, f64) = (0.9, 0.999), DECAY;
         /// Added to the denominator.

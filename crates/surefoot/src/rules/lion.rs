@@ -12,7 +12,7 @@ options! {
     /// that much higher.
     pub struct Lion {
         /// The learning rate.
-        lr: f64 = 1e-4, NON_NEGATIVE;
+        lr: f64 = 1e-4, RATE;
         /// The momentum's share in the direction, and its decay rate.
         betas: (f64, f64) = (0.9, 0.99), DECAY;
         /// Each step shrinks the weight by this times the learning rate.

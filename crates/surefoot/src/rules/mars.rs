@@ -14,7 +14,7 @@ options! {
     /// AdamW on gradients whose variance is reduced by the previous one.
     pub struct Mars {
         /// The learning rate.
-        lr: f64 = 3e-3, NON_NEGATIVE;
+        lr: f64 = 3e-3, RATE;
         /// The decay rates of the averages of the corrected gradient and of its square.
         betas: (f64, f64) = (0.95, 0.99), DECAY;
         /// The strength of the correction.

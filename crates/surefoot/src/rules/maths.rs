@@ -68,6 +68,12 @@ pub(crate) fn descend<L: Lane>(weight: L, keep: L, stride: L, direction: L) -> L
     direction.mul_add(-stride, weight * keep)
 }
 
+/// Zero in place of an infinity or a NaN.
+#[inline(always)]
+pub(crate) fn finite_or_zero<L: Lane>(x: L) -> L {
+    x.zero_unless(x.abs().le(x.lit(L::LIMITS.max)))
+}
+
 /// A flag as a coefficient, for [`Lane::is_set`].
 pub(crate) fn flag(on: bool) -> f64 {
     f64::from(u8::from(on))

@@ -48,6 +48,6 @@ pub(crate) mod prelude {
     pub(crate) use super::maths::*;
     pub(crate) use super::rule::{Inputs, Rule};
     pub(crate) use crate::Dtype;
-    pub(crate) use crate::method::{Action, Clock, Method, Reach, SlotList, Step};
+    pub(crate) use crate::method::{Action, Clock, Method, Reach, SlotList, Step, SuppliedSlot};
     pub(crate) use crate::options::*;
 }

@@ -13,7 +13,7 @@ options! {
     /// Adam with Nesterov momentum, with PyTorch's options and defaults.
     pub struct NAdam {
         /// The learning rate.
-        lr: f64 = 2e-3, NON_NEGATIVE;
+        lr: f64 = 2e-3, RATE;
         /// The decay rates of the averages of the gradient and of its square.
         betas: (f64, f64) = (0.9, 0.999), DECAY;
         /// Added to the denominator.
@@ -36,6 +36,7 @@ impl Rule for NAdam {
     type State<T> = Moments<T>;
 
     const SCALARS: &[&str] = &["mu_product"];
+    const INITIAL_SCALARS: &[(&str, f64)] = &[("mu_product", 1.0)];
 
     fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64> {
         let mu =

@@ -15,7 +15,7 @@ options! {
     /// AdamW with Nesterov momentum. Unlike [`NAdam`](crate::NAdam), it has no momentum schedule.
     pub struct NAdamW {
         /// The learning rate.
-        lr: f64 = 1e-3, NON_NEGATIVE;
+        lr: f64 = 1e-3, RATE;
         /// The decay rates of the averages of the gradient and of its square.
         betas: (f64, f64) = (0.9, 0.999), DECAY;
         /// Added to the denominator.

@@ -14,7 +14,7 @@ options! {
     /// AdamW that mixes the plain gradient into both averages. With the default `nus` it is AdamW.
     pub struct QHAdamW {
         /// The learning rate.
-        lr: f64 = 1e-3, NON_NEGATIVE;
+        lr: f64 = 1e-3, RATE;
         /// The decay rates of the averages of the gradient and of its square.
         betas: (f64, f64) = (0.9, 0.999), DECAY;
         /// The share of each average in its mix with the gradient. The paper suggests `(0.7, 1.0)`.

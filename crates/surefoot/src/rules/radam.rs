@@ -14,7 +14,7 @@ options! {
     /// Rectified Adam, which needs no warm-up, with PyTorch's options and defaults.
     pub struct RAdam {
         /// The learning rate.
-        lr: f64 = 1e-3, NON_NEGATIVE;
+        lr: f64 = 1e-3, RATE;
         /// The decay rates of the averages of the gradient and of its square.
         betas: (f64, f64) = (0.9, 0.999), DECAY;
         /// Added to the denominator.

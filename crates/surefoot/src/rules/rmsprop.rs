@@ -15,7 +15,7 @@ options! {
     /// RMSprop, with PyTorch's options and defaults.
     pub struct RmsProp {
         /// The learning rate.
-        lr: f64 = 1e-2, NON_NEGATIVE;
+        lr: f64 = 1e-2, RATE;
         /// The decay rate of the average of the squared gradient.
         alpha: f64 = 0.99, FRACTION;
         /// Added to the denominator.

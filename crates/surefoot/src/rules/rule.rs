@@ -14,8 +14,12 @@ pub(crate) trait Rule: Options + 'static {
     /// One element of each slot. The field names are the slots' names.
     type State<T>: Fields<T>;
 
-    /// The names that it passes to [`Clock::scalar`].
+    /// As in [`Method`].
     const SCALARS: &[&str] = &[];
+    /// As in [`Method`].
+    const INITIAL_SCALARS: &[(&str, f64)] = &[];
+    /// As in [`Formula`].
+    const CLAMPS_GRADIENT: bool = true;
 
     /// Refuses options that are each in range but do not go together.
     fn validate(&self) -> Result<()> {
@@ -58,6 +62,7 @@ impl<R: Rule> Formula for Sweep<R> {
     type Operands<T> = (Inputs<T>, R::State<T>);
 
     const STREAMS_BF16: bool = true;
+    const CLAMPS_GRADIENT: bool = R::CLAMPS_GRADIENT;
 
     #[inline(always)]
     fn apply<L: Lane>(k: &R::Coefficients<L>, (x, state): &mut Self::Operands<L>) {
@@ -72,6 +77,10 @@ impl<R: Rule> Method for R {
 
     fn scalar_names(&self) -> &'static [&'static str] {
         R::SCALARS
+    }
+
+    fn initial_scalars(&self) -> &'static [(&'static str, f64)] {
+        R::INITIAL_SCALARS
     }
 
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {

@@ -8,8 +8,9 @@
 //! ```
 //!
 //! The weight holds `y` and a slot holds `z`, from which `x` follows. Going from `y` to `x` and back
-//! would round twice, so while `x` is being evaluated, `y` is parked in a slot of its own. Since
-//! `z` is a weight and not a moment, it keeps its precision under `bf16` state.
+//! would round twice, so while `x` is being evaluated, `y` is parked in a slot of its own. An
+//! element that the caller changes meanwhile starts again, with `x`, `y` and `z` at its new value.
+//! Since `z` is a weight and not a moment, it keeps its precision under `bf16` state.
 
 use super::prelude::*;
 
@@ -18,7 +19,7 @@ options! {
     /// that [`Optimizer::eval`](crate::Optimizer::eval) swaps in.
     pub struct AdamWScheduleFree {
         /// The learning rate, usually 1 to 10 times that of AdamW under a schedule.
-        lr: f64 = 2.5e-3, NON_NEGATIVE;
+        lr: f64 = 2.5e-3, RATE;
         /// The average's share in the point where gradients are taken, and the square's decay rate.
         betas: (f64, f64) = (0.9, 0.999), DECAY;
         /// Added to the denominator.
@@ -51,6 +52,10 @@ impl Method for AdamWScheduleFree {
 
     fn scalar_names(&self) -> &'static [&'static str] {
         &["lr_max", "weight_sum", EVALUATING]
+    }
+
+    fn initial_scalars(&self) -> &'static [(&'static str, f64)] {
+        &[("lr_max", 0.0), ("weight_sum", 0.0), (EVALUATING, 0.0)]
     }
 
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
@@ -93,7 +98,10 @@ impl Method for AdamWScheduleFree {
                 slots.exact("z", slots.shape);
                 slots.push(PARKED, slots.shape, slots.dtype);
             }
-            (Action::Train, true) => slots.push(PARKED, slots.shape, slots.dtype).consumed = true,
+            (Action::Train, true) => {
+                slots.exact("z", slots.shape);
+                slots.push(PARKED, slots.shape, slots.dtype).consumed = true;
+            }
             _ => {}
         }
         Ok(())
@@ -102,15 +110,18 @@ impl Method for AdamWScheduleFree {
     fn record_action(&self, action: Action, step: &mut Step<'_>) {
         let (weight, parked) = (step.weight.clone(), step.view(PARKED));
         *step.clock.scalar(EVALUATING, 0.0) = flag(action == Action::Eval);
-        if action == Action::Train {
-            return step.program.copy(weight, parked);
+        if action == Action::Eval {
+            step.program.copy(&parked, &weight);
         }
         // `x` goes to the weight alone, so a master copy still holds `y` when the weight returns.
-        let x = step.program.scratch(step.dtype(), weight.shape());
-        let points = Points { x: (&x).into(), y: step.weight(), z: step.slot("z") };
+        let x = step.program.scratch(weight.dtype(), weight.shape());
+        let points = Points { x: (&x).into(), y: step.as_weight(&parked), z: step.slot("z") };
         step.sweep::<Average>(Reach { reach: 1.0 - 1.0 / self.betas.0 }, points);
-        step.program.copy(parked, &weight);
-        step.program.copy(weight, x);
+        if action == Action::Eval {
+            return step.program.copy(weight, x);
+        }
+        let (weight, x, y) = (weight.into(), x.into(), parked.into());
+        step.sweep::<Resume>((), Resumed { weight, z: step.slot("z"), x, y });
     }
 }
 
@@ -119,6 +130,7 @@ fields! {
     struct State { z: Update, exp_avg_sq }
     struct Reach { reach }
     struct Points { x: Write, y: Read, z: Read }
+    struct Resumed { weight: Update, z: Update, x: Read, y: Read }
 }
 
 formulas! {
@@ -132,5 +144,11 @@ formulas! {
 
     fn Average<L>(k: Reach<L>, points: Points<L>) {
         points.x = points.y.lerp(points.z, k.reach);
+    }
+
+    fn Resume<L>(_: (), it: Resumed<L>) {
+        let is_unchanged = it.weight.eq(it.x);
+        it.z = L::select(is_unchanged, it.z, it.weight);
+        it.weight = L::select(is_unchanged, it.y, it.weight);
     }
 }

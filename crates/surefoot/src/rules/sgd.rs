@@ -12,7 +12,7 @@ options! {
     /// Stochastic gradient descent, with PyTorch's options and defaults.
     pub struct Sgd {
         /// The learning rate.
-        lr: f64 = 1e-3, NON_NEGATIVE;
+        lr: f64 = 1e-3, RATE;
         /// The share of the last direction that is kept. With 0 there is no state.
         momentum: f64 = 0.0, NON_NEGATIVE;
         /// The share of each gradient that is kept out of the momentum.
@@ -32,6 +32,9 @@ fields! {
 impl Rule for Sgd {
     type Coefficients<T> = Coefficients<T>;
     type State<T> = State<T>;
+
+    /// It squares nothing, and a rate can make up for a gradient of any size.
+    const CLAMPS_GRADIENT: bool = false;
 
     fn validate(&self) -> Result<()> {
         let suited = self.momentum > 0.0 && self.dampening == 0.0;

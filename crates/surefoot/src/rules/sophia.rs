@@ -12,10 +12,11 @@ use super::prelude::*;
 
 options! {
     /// Sophia. Call [`Optimizer::update_hessian`](crate::Optimizer::update_hessian) or its sibling
-    /// about every 10 steps; until the first call, this is descent along the momentum's sign.
+    /// about every 10 steps. Without a Hessian it can only follow the momentum's sign, so the 20th
+    /// such step is refused.
     pub struct Sophia {
         /// The learning rate, which is also the most that a step moves any weight.
-        lr: f64 = 1e-4, NON_NEGATIVE;
+        lr: f64 = 1e-4, RATE;
         /// The decay rates of the averages of the gradient and of the Hessian's diagonal.
         betas: (f64, f64) = (0.965, 0.99), DECAY;
         /// Multiplies the Hessian. The larger it is, the fewer updates are clipped.
@@ -32,6 +33,11 @@ impl Method for Sophia {
         slots.moment("exp_avg");
         slots.moment("hessian");
         Ok(())
+    }
+
+    fn supplied_slot(&self) -> Option<SuppliedSlot> {
+        let advice = "sophia has no Hessian, so call update_hessian about every 10 steps";
+        Some(SuppliedSlot { name: "hessian", due_at_step: 20, advice })
     }
 
     fn record(&self, step: &mut Step<'_>) {
@@ -75,11 +81,14 @@ fields! {
 formulas! {
     fn Update<L>(k: Coefficients<L>, (x, s): (Inputs<L>, State<L>)) {
         s.exp_avg = s.exp_avg.lerp(x.grad, k.rate);
-        let (ratio, one) = (s.exp_avg / (s.hessian * k.rho).max(nonzero(k.eps)), k.lr.lit(1.0));
+        // Callers also write the Hessian into the state themselves, past every check.
+        let hessian = finite_or_zero(s.hessian);
+        let (ratio, one) = (s.exp_avg / (hessian * k.rho).max(nonzero(k.eps)), k.lr.lit(1.0));
         x.weight = descend(x.weight, k.keep, k.lr, ratio.min(one).max(-one));
     }
 
     fn Curvature<L>(k: Intake<L>, x: Estimate<L>) {
-        x.hessian = add_square(x.given.mul_add(k.of_value, x.hessian * k.beta), k.of_square, x.given);
+        let kept = finite_or_zero(x.hessian) * k.beta;
+        x.hessian = add_square(x.given.mul_add(k.of_value, kept), k.of_square, x.given);
     }
 }

@@ -17,7 +17,7 @@ from surefoot.torch._distributed.spread import local
 from surefoot.torch._engine import NativeGroup, writing_state
 
 if TYPE_CHECKING:
-    from surefoot._native import _Action, _Outcome, _Shard
+    from surefoot._native import _Action, _Shard
 
 
 @dataclass
@@ -67,9 +67,9 @@ class Step:
         guarded: list[dict[str, Any]],
     ) -> None:
         self._engine, self._plans, self._action, self._guarded = engine, plans, action, guarded
-        self._is_judged = action.startswith("hessian") or (action == "step" and bool(guarded))
-        shares = action == "step" and any(plan.confers for plan in plans.values())
-        self._conference = Conference(plans, engine) if self._is_judged or shares else None
+        confers = bool(guarded) or any(plan.confers for plan in plans.values())
+        confers = action.startswith("hessian") or (action == "step" and confers)
+        self._conference = Conference(plans, engine) if confers else None
         self._stand_ins: list[_StandIn] = []
         self._grads: list[tuple[str, Place, Tensor]] = []
         self._weights: list[Held] = []
@@ -77,7 +77,9 @@ class Step:
         self._replicas: list[tuple[Tensor, int]] = []
         self._returns: list[Transfer] = []
 
-    def run(self, groups: list[NativeGroup], unscaled: bool, factor: float) -> _Outcome:
+    def run(
+        self, outcome: _native.Outcome, groups: list[NativeGroup], unscaled: bool, factor: float
+    ) -> None:
         """As `Engine.run`. Every rank applies the action, or skips it, or raises."""
         conference = self._conference
         try:
@@ -85,8 +87,8 @@ class Step:
             shown = [self._show(*pair) for pair in zip(groups, places, strict=True)]
             if conference is not None:
                 self._prepare(conference)
-            outcome = self._engine.run(
-                self._action, shown, self._guarded, unscaled, factor, conference
+            self._engine.run(
+                outcome, self._action, shown, self._guarded, unscaled, factor, conference
             )
         except Exception:
             if conference is not None:
@@ -95,12 +97,10 @@ class Step:
         finally:
             if conference is not None and conference.has_failed:
                 self._engine.interrupted = True
-        _, _, skipped, _, _ = outcome
-        if not skipped:
+        if not outcome.skipped:
             # Whatever cuts this short leaves the ranks at different steps.
             with writing_state(self._engine):
                 self._finish()
-        return outcome
 
     def _show(self, group: NativeGroup, places: list[Place]) -> NativeGroup:
         weights, grads, shards, entries = [], [], [], dict[Tensor, Any]()
@@ -136,6 +136,8 @@ class Step:
     ) -> tuple[Tensor, Tensor | None]:
         """The whole tensors on their owner. Empty ones elsewhere keep the counters in step."""
         spread, owner, conference = place.spread, place.owner, self._conference
+        if grad is not None and self._action == "allocate":
+            return weight.new_empty(place.kept_shape(place.param.shape)), grad
         if grad is None or self._action != "step" or owner is None or conference is None:
             return weight.new_empty(0), None
         exchange = conference.exchange
@@ -158,13 +160,13 @@ class Step:
             self._returns.append(exchange.scattering(self._weights))
         if self._replicas:
             self._returns.append(exchange.broadcasting(self._replicas))
-        if self._is_judged:
-            is_scaled = self._guarded and self._action != "hessian"
-            conference.measure(
-                [(name, grad) for name, place, grad in self._grads if place.is_counted],
-                [(name, grad) for name, place, grad in self._grads if not place.is_counted],
-                self._guarded[0]["guard_counters"]["loss_scale"] if is_scaled else 1.0,
-            )
+        # Even without a guard, so that all ranks give up together on gradients that stay bad.
+        is_scaled = self._guarded and self._action != "hessian"
+        conference.measure(
+            [(name, grad) for name, place, grad in self._grads if place.is_counted],
+            [(name, grad) for name, place, grad in self._grads if not place.is_counted],
+            self._guarded[0]["guard_counters"]["loss_scale"] if is_scaled else 1.0,
+        )
 
     def _finish(self) -> None:
         for stand_in in self._stand_ins:

@@ -1,0 +1,97 @@
+"""Schedule-Free AdamW, which trains one set of weights and averages another."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from surefoot import _native
+from surefoot.torch._keywords import Keywords
+from surefoot.torch._optimizer import Optimizer
+from surefoot.torch._template import is_for_distributed_checkpoint
+from surefoot.torch._untraced import untraced
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# The slot that holds the trained weights while the averaged ones are being evaluated.
+_TRAIN_WEIGHT = "train_weight"
+
+
+class AdamWScheduleFree(Optimizer):
+    """Schedule-Free AdamW (Defazio et al. 2024), which averages its iterates and needs no decay.
+
+    Call `eval` before you evaluate or ship the weights, and `train` before the next step.
+    """
+
+    _algorithm = "adamw_schedule_free"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2.5e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        options = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            warmup_steps=warmup_steps,
+            r=r,
+            weight_lr_power=weight_lr_power,
+        )
+        super().__init__(params, options, **keywords)
+
+    @untraced
+    def eval(self) -> None:
+        """Swaps in the averaged weights, unless they are in already."""
+        self._run("eval", _native.Outcome())
+
+    @untraced
+    def train(self) -> None:
+        """Undoes `eval`, bit for bit. A new optimizer is ready to train.
+
+        Where you have loaded or changed the weights meanwhile, training goes on from the new ones.
+        """
+        self._run("train", _native.Outcome())
+
+    def _start(self) -> None:
+        super()._start()
+        self._has_placeholders = False
+
+    def _prepare_to_save(self) -> None:
+        """Distributed checkpoint loads only what its template has, and fails on what the files
+        lack. So for that, the state has the same keys in both modes, until the next step."""
+        if is_for_distributed_checkpoint():
+            self._has_placeholders = True
+            for param, entry in self.state.items():
+                if entry and _TRAIN_WEIGHT not in entry:
+                    entry[_TRAIN_WEIGHT] = torch.zeros_like(param)
+                    entry["evaluating"] = entry.get("evaluating", 0.0)
+        else:
+            self._drop_placeholders()
+
+    def _conclude_step(self, outcome: _native.Outcome) -> None:
+        super()._conclude_step(outcome)
+        if self._has_placeholders:
+            self._drop_placeholders()
+
+    def _follow_loaded_state(self) -> None:
+        super()._follow_loaded_state()
+        self._drop_placeholders()
+
+    def _drop_placeholders(self) -> None:
+        for entry in self.state.values():
+            if not entry.get("evaluating"):
+                entry.pop(_TRAIN_WEIGHT, None)
+        self._has_placeholders = False
