@@ -22,6 +22,13 @@ SlotSpec = tuple[str, list[int], torch.dtype, bool]
 
 # The key under which a group names its method. Users' groups may have a plain "algorithm".
 ALGORITHM = "surefoot_algorithm"
+# Marks follow that name, as in "muon+ratio". They cannot be keys, since distributed checkpoint
+# fails on a key that an older checkpoint lacks.
+# AdamW's rate follows `lr` even if `base_lr` is 0 or `use_muon` is false. Without this mark it
+# stands still in the first case, and is `lr` itself in the second.
+RATIO = "ratio"
+# The group's gains and biases do not decay.
+NO_DECAY = "no_decay"
 
 # These say which parameters a group has and how it is run, not where training stands.
 _NOT_LOADED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "guard"}
@@ -56,6 +63,17 @@ class SavedSlot(NamedTuple):
 
 # Says that this rank is ready to take these slots, and raises unless all ranks are.
 Agree = Callable[[list[SavedSlot]], None]
+
+
+def has_mark(group: Group, name: str) -> bool:
+    return name in group.get(ALGORITHM, "").split("+")
+
+
+def mark(group: Group, name: str, is_set: bool) -> Group:
+    """The change to a group that sets or clears a mark."""
+    algorithm, *marks = group[ALGORITHM].split("+")
+    kept = {*marks, name} if is_set else {*marks} - {name}
+    return {ALGORITHM: "+".join([algorithm, *sorted(kept)])}
 
 
 def with_all_ranks(optimizer: Optimizer) -> AbstractContextManager[Agree]:
@@ -126,7 +144,7 @@ def _check_algorithm(optimizer: Optimizer, groups: list[Group]) -> None:
         # PyTorch's own groups name none.
         if ALGORITHM not in group and not optimizer._takes_torch_state:
             raise ValueError(f"the state was not saved by {type(optimizer).__name__}")
-        theirs = group.get(ALGORITHM, ours)
+        theirs = str(group.get(ALGORITHM, ours)).partition("+")[0]
         if theirs != ours and {theirs, ours} != {"adam", "adamw"}:
             raise ValueError(f'the state was saved by "{theirs}", but this optimizer is "{ours}"')
 

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim.optimizer import ParamsT
 
-from surefoot._checks import require
 from surefoot.torch._keywords import Keywords
-from surefoot.torch._optimizer import Optimizer
+from surefoot.torch._load import ALGORITHM, NO_DECAY, RATIO, Group, has_mark, mark
+from surefoot.torch._routed import Routed
+from surefoot.torch._routing import Role, route, summarise
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-# By name, since models bring their own, such as `LlamaRMSNorm`.
-_NORMS = "(Layer|RMS|Group|Batch|Instance)Norm"
+# `for_model`'s rates. Under "match_rms_adamw", AdamW's rate suits Muon too.
+_LR, _ADAMW_LR = 0.02, 3e-3
+# `for_model`'s groups, in order.
+_GROUPS: list[tuple[set[Role], Group]] = [
+    ({Role.HIDDEN}, {}),
+    ({Role.TRANSPOSED}, {"output_axis": 1}),
+    ({Role.STACKED}, {"stack_axes": 1}),
+    ({Role.OTHER, Role.ELEMENTWISE}, {"use_muon": False}),
+]
 
 
-class Muon(Optimizer):
+class Muon(Routed):
     """Orthogonalised momentum for matrices and convolutions, and AdamW for the rest of a model.
 
     It takes the arguments of `torch.optim.Muon`. `for_model` sorts a model's parameters for you.
@@ -29,10 +36,9 @@ class Muon(Optimizer):
         polar_express: Uses the coefficients of Amsel et al. (2025) in place of `ns_coefficients`.
         stack_axes: How many leading axes count separate matrices, such as experts.
         output_axis: Which of the remaining axes holds the outputs. The rest are flattened.
-        use_muon: Set it to `False` in a group to send all of that group to AdamW. Such a group's
-            `lr`, `betas` and `eps` are AdamW's, and default to the three below.
-        adamw_lr: AdamW's rate. In other groups it moves in proportion to `lr`, so that schedulers
-            reach it.
+        use_muon: Set it to `False` in a group to send all of that group to AdamW. If such a group
+            is given its own `lr`, `betas` or `eps`, they are AdamW's.
+        adamw_lr: AdamW's rate. It moves in proportion to `lr`, so that schedulers reach it.
         adamw_betas, adamw_eps: As in `AdamW`.
     """
 
@@ -79,69 +85,98 @@ class Muon(Optimizer):
         super().__init__(params, options, **keywords)
 
     @classmethod
-    def for_model(cls, model: nn.Module, *, head: nn.Module | None = None, **options: Any) -> Self:
-        """A `Muon` for all of a model, in up to four groups.
+    def for_model(
+        cls,
+        model: nn.Module,
+        *,
+        head: nn.Module | Sequence[nn.Module] | None = None,
+        **options: Any,
+    ) -> Self:
+        """A `Muon` for all of a model, in up to four groups that all have Muon's rate as `lr`.
 
-        Embeddings, the output head, biases, norm layers and vectors, however they are stored, go to
-        AdamW. Layers stored as [in, out], which are transformers' `Conv1D` and transposed
-        convolutions, get their `output_axis`. Parameters of three axes in a module named `experts`
-        are stacks.
-
-        AdamW's group has its own `lr`, which one rate assigned to all groups would overwrite.
+        The weights of hidden layers that mix channels are orthogonalised, and the rest go to AdamW.
+        Gains and biases do not decay. Print the optimizer to see what went where.
 
         Args:
-            head: The output layer. By default it is `model.get_output_embeddings()`, or else the
-                last `nn.Linear` if that is not part of an `nn.ModuleList`.
-            options: The arguments of `Muon`.
+            head: The output layer, or a list of them, in place of those that are found.
+            options: The arguments of `Muon`. Without an `lr`, the rates default to `lr=0.02` and
+                `adamw_lr=3e-3`, or to `lr=adamw_lr` under `"match_rms_adamw"`.
 
         >>> model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8), nn.Linear(8, 50))
-        >>> optimizer = Muon.for_model(model, lr=0.02, adamw_lr=3e-3)
-        >>> [(group["lr"], group["param_names"]) for group in optimizer.param_groups]
-        [(0.02, ['1.weight']), (0.003, ['0.weight', '1.bias', '2.weight', '2.bias'])]
+        >>> optimizer = Muon.for_model(model)
+        >>> [(group["use_muon"], group["param_names"]) for group in optimizer.param_groups]
+        [(True, ['1.weight']), (False, ['0.weight', '1.bias', '2.weight', '2.bias'])]
         """
-        require("model", model, nn.Module, "a module")
-        head = _head(model) if head is None else head
-        require("head", head, nn.Module | None, "a module")
-        if head is not None and head not in model.modules():
-            raise ValueError("head must be one of the model's modules")
-        tables = [it for it in model.modules() if isinstance(it, nn.Embedding | nn.EmbeddingBag)]
-        # By identity, since a weight that is tied to one of these may go by another name.
-        outer = {param for it in [*tables, head] if it is not None for param in it.parameters()}
-
-        kinds: list[dict[str, Any]]
-        kinds = [{}, {"output_axis": 1}, {"stack_axes": 1}, {"use_muon": False}]
-        groups: list[dict[str, Any]] = [kind | {"params": []} for kind in kinds]
-        plain, transposed, stacked, adamw = groups
-        for name, param in model.named_parameters():
-            *path, attribute = _place(model, name)
-            layer = model.get_submodule(".".join(path))
-            is_elementwise = attribute.endswith("bias") or _is_a(layer, _NORMS)
-            if param in outer or is_elementwise or not _is_matrix(param):
-                group = adamw
-            elif getattr(layer, "transposed", False) or _is_a(layer, "^Conv1D$"):
-                group = transposed
-            else:
-                group = stacked if param.ndim == 3 and path[-1:] == ["experts"] else plain
-            group["params"].append((name, param))
-        return cls([group for group in groups if group["params"]], **options)
+        roles = route(model, head)
+        if "lr" not in options:
+            adamw_lr = options.setdefault("adamw_lr", _ADAMW_LR)
+            options["lr"] = adamw_lr if _matches_adamw(options) else _LR
+        named = list(model.named_parameters())
+        groups = [
+            kind | {"params": [(name, param) for name, param in named if roles[name] in members]}
+            for members, kind in _GROUPS
+        ]
+        optimizer = cls([group for group in groups if group["params"]], **options)
+        optimizer._elementwise = frozenset(it for it in roles if roles[it] is Role.ELEMENTWISE)
+        for group in optimizer.param_groups:
+            group |= mark(group, NO_DECAY, not group["use_muon"])
+        return optimizer
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, which may have its own value of any option but `guard`."""
-        if isinstance(param_group, dict):
-            given = self.defaults | param_group
-            if not given["use_muon"]:
-                param_group.setdefault("lr", given["adamw_lr"])
-                param_group.setdefault("eps", given["adamw_eps"])
+        if isinstance(param_group, dict) and not (self.defaults | param_group)["use_muon"]:
+            # `ZeroRedundancyOptimizer` has filled in the options that it was given for Muon.
+            filled = {} if self._job.zero is None else self._job.zero.defaults
+            for key in {"lr", "eps"} & filled.keys():
+                if param_group.get(key) is filled[key]:
+                    del param_group[key]
+            param_group.setdefault("eps", (self.defaults | param_group)["adamw_eps"])
+            if "lr" not in param_group and "base_lr" not in param_group:
+                lr = float(self.defaults.get("base_lr", self.defaults["lr"]))
+                param_group |= {"lr": lr, "base_lr": lr, ALGORITHM: f"{self._algorithm}+{RATIO}"}
         super().add_param_group(param_group)
-        param_group.setdefault("base_lr", float(param_group["lr"]))
 
-    def _options(self, group: dict[str, Any]) -> dict[str, Any]:
-        derived = {"adjust_lr_fn": "original"} if group["adjust_lr_fn"] is None else {}
-        if not group["use_muon"]:
-            betas = group.get("betas", group["adamw_betas"])
-            adamw = dict(adamw_lr=group["lr"], adamw_betas=betas, adamw_eps=group["eps"])
-            return group | derived | adamw
-        return with_adamw_lr_scaled(group) | derived
+    def __repr__(self) -> str:
+        """PyTorch's listing of the options, with what becomes of each parameter."""
+        lines = [f"{type(self).__name__} ("]
+        for index, group in enumerate(self.param_groups):
+            lines.append(f"Parameter Group {index}")
+            options = sorted(group.keys() - {"params", "param_names"})
+            lines += [f"    {key}: {group[key]}" for key in options]
+            for treatment, names in self._treatments(group).items():
+                lines += [f"    {treatment}:", *(f"        {it}" for it in summarise(names))]
+        return "\n".join([*lines, ")"])
+
+    def _treatments(self, group: Group) -> dict[str, list[str]]:
+        """The names of a group's parameters, or else their shapes, by how they are updated."""
+        found: dict[str, list[str]] = {}
+        for part in map(self._options, self._parts(group)):
+            names = part.get("param_names") or [str(list(it.shape)) for it in part["params"]]
+            for name, param in zip(names, part["params"], strict=False):
+                is_matrix = part["use_muon"] and param.ndim >= part["stack_axes"] + 2
+                method, rate = ("Muon", "lr") if is_matrix else ("AdamW", "adamw_lr")
+                decay = f"weight_decay={float(part['weight_decay']):g}"
+                found.setdefault(f"{method} at lr={float(part[rate]):g}, {decay}", []).append(name)
+        return found
+
+    def _usual_lr(self, group: Group) -> float:
+        return _ADAMW_LR if _matches_adamw(group) else _LR
+
+    def _follows_lr(self, given: Group) -> bool:
+        return bool((self.defaults | given)["use_muon"])
+
+    def _options(self, group: Group) -> Group:
+        options = super()._options(group)
+        if group["adjust_lr_fn"] is None:
+            options = options | {"adjust_lr_fn": "original"}
+        if group["use_muon"]:
+            return options
+        adamw = dict(adamw_betas=group.get("betas", group["adamw_betas"]), adamw_eps=group["eps"])
+        return options | adamw | ({} if has_mark(group, RATIO) else {"adamw_lr": group["lr"]})
+
+
+def _matches_adamw(options: Group) -> bool:
+    return bool(options.get("adjust_lr_fn") == "match_rms_adamw")
 
 
 def with_adamw_lr_scaled(group: dict[str, Any]) -> dict[str, Any]:
@@ -149,29 +184,3 @@ def with_adamw_lr_scaled(group: dict[str, Any]) -> dict[str, Any]:
     if base := group.get("base_lr"):
         return group | {"adamw_lr": group["adamw_lr"] * (float(group["lr"]) / base)}
     return group
-
-
-def _place(model: nn.Module, name: str) -> list[str]:
-    """The path to a parameter, where `a.parametrizations.weight.original` counts as `a.weight`."""
-    path = name.split(".")
-    if isinstance(model.get_submodule(".".join(path[:-1])), ParametrizationList):
-        return [*path[:-3], path[-2]]
-    return path
-
-
-def _is_a(layer: nn.Module, pattern: str) -> bool:
-    return any(re.search(pattern, cls.__name__) for cls in type(layer).__mro__)
-
-
-def _is_matrix(param: Tensor) -> bool:
-    # A gain may be stored as [n, 1, 1], and a class token or table of positions as [1, n, width].
-    return sum(length > 1 for length in param.shape) >= 2 and param.shape[0] > 1
-
-
-def _head(model: nn.Module) -> nn.Module | None:
-    declared = getattr(model, "get_output_embeddings", lambda: None)()
-    if isinstance(declared, nn.Module):
-        return declared
-    last = next((it for it in reversed([*model.modules()]) if isinstance(it, nn.Linear)), None)
-    lists = (it for it in model.modules() if isinstance(it, nn.ModuleList))
-    return None if any(it is last for blocks in lists for it in blocks.modules()) else last
