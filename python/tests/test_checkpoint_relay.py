@@ -275,3 +275,21 @@ def test_a_real_difference_is_refused(new_run, other, message):
 
     with pytest.raises(ValueError, match=message):
         new_run(dtypes=(torch.bfloat16,)).in_torch(1, make).in_rust(2, algorithm=spec("lion"))
+
+
+@with_and_without_a_schedule
+def test_for_model_spares_biases_in_rust_too(new_run, factors):
+    def make(weights):
+        model = torch.nn.ParameterDict({name: weights[name] for name in ("embedding", "conv")})
+        model.fc = torch.nn.Linear(5, 4)
+        model.fc.weight, model.fc.bias = weights["fc.weight"], weights["fc.bias"]
+        return optim.Muon.for_model(model, head=[])
+
+    rates = dict(lr=0.02, adamw_lr=0.003)
+    groups = [
+        (["embedding", "conv"], spec("muon", use_muon=False, **rates)),
+        (["fc.bias"], spec("muon", use_muon=False, weight_decay=0.0, **rates)),
+    ]
+    setup = {"algorithm": spec("muon", **rates), "groups": groups}
+    _, moved = assert_relays(new_run, make, setup, factors=factors)
+    assert [group["base_lr"] for group in moved.param_groups] == [0.02, 0.02]

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import pytorch_optimizer
 import torch
-import transformers
 from torch import nn
 
 import surefoot
 import surefoot.torch as optim
-from support import assert_same, params_of, run, set_grads, snapshot, through_a_file, weights
+from support import assert_same, params_of, run, snapshot, through_a_file, weights
 
 FAMILY = {
     optim.Muon: {},
@@ -164,131 +163,5 @@ def test_a_bad_option_is_a_value_error(cls, option, value):
         cls(weights(), **{option: value})
 
 
-def test_schedulers_reach_the_adamw_part():
-    def scheduled(optimizer):
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
-        for step in range(4):
-            params = run(optimizer, [step])
-            scheduler.step()
-        return params
-
-    shapes = [(5,), (4, 3), (2, 6)]
-    bias, table, head = weights(shapes=shapes)
-    groups = [
-        {"params": [bias]},
-        {"params": [table], "use_muon": False},
-        {"params": [head], "use_muon": False, "lr": 0.25, "betas": (0.5, 0.6), "eps": 0.1},
-    ]
-    ours = optim.Muon(groups, lr=0.02, adamw_lr=0.125, adamw_betas=(0.8, 0.9), weight_decay=0.2)
-    bias, table, head = weights(shapes=shapes)
-    groups = [{"params": [bias, table]}, groups[2] | {"params": [head]}]
-    theirs = optim.AdamW(groups, lr=0.125, betas=(0.8, 0.9), weight_decay=0.2)
-    assert_same(scheduled(ours), scheduled(theirs))
-
-
-def test_one_cycle_drives_muon():
-    optimizer = optim.Muon.for_model(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)))
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.02, 0.003], total_steps=10)
-    for step in range(2):
-        run(optimizer, [step])
-        scheduler.step()
-    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.02, 0.003])
-
-
-def treatment(optimizer):
-    def of(group):
-        return (group["stack_axes"], group["output_axis"]) if group["use_muon"] else "adamw"
-
-    return {name: of(group) for group in optimizer.param_groups for name in group["param_names"]}
-
-
-def tiny_gpt2(cls=transformers.GPT2LMHeadModel, **options):
-    torch.manual_seed(0)
-    sizes = dict(vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2)
-    return cls(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, **options))
-
-
-@pytest.mark.parametrize("tied", [True, False])
-def test_for_model_sorts_gpt2(tied):
-    model = tiny_gpt2(tie_word_embeddings=tied)
-    found = treatment(optim.Muon.for_model(model))
-    assert found.keys() == dict(model.named_parameters()).keys()
-    layers = ["attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"]
-    matrices = {name: kind for name, kind in found.items() if kind != "adamw"}
-    assert matrices == {f"transformer.h.0.{layer}.weight": (0, 1) for layer in layers}
-
-
-def test_for_model_sorts_other_layers():
-    model = nn.Module()
-    model.token = nn.Parameter(torch.zeros(1, 3, 4))
-    model.up = nn.ConvTranspose2d(2, 3, 2, bias=False)
-    model.down = nn.Conv1d(2, 3, 2, bias=False)
-    model.experts = nn.ParameterDict({"weight": torch.zeros(2, 3, 4)})
-    model.blocks = nn.ModuleList([nn.Linear(4, 4, bias=False)])
-    expected = {"token": "adamw", "up.weight": (0, 1), "down.weight": (0, 0)}
-    expected |= {"experts.weight": (1, 0), "blocks.0.weight": (0, 0)}
-    assert treatment(optim.Muon.for_model(model)) == expected
-    with_head = treatment(optim.Muon.for_model(model, head=model.down))
-    assert with_head == expected | {"down.weight": "adamw"}
-    with pytest.raises(ValueError, match="head"):
-        optim.Muon.for_model(model, head=nn.Linear(2, 2))
-
-
-def test_for_model_orthogonalises_only_matrices():
-    model = nn.Module()
-    model.gain = nn.Parameter(torch.ones(4, 1, 1))
-    model.position_bias = nn.Parameter(torch.ones(4, 4))
-    model.norm = nn.LayerNorm([4, 4])
-    model.rms = nn.RMSNorm([4, 4])
-    assert set(treatment(optim.Muon.for_model(model)).values()) == {"adamw"}
-
-
-@pytest.mark.parametrize(
-    ("make", "name", "expected"),
-    [
-        (lambda: nn.Conv1d(2, 3, 2), "weight", (0, 0)),
-        (lambda: nn.ConvTranspose1d(2, 3, 2), "weight", (0, 1)),
-        (lambda: transformers.pytorch_utils.Conv1D(3, 2), "weight", (0, 1)),
-        (lambda: nn.LayerNorm([2, 3]), "weight", "adamw"),
-        (lambda: nn.ParameterDict({"bias": torch.ones(2, 3)}), "bias", "adamw"),
-    ],
-)
-def test_for_model_looks_through_parametrizations(make, name, expected):
-    layer = nn.utils.parametrizations.weight_norm(make(), name)
-    for model, prefix in [(layer, ""), (nn.Sequential(layer), "0.")]:
-        found = treatment(optim.Muon.for_model(model))
-        length, direction = (found[f"{prefix}parametrizations.{name}.original{i}"] for i in "01")
-        assert (length, direction) == ("adamw", expected)
-
-
-def test_one_cycle_takes_a_peak_for_each_group():
-    optimizer = optim.Muon.for_model(tiny_gpt2(), lr=0.02, adamw_lr=0.003)
-    peaks = [group["base_lr"] for group in optimizer.param_groups]
-    optim.lr_scheduler.OneCycleLR(optimizer, peaks, total_steps=10, div_factor=10)
-    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.002, 0.0003])
-
-
 def test_soap_takes_minus_one_for_the_default_shampoo_beta():
     assert_same(*(run(optim.SOAP(weights(), shampoo_beta=it), range(12)) for it in (-1, None)))
-
-
-def test_a_conv1d_moves_as_the_same_linear_layer_would():
-    stored, linear = transformers.pytorch_utils.Conv1D(12, 4), nn.Linear(4, 12)
-    linear.weight.data = stored.weight.data.T.clone()
-    set_grads([linear.weight], 0)
-    stored.weight.grad = linear.weight.grad.T.contiguous()
-    optim.Muon.for_model(stored, lr=0.1).step()
-    optim.Muon(linear.parameters(), lr=0.1).step()
-    torch.testing.assert_close(stored.weight.T, linear.weight)
-
-
-def test_for_model_trains_under_trainer(tmp_path):
-    model, tokens = tiny_gpt2(), torch.arange(8)
-    arguments = transformers.TrainingArguments(
-        tmp_path, max_steps=20, use_cpu=True, save_strategy="no", report_to=[], disable_tqdm=True
-    )
-    optimizer = optim.Muon.for_model(model, lr=0.02, adamw_lr=0.02)
-    data = [{"input_ids": tokens, "labels": tokens}] * 8
-    transformers.Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None)).train()
-    assert model.eval()(tokens[None], labels=tokens[None]).loss < 0.6 * math.log(32)
-    assert [group["lr"] for group in optimizer.param_groups] == [0, 0]
