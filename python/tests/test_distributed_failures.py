@@ -159,11 +159,6 @@ def misuse():
         optim.AdamW(weights(), partitioned=True)
     with pytest.raises(ValueError, match="same process_group"):
         optim.step_together(optim.AdamW(sharded(), guard=Guard()), optim.AdamW(weights()))
-    # A stand-in, since only the name of the calling module gives DeepSpeed away.
-    scope = {"__name__": "deepspeed.runtime.zero.stage_1_and_2"}
-    exec("def step(self): self.step()", scope)
-    with pytest.raises(ValueError, match="guard under DeepSpeed"):
-        scope["step"](optim.AdamW(weights(), guard=Guard()))
     mesh = torch.distributed.init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "data"))
     with pytest.raises(ValueError, match="pass the ranks that step together"):
         train(optim.AdamW(sharded(mesh=mesh["data"]), guard=Guard()), [0])

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import distributed, nn
 
-from surefoot import _native
 from surefoot._checks import require
 
+if TYPE_CHECKING:
+    from surefoot.torch._deepspeed.host import Host
+    from surefoot.torch._optimizer import Optimizer
+
+_FSDP = "FullyShardedDataParallel"
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
 
@@ -36,6 +40,8 @@ class Job:
     # The ranks that K-FAC averages its factors over. Unlike those of `process_group`, they share
     # out no tensors, since a layer's have to stay together.
     replicas: distributed.ProcessGroup | None = None
+    # The DeepSpeed engine that runs the optimizer, once that has called.
+    deepspeed: Host | None = None
 
     @staticmethod
     def find(process_group: distributed.ProcessGroup | None, partitioned: bool) -> Job:
@@ -56,29 +62,54 @@ class Job:
 
     def names(self, group: dict[str, Any], first: int) -> Sequence[str]:
         """What a group's parameters are called, if `first` parameters come before them."""
+        params = group["params"]
+        if self.zero is not None:
+            # It hands on a group's names whole, with only some of the parameters.
+            groups = self.zero.param_groups
+            model = [param for it in groups for param in it["params"]]
+            given = [name for it in groups for name in it.get("param_names", ())]
+            name_of = dict(zip(model, given or map(str, range(len(model))), strict=True))
+            return [name_of[param] for param in params]
+        # Each stage of a pipeline counts from 0. FSDP's ranks have slices of the same parameters.
+        is_stage = self.partitioned and has_other_ranks() and not flattener(params)
+        suffix = f" of rank {distributed.get_rank()}" if is_stage else ""
         names: Sequence[str] | None = group.get("param_names")
-        if names is None and self.zero is not None:
-            model = (param for group in self.zero.param_groups for param in group["params"])
-            positions = {param: str(position) for position, param in enumerate(model)}
-            return [positions[param] for param in group["params"]]
-        return names or [str(first + index) for index in range(len(group["params"]))]
+        return names or [f"{first + index}{suffix}" for index in range(len(params))]
+
+    def share_guard(self, optimizer: Optimizer) -> None:
+        """`ZeroRedundancyOptimizer` writes its groups over the optimizer's before each step."""
+        if self.zero is None:
+            return
+        self.zero.defaults["guard"] = optimizer.defaults["guard"]
+        for own, theirs in zip(optimizer.param_groups, self.zero.param_groups, strict=True):
+            theirs.pop("guard_counters", None)
+            theirs.update({key: own[key] for key in ("guard", "guard_counters") if key in own})
 
     def check_flattened(
-        self, method: _native.Method, options: dict[str, Any], is_guarded: bool
+        self, optimizer: Optimizer, group: dict[str, Any], is_guarded: bool
     ) -> None:
-        """Refuses what would be silently wrong on a group that a wrapper has flattened."""
-        if (wrapper := flattener(options["params"])) is None:
-            return
-        [(reach, _)] = method.reach(options, [(2,) * 8])
-        if reach != "element":
+        """Refuses what would be silently wrong on a group that FSDP has flattened."""
+        is_cut = flattener(group["params"]) is not None
+        # On one rank, only `use_orig_params=True` keeps the shapes.
+        is_flat = is_cut or any(getattr(it, "_is_flat_param", False) for it in group["params"])
+        if is_flat and not is_elementwise(optimizer, group):
             raise ValueError(
-                f"this method needs the shapes that {wrapper} flattens away; use fully_shard"
+                f"{type(optimizer).__name__} needs the shapes that {_FSDP} flattens away; use "
+                "fully_shard"
             )
-        if is_guarded and not self.partitioned:
+        if is_cut and is_guarded and not self.partitioned:
             raise ValueError(
-                f"a guard under {wrapper} would see only this rank's gradients; pass the ranks "
+                f"a guard under {_FSDP} would see only this rank's gradients; pass the ranks "
                 "that hold the slices as process_group, and partitioned=True"
             )
+
+
+def is_elementwise(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Whether a group's update is the same whatever the shapes. The defaults count too, since
+    `Muon.for_model` puts a model that is already flat wholly in AdamW's group."""
+    # A scheduler's bad rate is for the step to refuse.
+    options = (optimizer._options(it | {"lr": 0.0}) for it in (group, optimizer.defaults))
+    return all(optimizer._method.reach(it, [(2,) * 8])[0][0] == "element" for it in options)
 
 
 def _require_group(process_group: object) -> None:
@@ -89,11 +120,7 @@ def _require_group(process_group: object) -> None:
 
 def flattener(params: Iterable[torch.Tensor]) -> str | None:
     """The wrapper, if any, that has cut these parameters into flat slices for several ranks."""
-    if not has_other_ranks():
-        return None
-    if any(map(_is_flattened, params)):
-        return "FullyShardedDataParallel"
-    return "DeepSpeed's ZeRO" if caller("deepspeed.runtime.zero") is not None else None
+    return _FSDP if has_other_ranks() and any(map(_is_flattened, params)) else None
 
 
 def require_whole(model: nn.Module, method: str) -> None:
@@ -108,12 +135,16 @@ def _is_flattened(param: torch.Tensor) -> bool:
 
 
 def caller(package: str) -> Any:
-    """The innermost object of a package whose method is being called. Some wrappers pass on no
-    process group and leave no mark on the parameters, so only the call stack shows them."""
+    """The innermost object of a package whose method is being called."""
+    return next((it for it, _ in callers(package)), None)
+
+
+def callers(package: str) -> Iterator[tuple[Any, str]]:
+    """Each object of a package whose method is being called, with that method's name. Some wrappers
+    pass on no process group and leave no mark on the parameters, so only the stack shows them."""
     frame = inspect.currentframe()
     # Not by `traceback.walk_stack`, which spends most of its time on line numbers.
     while frame is not None:
         if frame.f_globals.get("__name__", "").startswith(package) and "self" in frame.f_locals:
-            return frame.f_locals["self"]
+            yield frame.f_locals["self"], frame.f_code.co_name
         frame = frame.f_back
-    return None

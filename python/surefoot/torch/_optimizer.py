@@ -19,6 +19,7 @@ from surefoot import _native
 from surefoot._checks import require, require_callable
 from surefoot._guard import Guard
 from surefoot.torch import _checkpoint
+from surefoot.torch._deepspeed import follow_deepspeed, under_deepspeed
 from surefoot.torch._engine import NativeGroup, writing_state
 from surefoot.torch._hooks import profile_hook_step
 from surefoot.torch._job import Job, has_begun
@@ -109,6 +110,8 @@ class Optimizer(torch.optim.Optimizer):
         self._joined = False
         # What came of the latest step, and what it put before this optimizer's names.
         self._last_outcome: tuple[_native.Outcome, str] | None = None
+        # What came of its earlier parts, if a wrapper took it in several calls.
+        self._earlier_outcomes: list[_native.Outcome] = []
 
     def __getstate__(self) -> dict[str, Any]:
         self._job.check_copyable()
@@ -154,7 +157,7 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups.append(group)
 
     def _check_flattened(self, group: dict[str, Any], is_guarded: bool) -> None:
-        self._job.check_flattened(self._method, self._options(group), is_guarded)
+        self._job.check_flattened(self, group, is_guarded)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -218,6 +221,7 @@ class Optimizer(torch.optim.Optimizer):
                     group.pop("guard_counters", None)
                 else:
                     group["guard_counters"] = counters.copy()
+            self._job.share_guard(self)
 
     @property
     def loss_scale(self) -> float:
@@ -328,6 +332,7 @@ class Optimizer(torch.optim.Optimizer):
             return None
         from surefoot.torch._distributed.plan import Plan
 
+        follow_deepspeed(self)
         if groups is not None:
             return Plan(self, groups)
         if self._kept_plan is None or not self._kept_plan.fits(self.param_groups):
@@ -349,6 +354,7 @@ class Optimizer(torch.optim.Optimizer):
             first = end
         return groups
 
+    @under_deepspeed
     def _run(
         self,
         action: _Action,
@@ -368,9 +374,10 @@ class Optimizer(torch.optim.Optimizer):
             self._scaled = False
 
     def _report(self, outcome: _native.Outcome, prefix: str = "") -> Report:
-        own = [name.removeprefix(prefix) for name in outcome.nonfinite if name.startswith(prefix)]
-        label = str if own and "param_names" in self.param_groups[0] else int
-        nonfinite: list[str | int] = [label(name) for name in own]
+        found = [name for it in (*self._earlier_outcomes, outcome) for name in it.nonfinite]
+        own = [name.removeprefix(prefix) for name in found if name.startswith(prefix)]
+        is_named = own and "param_names" in self.param_groups[0]
+        nonfinite = [name if is_named or not name.isdigit() else int(name) for name in own]
         return Report(
             outcome.grad_norm, outcome.clip, outcome.skipped, nonfinite, outcome.fallbacks
         )

@@ -1,0 +1,77 @@
+"""What cannot be right under DeepSpeed."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch import distributed
+
+from surefoot.torch._deepspeed.wrappers import Partitioned, Unfused, Wrapper
+from surefoot.torch._job import is_elementwise
+
+if TYPE_CHECKING:
+    from surefoot.torch._deepspeed.host import Host
+    from surefoot.torch._optimizer import Optimizer
+
+_WITHOUT_ZERO = "use ZeRO stage 0, or fully_shard in place of DeepSpeed"
+_OWN_CLIPPING = "use DeepSpeed's gradient_clipping in place of the guard"
+
+
+def check_method(host: Host, optimizer: Optimizer) -> None:
+    method, wrapper = type(optimizer).__name__, host.wrapper
+    if wrapper is not None and optimizer._algorithm == "kfac":
+        raise ValueError(
+            f"KFAC needs the layers' own weights, which {wrapper.name} replaces with copies; use "
+            "ZeRO stage 0 with bf16 and fp16 off, or DistributedDataParallel"
+        )
+    needs_shapes = not all(is_elementwise(optimizer, it) for it in optimizer.param_groups)
+    if needs_shapes and host.engine is not None and _cuts_tensors(host.engine):
+        raise ValueError(
+            f"{method} needs whole tensors, which DeepSpeed's tensor parallelism cuts up; use an "
+            "element-wise method such as AdamW, or PyTorch's tensor parallelism"
+        )
+    if wrapper is None or isinstance(wrapper, Unfused):
+        return
+    if needs_shapes:
+        raise ValueError(
+            f"{method} needs the shapes that {wrapper.name} flattens away; {_WITHOUT_ZERO}"
+        )
+    if optimizer._algorithm == "sophia":
+        raise ValueError(
+            f"Sophia's update_hessian needs the gradients that {wrapper.name} takes away; "
+            f"{_WITHOUT_ZERO}"
+        )
+
+
+def check_guard(host: Host, guard: dict[str, Any]) -> None:
+    wrapper, engine = host.wrapper, host.engine
+    if guard["loss_scale"] is not None:
+        raise ValueError(
+            "DeepSpeed would clip gradients with the guard's loss_scale still in them; leave "
+            "scaling to its fp16 section"
+        )
+    if not isinstance(wrapper, Unfused | Partitioned | None):
+        raise ValueError(
+            f"a guard may not see all the gradients under {wrapper.name}; {_OWN_CLIPPING}"
+        )
+    if engine is None or host.given.partitioned:
+        return
+    if engine.has_moe_layers or engine.seq_dp_world_size < distributed.get_world_size():
+        raise ValueError(
+            "DeepSpeed has given the ranks different parts of the model, so each would clip by "
+            f"its own norm; {_OWN_CLIPPING}"
+        )
+
+
+def check_eval(wrapper: Wrapper) -> None:
+    if not isinstance(wrapper, Unfused | Partitioned):
+        raise ValueError(
+            f"eval() cannot reach the model's weights under {wrapper.name}; use AdamW with a "
+            "schedule"
+        )
+
+
+def _cuts_tensors(engine: Any) -> bool:
+    # A pipeline's stages count towards the model-parallel size.
+    stages = engine.module.num_stages if engine.pipeline_parallelism else 1
+    return bool(engine.mp_world_size > stages)
