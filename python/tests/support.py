@@ -1,6 +1,7 @@
 """What the tests of the PyTorch front share."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -39,6 +40,24 @@ def maker(cls):
 # Runs a test with `make(params, **options)` for each class.
 every_method = pytest.mark.parametrize(
     "make", [pytest.param(maker(cls), id=cls.__name__) for cls in FAMILY]
+)
+
+
+def _kfac(params, **options):
+    """On a model that is never called, so the parameters take AdamW's step."""
+    return optim.KFAC(torch.nn.Linear(1, 1), params=params, **options)
+
+
+# The same, with the matrix methods too.
+any_method = pytest.mark.parametrize(
+    "make",
+    [
+        *(pytest.param(maker(cls), id=cls.__name__) for cls in FAMILY),
+        *(
+            pytest.param(functools.partial(cls, lr=0.01), id=cls.__name__.strip("_"))
+            for cls in (optim.Muon, optim.SOAP, optim.Shampoo, optim.Kron, _kfac)
+        ),
+    ],
 )
 
 

@@ -10,6 +10,8 @@ import os
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from surefoot import _native
 from surefoot.torch._engine import writing_state
 from surefoot.torch._job import flattener

@@ -18,29 +18,28 @@ from torch.utils.hooks import RemovableHandle
 
 from surefoot import _native
 from surefoot._checks import require
+from surefoot.torch._adamw_part import WithAdamW
 from surefoot.torch._engine import NativeGroup
 from surefoot.torch._job import caller, has_other_ranks, require_whole
 from surefoot.torch._keywords import Keywords
 from surefoot.torch._kfac_layers import Hook, Layer, Sums, find_layers, on_backward
+from surefoot.torch._kfac_rescaling import GradientSample, after_backward
 from surefoot.torch._load import SavedEntry, SlotSpec
-from surefoot.torch._muon import with_adamw_lr_scaled
-from surefoot.torch._optimizer import Optimizer
 from surefoot.torch._report import Report
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from surefoot._native import _Outcome
-
+_LR = 0.03
 # The slots that a layer's weight has beside AdamW's, for its inputs and then for its outputs.
 _STACKS = (("input_factor", "input_inverse"), ("output_factor", "output_inverse"))
 
 
-class KFAC(Optimizer):
+class KFAC(WithAdamW):
     """The natural gradient with Kronecker factors (Martens and Grosse 2015), and AdamW elsewhere.
 
     Its layers are the model's `Linear`, ungrouped `Conv2d` and transformers' `Conv1D` modules. The
-    loss is taken to be a mean over examples, or over tokens.
+    loss may have any scale, since it is measured in a unit that its first gradients set.
 
     Args:
         model: It gets hooks, which last until `remove_hooks` or the end of the optimizer.
@@ -76,7 +75,7 @@ class KFAC(Optimizer):
     def __init__(
         self,
         model: nn.Module,
-        lr: float | Tensor = 0.03,
+        lr: float | Tensor = _LR,
         damping: float = 1e-2,
         momentum: float = 0.9,
         weight_decay: float = 0.0,
@@ -143,6 +142,8 @@ class KFAC(Optimizer):
         self._grad_scaler = None
         # A backward pass and the scaler's scale in it, since asking for that waits for the GPU.
         self._outer_scale = (-1, 1.0)
+        # The gradients as the last pass that was observed left them.
+        self._sample: GradientSample | None = None
         self._handles: list[RemovableHandle] = []
         weakref.finalize(self, _remove, self._handles)
 
@@ -160,7 +161,6 @@ class KFAC(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, which may have its own value of any option but `guard`."""
         super().add_param_group(param_group)
-        param_group.setdefault("base_lr", float(param_group["lr"]))
         self._watch()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -261,49 +261,58 @@ class KFAC(Optimizer):
         with self._lock:
             if not layer.admit(accumulates):
                 return
-            examples = layer.count(examples)
             if layer.sums is None:
                 layer.sums = self._zeros(layer, *wanted)
-            if self._outer_scale[0] != (backward := layer.backward[0]):
+            if self._outer_scale[0] != layer.backward:
                 scaler = self._grad_scaler
-                self._outer_scale = (backward, 1.0 if scaler is None else scaler.get_scale())
+                self._outer_scale = (layer.backward, 1.0 if scaler is None else scaler.get_scale())
+                after_backward(self._take_sample)
             sums = layer.sums
             scale = sums.loss_scale * self._outer_scale[1]
             self._engine.observe(layer.name, sums.tensors, (inputs, grads), layer.has_bias, scale)
             sums.rows += len(inputs)
             sums.examples += examples
 
+    def _take_sample(self) -> None:
+        self._sample = GradientSample(it.weight for it in self._layers if it.group is not None)
+
     def _forget(self) -> None:
+        self._sample = None
         for layer in self._layers:
             layer.sums = None
 
-    def _options(self, group: dict[str, Any]) -> dict[str, Any]:
-        return with_adamw_lr_scaled(group)
+    def _usual_lr(self, group: dict[str, Any]) -> float:
+        return _LR
 
     def _native_groups(
         self, prefix: str = "", grads: Sequence[Tensor | None] | None = None
     ) -> list[NativeGroup]:
-        self._find_scaler()
         layers = {}
-        for layer, sums in self._sums_of_all_replicas().items():
+        for layer, sums in self._sums_of_all_replicas(self._own_sums()).items():
             seen = sums and sums.rows and (sums.tensors, sums.rows, sums.examples, sums.loss_scale)
             bias = layer.bias if layer.has_bias else None
             layers[layer.weight] = (layer.transposed, bias, seen or None)
         groups = super()._native_groups(prefix, grads)
         return [it._replace(options=it.options | {"kfac_layers": layers}) for it in groups]
 
-    def _find_scaler(self) -> None:
-        """Its scale, squared in the factors, would bring the layers to a standstill."""
-        observed = [layer.sums for layer in self._layers if layer.sums is not None]
-        # A scaler may join at any step, as after the one that shapes a distributed checkpoint.
-        if observed and self._grad_scaler is None and (scaler := caller("torch.amp.grad_scaler")):
-            self._grad_scaler = scaler
-            for sums in observed:
-                sums.loss_scale /= scaler.get_scale()
-
-    def _sums_of_all_replicas(self) -> dict[Layer, Sums | None]:
-        """Each layer's sums, by one collective. This rank's own stay as they are."""
+    def _own_sums(self) -> dict[Layer, Sums | None]:
+        """Each layer's sums, rescaled as the gradients have been since their backward pass."""
         found = {layer: layer.sums for layer in self._layers if layer.group is not None}
+        if not any(found.values()) or (by := self._rescaling()) == 1:
+            return found
+        return {layer: sums and sums.rescaled(by) for layer, sums in found.items()}
+
+    def _rescaling(self) -> float:
+        """What the output gradients must still be multiplied by, to match the gradients."""
+        # A scaler may join at any step, as after the one that shapes a distributed checkpoint.
+        scaler = self._grad_scaler = self._grad_scaler or caller("torch.amp.grad_scaler")
+        taken_out = self._outer_scale[1]
+        if self._sample is not None and (multiplier := self._sample.multiplier()):
+            return taken_out * multiplier
+        return 1.0 if scaler is None else taken_out / scaler.get_scale()
+
+    def _sums_of_all_replicas(self, found: dict[Layer, Sums | None]) -> dict[Layer, Sums | None]:
+        """Adds up each layer's sums, by one collective. This rank's own stay as they are."""
         if (replicas := self._job.replicas) is None:
             if has_other_ranks():
                 warnings.warn(
@@ -323,26 +332,32 @@ class KFAC(Optimizer):
             found.update(zip(sent, _all_reduce([*sent.values()], replicas), strict=True))
         return found
 
-    def _report(self, outcome: _Outcome, prefix: str = "") -> Report:
-        self._forget()
-        report = super()._report(outcome, prefix)
-        raised = {}
-        for layer in () if report.skipped else self._layers:
-            entry = self.state.get(layer.weight, {})
-            if layer.group is None or layer.weight.grad is None or "observations" not in entry:
-                continue
-            if entry["failed_blocks"]:
-                raised[layer.name] = entry["raised_damping"]
-            # Distributed checkpoint takes a step at a rate of 0, to see what state there is.
-            is_real = self.param_groups[layer.group]["lr"] != 0
-            if not entry["observations"] and is_real and not layer.has_warned:
+    def _conclude_step(self, outcome: _native.Outcome) -> None:
+        super()._conclude_step(outcome)
+        if outcome.is_judged:
+            self._forget()
+        for layer in () if outcome.skipped else self._layers:
+            is_unseen = self.state.get(layer.weight, {}).get("observations") == 0
+            if is_unseen and layer.weight.grad is not None and not layer.has_warned:
                 layer.has_warned = True
                 warnings.warn(
                     f'KFAC has seen no call of the layer "{layer.name}", so it takes AdamW\'s '
                     "update. List it in exclude if that is as it should be.",
                     stacklevel=1,
                 )
-        return dataclasses.replace(report, raised_damping=raised) if raised else report
+
+    def _report(self, outcome: _native.Outcome, prefix: str = "") -> Report:
+        report = super()._report(outcome, prefix)
+        if not (raised := dict(outcome.raised_damping)):
+            return report
+        params = [param for group in self.param_groups for param in group["params"]]
+        names = [name for group in self.param_groups for name in group.get("param_names", ())]
+        label_of = dict(zip(params, names or map(str, range(len(params))), strict=True))
+        labels = {
+            it.name: prefix + label_of[it.weight] for it in self._layers if it.group is not None
+        }
+        own = {name: raised[label] for name, label in labels.items() if label in raised}
+        return dataclasses.replace(report, raised_damping=own)
 
 
 def _all_reduce(own: list[Sums], replicas: distributed.ProcessGroup) -> list[Sums]:

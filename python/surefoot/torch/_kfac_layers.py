@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -25,6 +25,11 @@ class Sums:
     rows: float = 0
     examples: float = 0
 
+    def rescaled(self, by: float) -> Sums:
+        """As if the output gradients had been multiplied by this."""
+        of_inputs, of_outputs = self.tensors
+        return replace(self, tensors=[of_inputs, of_outputs * by * by])
+
 
 @dataclass(eq=False)
 class Layer:
@@ -41,8 +46,8 @@ class Layer:
     has_bias: bool = False
     has_warned: bool = False
     sums: Sums | None = None
-    # The latest backward pass, and the examples that it has added.
-    backward: tuple[int, int] = (-1, 0)
+    # The latest backward pass that counted.
+    backward: int = -1
 
     @property
     def weight(self) -> Tensor:
@@ -74,21 +79,15 @@ class Layer:
         """Whether the running backward pass counts. One by `autograd.grad` counts only if it is the
         first, since after that it is taken to be a diagnostic."""
         backward = torch._C._current_graph_task_id()
-        if backward != self.backward[0]:
+        if backward != self.backward:
             grad = self.weight.grad
             # The gradient has been dropped or zeroed without a step, so its sums go too.
             if self.sums is not None and (grad is None or not grad.any()):
                 self.sums = None
             if self.sums is not None and not accumulates:
                 return False
-            self.backward = (backward, 0)
+            self.backward = backward
         return True
-
-    def count(self, examples: int) -> int:
-        """How many of these examples are new. A layer that is called twice sees the same ones."""
-        backward, counted = self.backward
-        self.backward = (backward, max(counted, examples))
-        return max(0, examples - counted)
 
 
 def find_layers(model: nn.Module, excluded: set[nn.Module]) -> list[Layer]:
@@ -97,6 +96,9 @@ def find_layers(model: nn.Module, excluded: set[nn.Module]) -> list[Layer]:
     for name, module in model.named_modules():
         for param in module.parameters(recurse=False):
             owners[param].append((name, module))
+        # It uses the weights of this module without calling it, so there is nothing to observe.
+        if type(module).forward is nn.MultiheadAttention.forward:
+            excluded = excluded | {cast(nn.MultiheadAttention, module).out_proj}
 
     layers = []
     for weight, named in owners.items():

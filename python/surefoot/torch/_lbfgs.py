@@ -5,19 +5,22 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain
 from math import inf, isfinite
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+from torch._prims_common import compute_required_storage_length
 from torch.optim.optimizer import ParamsT, StateDict
 
 from surefoot._checks import count, number, require, require_callable
 from surefoot._native.lbfgs import Options, Stepper
 from surefoot.torch._job import flattener
 from surefoot.torch._load import check_outline
+from surefoot.torch._plain import make_plain
+from surefoot.torch._signals import Handling, deferred_signals, intercepted_signals
 from surefoot.torch._untraced import untraced
 
 __all__ = ["LBFGS", "LBFGSReport"]
@@ -30,6 +33,8 @@ _Boxes: TypeAlias = list[tuple[Tensor, Tensor]]
 _Ending: TypeAlias = tuple[str, str, bool]
 
 _MAX_TRIALS = 25
+# The options that are stored as plain values. Bounds may hold tensors, and lists of them.
+_PLAIN = ("line_search_fn", "lr", "bounds")
 # Starts the keys of the solver's own state in a state dict.
 _SAVED = "solver_"
 _FROZEN = f"{_SAVED}frozen"
@@ -108,6 +113,7 @@ class LBFGS(torch.optim.Optimizer):
         super().__init__(params, defaults)
         _options(self.param_groups[0])
         _flat_bounds(self.param_groups[0])
+        make_plain(self.param_groups[0], _PLAIN)
 
     def _start(self) -> None:
         self._lock = threading.RLock()
@@ -122,8 +128,7 @@ class LBFGS(torch.optim.Optimizer):
         group = self.param_groups[0]
         for index, param in enumerate(group["params"]):
             if type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-                name = repr(group["param_names"][index]) if "param_names" in group else index
-                kind = type(param).__name__
+                name, kind = _label(group, index), type(param).__name__
                 raise TypeError(f"parameter {name} is a {kind}, which LBFGS does not support")
         if wrapper := flattener(group["params"]):
             raise ValueError(f"LBFGS needs the whole model, but {wrapper} shows it a slice")
@@ -153,7 +158,8 @@ class LBFGS(torch.optim.Optimizer):
             self.last_step = LBFGSReport()
             run = self._begin(group)
             try:
-                loss, (reason, _, converged) = run.finish(closure, group)
+                with intercepted_signals(partial(run.handle_at_accepted_point, group["params"])):
+                    loss, (reason, _, converged) = run.finish(closure, group)
             except BaseException:
                 run.solver.accepted(run.flat)
                 run.scatter(group["params"])
@@ -167,6 +173,7 @@ class LBFGS(torch.optim.Optimizer):
 
     def _begin(self, group: dict[str, Any]) -> _Run:
         options, run = _options(group), self._run
+        _check_storage(group, "weight", group["params"])
         if run is None or not run.has_bounds_of(group):
             run = _Run(group)
         elif run.form != _form(group):
@@ -184,6 +191,7 @@ class LBFGS(torch.optim.Optimizer):
         """The options, the counters, and a copy on the CPU of all that the solver has learnt."""
 
         def add(_: torch.optim.Optimizer, saved: StateDict) -> None:
+            make_plain(saved["param_groups"][0], _PLAIN)
             if self._run is not None and self._run.has_bounds_of(self.param_groups[0]):
                 saved["state"][0] = saved["state"].get(0, {}) | self._run.save()
 
@@ -213,6 +221,7 @@ class LBFGS(torch.optim.Optimizer):
 
         with (
             self._lock,
+            deferred_signals(),
             self.register_load_state_dict_pre_hook(withhold),
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):
@@ -275,6 +284,19 @@ class _Run:
     def scatter(self, params: Sequence[Tensor]) -> None:
         torch._foreach_copy_([_real(param) for param in params], self._parts)
 
+    def handle_at_accepted_point(self, params: Sequence[Tensor], handle: Handling) -> None:
+        """A signal's handler may save the model, which must not be left at a trial point."""
+        # Through `data`, since a backward pass that is under way would refuse a new version.
+        weights = [param.data for param in params]
+        before = [it.clone() for it in (self.flat, *weights)]
+        try:
+            self.solver.accepted(self.flat)
+            self.scatter(weights)
+            handle()
+        finally:
+            for tensor, old in zip((self.flat, *weights), before, strict=True):
+                tensor.copy_(old)
+
     def finish(self, closure: Callable[[], _Loss], group: dict[str, Any]) -> tuple[_Loss, _Ending]:
         """Evaluates what the solver asks for until it ends."""
         params, first = group["params"], None
@@ -287,16 +309,18 @@ class _Run:
                 raise RuntimeError("no parameter has a gradient: the closure must call backward()")
             if first is None and isfinite(value):
                 first = loss
-            ending = self._tell(value, params, maximize=group["maximize"])
+            ending = self._tell(value, group)
             if ending is not None:
                 return loss if first is None else first, ending
 
-    def _tell(self, value: float, params: list[Tensor], *, maximize: bool) -> _Ending | None:
+    def _tell(self, value: float, group: dict[str, Any]) -> _Ending | None:
         """Hands the gradients to the solver, and moves the parameters to its next point."""
+        params, maximize = group["params"], group["maximize"]
         gradients = [_gradient(param) for param in params]
         # On a CPU the way through `flat` costs two more copies. On a GPU it saves launches.
         if not maximize and all(map(self._is_like_a_part, chain(params, gradients))):
             return self.solver.tell_in_parts(value, gradients, params)
+        _check_storage(group, "gradient", gradients)
         self.gather(gradients)
         if maximize:
             value = -value
@@ -308,6 +332,18 @@ class _Run:
     def _is_like_a_part(self, tensor: Tensor) -> bool:
         flat = self.flat
         return tensor.dtype is flat.dtype and tensor.is_contiguous() and tensor.is_cpu & flat.is_cpu
+
+
+def _label(group: dict[str, Any], index: int) -> str:
+    return repr(group["param_names"][index]) if "param_names" in group else str(index)
+
+
+def _check_storage(group: dict[str, Any], role: str, tensors: Sequence[Tensor]) -> None:
+    """PyTorch's own copy would crash on a tensor whose storage has been freed, as FSDP does."""
+    for index, it in enumerate(tensors):
+        needed = compute_required_storage_length(it.shape, it.stride(), int(it.storage_offset()))
+        if needed * it.element_size() > it.untyped_storage().nbytes():
+            raise ValueError(f"parameter {_label(group, index)}: its {role} outruns its storage")
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -106,6 +106,37 @@ fn every_optimizer_matches_the_cpu_in_halves() {
 }
 
 #[test]
+fn bad_elements_are_zeroed_or_clamped_and_reported_as_on_the_cpu() {
+    for case in exact_cases() {
+        same_on_every_device(&case.algorithm, |device| {
+            let mut model = Placed::<f32>::new(&[device], case.shapes);
+            let mut optimizer = Optimizer::new(case.algorithm.clone()).unwrap();
+            let reports = [f32::NAN, 1e30, f32::NEG_INFINITY].map(|value| {
+                let mut grads = model.model.grads(1);
+                grads[1][0] = value;
+                let report = model.step_with(&mut optimizer, &grads).unwrap();
+                assert_eq!(report.nonfinite().len(), usize::from(!value.is_finite()));
+                report
+            });
+            (reports, model.weights(), saved(&optimizer))
+        });
+    }
+}
+
+#[test]
+fn an_unguarded_step_waits_only_when_the_hundredth_bad_one_may_have_come() {
+    let (gpu, emulator) = emulated(false);
+    let mut model = Placed::<f32>::new(&[gpu.device()], &[&[5]]);
+    let (mut optimizer, bad) = (Optimizer::new(AdamW::new()).unwrap(), [vec![f32::NAN; 5]]);
+    emulator.is_behind.store(true, Relaxed);
+    let downloads = emulator.downloads.load(Relaxed);
+    (0..100).for_each(|_| drop(model.step_with(&mut optimizer, &bad).unwrap()));
+    assert_eq!((emulator.waits.load(Relaxed), emulator.downloads.load(Relaxed)), (0, downloads));
+    let error = model.step_with(&mut optimizer, &bad).unwrap_err();
+    assert_eq!((error.kind(), error.parameter()), (ErrorKind::NonFinite, Some("p0")));
+}
+
+#[test]
 fn awkward_sizes_match_the_cpu() {
     let shapes: &[&[usize]] = &[&[1], &[0], &[1023], &[2, 3, 5, 7], &[16385], &[131, 521], &[3, 0]];
     for algorithm in [

@@ -48,7 +48,7 @@ impl<'py> Layer<'py> {
                 Some(Sums { tensors: [first?, second?], widths, rows, examples, loss_scale })
             }
         };
-        Ok(LayerTask { form: self.form, bias: self.bias_position, sums })
+        Ok(LayerTask::new(self.form, self.bias_position, sums))
     }
 }
 

@@ -14,12 +14,10 @@ const BASE_BYTES: usize = 33 << 20;
 /// A stack and a packing buffer, both in our pool and in a framework's.
 const THREAD_BYTES: usize = 12 << 20;
 
-/// Whether a step takes new memory. A later step of an element-wise method takes next to none.
+/// Whether a step packs matrices. An element-wise one makes next to no such allocations.
 pub(super) fn is_needed(tasks: &[Task<'_>]) -> bool {
     tasks.iter().any(|task| {
-        task.layer.is_some()
-            || task.slots.iter().any(|slot| slot.fresh)
-            || matches!(task.algorithm.reach(task.weight.shape()), Reach::Whole { .. })
+        task.layer.is_some() || matches!(task.algorithm.reach(task.weight.shape()), Reach::Whole { .. })
     })
 }
 

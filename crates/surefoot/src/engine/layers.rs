@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use surefoot_kernels::float_mode::DefaultFloatMode;
 use surefoot_kernels::formula::GradientScale;
 use surefoot_kernels::program::Program;
 use surefoot_kernels::{Result, ensure};
 
 use super::{Action, Counters, Engine, LayerTask, Observation, Task, bind, program_for};
-use crate::kfac::{self, Member};
+use crate::kfac::{self, FACTORS, Member, Prior, Traces};
 use crate::{Algorithm, GradStats, Kfac, Report, Tensor};
 
 impl Engine {
@@ -18,29 +19,46 @@ impl Engine {
         observation: Observation<'a>,
         is_first: bool,
     ) -> Result<()> {
+        let _mode = DefaultFloatMode::enter();
         self.runner.run(observation.record(sums, is_first)?).map(drop)
     }
 
-    /// Statistics that name the layers whose sums are not finite, if there are any.
-    pub(super) fn spoilt_sums(&mut self, tasks: &[Task<'_>]) -> Result<Option<GradStats>> {
-        let each = |which: usize| {
-            tasks.iter().filter_map(move |task| {
-                Some((task.name, task.layer.as_ref()?.sums.as_ref()?.tensors[which].share()))
-            })
-        };
-        if each(0).next().is_none() || self.inspect(each(0).chain(each(1)), 1.0)?.is_finite() {
+    /// Finds the traces of the layers that have sums, with one read-back. Returns statistics that
+    /// name those whose sums are not finite, if there are any.
+    pub(super) fn measure_layers(&mut self, tasks: &mut [Task<'_>]) -> Result<Option<GradStats>> {
+        let stacks = tasks.iter().filter_map(|task| {
+            let sums = &task.layer.as_ref()?.sums.as_ref()?.tensors;
+            let factors = FACTORS.map(|name| {
+                let slot = task.slots.iter().find(|slot| slot.spec.name == name);
+                &slot.expect("a layer lists its factors").tensor
+            });
+            Some(sums.iter().chain(factors))
+        });
+        let programs: Vec<_> = stacks.flatten().map(|stack| kfac::trace(stack.share())).collect();
+        if programs.is_empty() {
             return Ok(None);
         }
-        // One kind of sum at a time, so that no layer is named twice.
-        let of_inputs = self.inspect(each(0), 1.0)?;
-        Ok(Some(if of_inputs.is_finite() { self.inspect(each(1), 1.0)? } else { of_inputs }))
+        let traces = self.runner.run(programs)?.outputs;
+
+        let observed = tasks.iter_mut().filter_map(|task| {
+            Some((task.name, task.layer.as_mut().filter(|layer| layer.sums.is_some())?))
+        });
+        let mut spoilt = Vec::new();
+        for ((name, layer), &[a, s, held_a, held_s]) in observed.zip(traces.as_chunks().0) {
+            layer.traces = Traces { sums: [a, s], factors: [held_a, held_s] };
+            // Every number that was observed has its square on a diagonal.
+            if !(a.is_finite() && s.is_finite()) {
+                spoilt.push(name.to_owned());
+            }
+        }
+        Ok((!spoilt.is_empty()).then(|| GradStats::default().with_nonfinite(spoilt)))
     }
 }
 
 pub(super) fn validate(tasks: &[Task<'_>], action: Action) -> Result<()> {
     let mut biases = Vec::new();
     for (task, layer) in tasks.iter().filter_map(|task| Some((task, task.layer.as_ref()?))) {
-        assert!(action == Action::Step, "only a step has layers");
+        assert!(action.has_slots_of_step(), "only a step has layers");
         kfac::check_layer(task, layer, layer.bias.map(|position| &tasks[position]))?;
         biases.extend(layer.bias);
     }
@@ -89,11 +107,10 @@ pub(super) fn record<'a>(
     lr_scale: f64,
 ) -> (Vec<Program<'a>>, Vec<Recorded<'a>>) {
     let options_of = |algorithm: &'a Algorithm| algorithm.as_kfac().expect("it has been validated");
-    let mut outputs = 0;
-    let record = |Layer { weight, bias, parts }: Layer<'a>| {
+    let start = |Layer { weight, bias, parts }: Layer<'a>| {
         let (name, options) = (weight.name, options_of(weight.algorithm));
         let mut program = program_for(&weight, Action::Step, scale);
-        let mut bias = bias.map(|task| {
+        let bias = bias.map(|task| {
             let (options, idle) =
                 (options_of(task.algorithm), program_for(&task, Action::Step, scale));
             let shared = std::mem::replace(&mut program, idle);
@@ -102,21 +119,29 @@ pub(super) fn record<'a>(
             (options, step, counters)
         });
         let (mut step, counters) = bind(program, weight, Action::Step, lr_scale);
-
+        kfac::start(&mut step, parts.form);
+        let observed = parts.sums.as_ref().map(|sums| (parts.traces, sums.multipliers(scale)));
+        let prior = Prior::new(options, &step.clock.counters, observed);
+        (prior, (name, (options, step, counters), bias, parts))
+    };
+    // The layers share a unit, so all are looked at before any is recorded.
+    let (priors, layers): (Vec<_>, Vec<_>) = layers.into_iter().map(start).unzip();
+    let mut outputs = 0;
+    let recorded = layers.into_iter().zip(kfac::intakes(priors)).map(|(layer, intake)| {
+        let (name, (options, mut step, counters), mut bias, parts) = layer;
         let statuses = kfac::record(
             Member { options, step: &mut step },
             bias.as_mut().map(|(options, step, _)| Member { options, step }),
             parts.form,
-            parts.sums,
-            1.0 / scale.unscale,
+            parts.sums.zip(intake),
         );
         let statuses = statuses.map(|count| outputs..outputs + count);
         outputs += step.program.output_count();
         let mut commits = vec![(counters, step.clock.counters)];
         commits.extend(bias.map(|(_, step, counters)| (counters, step.clock.counters)));
         (step.program, Recorded { name, options, commits, statuses })
-    };
-    layers.into_iter().map(record).unzip()
+    });
+    recorded.unzip()
 }
 
 impl Recorded<'_> {

@@ -124,7 +124,7 @@ impl Engine {
     }
 
     /// Applies an action to every task, or to none.
-    pub fn run(&mut self, tasks: Vec<Task<'_>>, request: Request<'_>) -> Result<Report> {
+    pub fn run(&mut self, mut tasks: Vec<Task<'_>>, request: Request<'_>) -> Result<Report> {
         let Request { action, guard, stats, mut job, lr_scale } = request;
         let _mode = DefaultFloatMode::enter();
         self.check_whole()?;
@@ -146,7 +146,7 @@ impl Engine {
             _ => 1.0,
         };
         let (mut report, next_guard) =
-            self.judge(&tasks, action, guard.as_deref(), stats, loss_scale)?;
+            self.judge(&mut tasks, action, guard.as_deref(), stats, loss_scale)?;
 
         if !report.skipped() {
             let scale =
@@ -224,8 +224,9 @@ impl Engine {
 
 /// Gives each parameter the counters of one that is yet to take a step. The front has made the slots.
 fn allocate(tasks: Vec<Task<'_>>) -> Report {
-    for Task { algorithm, counters, .. } in tasks {
+    for Task { algorithm, counters, layer, .. } in tasks {
         counters.fill_in(algorithm.method().initial_scalars().iter().copied());
+        counters.fill_in(layer.iter().flat_map(|layer| layer.form.initial_scalars()));
     }
     Report::new(None, None)
 }

@@ -52,7 +52,7 @@ fn fits_together(task: &Task<'_>, action: Action) -> Result<()> {
     );
 
     task.shard.map_or(Ok(()), |shard| shard.check(task))?;
-    task.layer.as_ref().map_or(Ok(()), |layer| layer.form.check(task.counters))?;
+    task.layer.as_ref().map_or(Ok(()), |layer| layer.form.check(task))?;
     for Slot { spec, tensor: found, .. } in slots {
         let name = &spec.name;
         ensure!(

@@ -20,13 +20,13 @@ impl Engine {
     /// statistics of the tasks' own gradients.
     pub(super) fn judge(
         &mut self,
-        tasks: &[Task<'_>],
+        tasks: &mut [Task<'_>],
         action: Action,
         guard: Option<&GuardState>,
         given: Option<&GradStats>,
         loss_scale: f64,
     ) -> Result<(Report, Option<GuardState>)> {
-        let spoilt = self.spoilt_sums(tasks)?;
+        let spoilt = self.measure_layers(tasks)?;
         let measure = |engine: &mut Self| {
             let grads =
                 tasks.iter().filter_map(|task| Some((task.name, task.grad.as_ref()?.share())));

@@ -4,8 +4,10 @@
 //! last, and damping makes it invertible.
 
 use surefoot_kernels::device::ProductForm;
+use surefoot_kernels::formula::GradientScale;
 use surefoot_kernels::program::{Program, View};
 
+use crate::Tensor;
 use crate::matrix::sweeps::flush;
 use crate::rules::prelude::*;
 
@@ -17,6 +19,12 @@ pub(super) fn stack_shape(len: usize, block_size: Option<usize>) -> [usize; 3] {
     let count = block_size.map_or(1, |size| len.div_ceil(size)).max(1);
     let side = len.div_ceil(count);
     [count, side, side]
+}
+
+/// Whether some `block_size` cuts a factor of side `len` into a stack of this shape.
+pub(super) fn is_stack_for(len: usize, shape: &[usize]) -> bool {
+    matches!(*shape, [count, side, same]
+        if side == same && count > 0 && side > 0 && side == len.div_ceil(count))
 }
 
 /// The side of the whole factor, with the zeros that fill up its last block.
@@ -38,7 +46,18 @@ pub(super) fn multiply_columns(program: &mut Program<'_>, to: &View, from: &View
 /// `factor = keep * factor + rate * sum`.
 pub(super) fn fold(program: &mut Program<'_>, factor: &View, sum: &View, keep: f64, rate: f64) {
     let x = Folded { factor: factor.into(), sum: sum.into() };
+    // Infinity times a sum of zero would be NaN.
+    let rate = rate.min(factor.dtype().limits().max);
     program.sweep::<Fold>(factor.dtype(), Shares { keep, rate }, x);
+}
+
+/// A program whose one output is the trace of a stack.
+pub(crate) fn trace(stack: Tensor<'_>) -> Program<'_> {
+    let mut program = Program::new(stack.device(), GradientScale::NONE);
+    let x =
+        Summed { entry: program.bind(stack).diagonal().into(), sum: program.output(&[]).into() };
+    program.sweep::<Mean>(Dtype::F64, Count { count: 1.0 }, x);
+    program
 }
 
 /// Damps a layer's two factors, of sides `lens`, and inverts them. Each block's status becomes an

@@ -2,8 +2,11 @@
 
 use surefoot_kernels::error;
 
-use super::factor::stack_shape;
-use super::{FACTORS, HAS_BIAS, INVERSES, Kfac, OBSERVATIONS, Sums, TRANSPOSED};
+use super::factor::{is_stack_for, stack_shape};
+use super::{
+    FACTORS, FAILED_BLOCKS, HAS_BIAS, INVERSES, Kfac, OBSERVATIONS, RAISED_DAMPING, Sums,
+    TRANSPOSED, Traces, UNIT,
+};
 use crate::Algorithm;
 use crate::engine::{Counters, SlotSpec, SlotSpecs, Task};
 use crate::matrix::refresh::is_due;
@@ -26,6 +29,15 @@ pub struct LayerTask<'a> {
     pub bias: Option<usize>,
     /// What has been observed since the last step.
     pub sums: Option<Sums<'a>>,
+    /// The engine measures these, if there are sums.
+    pub(crate) traces: Traces,
+}
+
+impl<'a> LayerTask<'a> {
+    /// A layer's part in one step.
+    pub fn new(form: Form, bias: Option<usize>, sums: Option<Sums<'a>>) -> Self {
+        Self { form, bias, sums, traces: Traces::default() }
+    }
 }
 
 impl Form {
@@ -49,14 +61,20 @@ impl Form {
     }
 
     /// As a weight's state holds it.
-    pub(super) fn scalars(self) -> [(&'static str, f64); 2] {
+    fn scalars(self) -> [(&'static str, f64); 2] {
         [(HAS_BIAS, flag(self.has_bias)), (TRANSPOSED, flag(self.transposed))]
     }
 
-    /// Refuses state that was made for another form.
-    pub(crate) fn check(self, counters: &Counters) -> Result<()> {
+    /// Every scalar in the state of a layer's weight, with its value before any step.
+    pub fn initial_scalars(self) -> impl Iterator<Item = (&'static str, f64)> {
+        let zeros = [OBSERVATIONS, UNIT, RAISED_DAMPING, FAILED_BLOCKS].map(|name| (name, 0.0));
+        zeros.into_iter().chain(self.scalars())
+    }
+
+    /// Refuses state that was made for another form, or for other blocks.
+    pub(crate) fn check(self, task: &Task<'_>) -> Result<()> {
         for (name, now) in self.scalars() {
-            let saved = counters.scalars.get(name).copied().unwrap_or(now);
+            let saved = task.counters.scalars.get(name).copied().unwrap_or(now);
             ensure!(
                 saved == now,
                 Mismatch,
@@ -64,6 +82,11 @@ impl Form {
                 saved != 0.0,
                 now != 0.0
             );
+        }
+        for (name, len) in FACTORS.into_iter().zip(self.lens(self.widths(task.weight.shape())?)) {
+            if let Some(slot) = task.slots.iter().find(|slot| slot.spec.name == name) {
+                check_blocks(name, len, slot.tensor.shape(), &slot.spec.shape)?;
+            }
         }
         Ok(())
     }
@@ -115,6 +138,16 @@ fn kfac(algorithm: &Algorithm) -> Result<&Kfac> {
     algorithm.as_kfac().ok_or_else(refuse)
 }
 
+/// Refuses a stack that suits a factor of side `len`, but under another `block_size`.
+fn check_blocks(name: &str, len: usize, found: &[usize], needed: &[usize]) -> Result<()> {
+    ensure!(
+        found == needed || !is_stack_for(len, found),
+        Mismatch,
+        "block_size cannot change in mid-run: its {name} has shape {found:?}, and would need {needed:?}"
+    );
+    Ok(())
+}
+
 /// Refuses a layer whose parts do not go together. Each task is known to be sound on its own.
 pub(crate) fn check_layer<'a>(
     task: &Task<'a>,
@@ -143,6 +176,8 @@ fn check_weight(task: &Task<'_>, layer: &LayerTask<'_>) -> Result<usize> {
     let is_count = |value: &f64| *value >= 0.0 && value.fract() == 0.0;
     let observations = task.counters.scalars.get(OBSERVATIONS);
     ensure!(observations.is_none_or(is_count), Mismatch, "its {OBSERVATIONS:?} is no count");
+    let unit = task.counters.scalars.get(UNIT);
+    ensure!(unit.is_none_or(|&unit| unit >= 0.0), Mismatch, "its {UNIT:?} is negative");
 
     let Some(sums) = &layer.sums else { return Ok(widths[1]) };
     ensure!(
@@ -152,7 +187,9 @@ fn check_weight(task: &Task<'_>, layer: &LayerTask<'_>) -> Result<usize> {
         sums.widths
     );
     let (dtype, place) = (weight.dtype().computed_in(), weight.place());
-    for (sum, shape) in sums.tensors.iter().zip(options.factor_shapes(layer.form, widths)) {
+    let (lens, shapes) = (layer.form.lens(widths), options.factor_shapes(layer.form, widths));
+    for (which, (sum, shape)) in sums.tensors.iter().zip(shapes).enumerate() {
+        check_blocks(FACTORS[which], lens[which], sum.shape(), &shape)?;
         ensure!(
             (sum.dtype(), sum.shape(), sum.place()) == (dtype, &shape[..], place),
             InvalidInput,

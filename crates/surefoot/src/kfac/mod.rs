@@ -4,26 +4,30 @@
 //!
 //! ```text
 //! A  averages  sum(a a') / rows               the sums are over the rows of a batch
-//! S  averages  sum(dy dy') * examples         dy is the gradient of the mean loss
+//! S  averages  sum(dy dy') * examples         dy is the gradient of the loss, over u
 //! p  = sqrt(mean(diag A) / mean(diag S))
-//! M  = momentum * M + (1 - momentum) * G
+//! M  = momentum * M + (1 - momentum) * G / u
 //! D  = (S + sqrt(damping) / p)^-1 M^ (A + sqrt(damping) * p)^-1
 //! c  = min(1, sqrt(kl_clip / sum(lr^2 <D, M^>)))      the sum is over all layers
 //! W  = W * (1 - lr * weight_decay) - lr * c * D
 //! ```
 //!
+//! The unit `u` gives the largest of the first `S` a trace of 1, so the scale of the loss cancels.
 //! Momentum comes before the preconditioner, where the papers' comes after, so the trust region
 //! bounds the step that is really taken. Nothing is sampled here: `S` is the empirical Fisher's
 //! factor, unless the caller's `dy` come from sampled labels. Damping adapts only to failure.
 
 mod factor;
+mod intake;
 mod layer;
 mod step;
 mod sums;
 
+pub(crate) use factor::trace;
+pub(crate) use intake::{Prior, Traces, intakes};
 pub(crate) use layer::check_layer;
 pub use layer::{Form, LayerTask};
-pub(crate) use step::{Member, conclude, record};
+pub(crate) use step::{Member, conclude, record, start};
 pub use sums::{Observation, Sums};
 
 use crate::AdamW;
@@ -81,11 +85,14 @@ options! {
 }
 
 /// The slots of a layer's weight, each for its inputs and then for its outputs.
-const FACTORS: [&str; 2] = ["input_factor", "output_factor"];
+pub(crate) const FACTORS: [&str; 2] = ["input_factor", "output_factor"];
 const INVERSES: [&str; 2] = ["input_inverse", "output_inverse"];
 
-/// How many steps have brought observations.
+/// How many steps' observations are in the factors.
 const OBSERVATIONS: &str = "observations";
+/// The unit of the loss, in which the output factor is kept. It is 0 until there is a factor. A
+/// factor without a unit comes from a release that had none, and its unit stays 1.
+const UNIT: &str = "loss_unit";
 /// What stands in for a smaller `damping` since an inverse failed, or 0.
 const RAISED_DAMPING: &str = "raised_damping";
 /// How many blocks had no inverse at the last refresh.
@@ -103,7 +110,7 @@ impl Kfac {
 
 impl Method for Kfac {
     fn scalar_names(&self) -> &'static [&'static str] {
-        &[OBSERVATIONS, RAISED_DAMPING, FAILED_BLOCKS, HAS_BIAS, TRANSPOSED]
+        &[OBSERVATIONS, UNIT, RAISED_DAMPING, FAILED_BLOCKS, HAS_BIAS, TRANSPOSED]
     }
 
     /// A layer has these too, and more. So it can take either update at any step, and its slots do

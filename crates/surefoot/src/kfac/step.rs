@@ -3,10 +3,13 @@
 use surefoot_kernels::program::{Program, View};
 
 use super::factor::{fold, invert, multiply_columns, padded_len};
-use super::{FACTORS, FAILED_BLOCKS, Form, INVERSES, Kfac, OBSERVATIONS, RAISED_DAMPING, Sums};
+use super::intake::{Intake, unit_of};
+use super::{
+    FACTORS, FAILED_BLOCKS, Form, INVERSES, Kfac, OBSERVATIONS, RAISED_DAMPING, Sums, UNIT,
+};
 use crate::engine::Counters;
 use crate::matrix::refresh::is_due;
-use crate::matrix::sweeps::{Divisor, adapt, fill, load_gradient, move_weight, multiply};
+use crate::matrix::sweeps::{fill, load_gradient, move_weight, multiply};
 use crate::rules::prelude::*;
 
 /// A failure multiplies the damping by this, and so each factor's ridge by 10.
@@ -22,6 +25,15 @@ pub(crate) struct Member<'s, 'a> {
     pub step: &'s mut Step<'a>,
 }
 
+/// Gives a layer's weight the scalars that it lacks, or all of them anew if its state is new.
+pub(crate) fn start(step: &mut Step<'_>, form: Form) {
+    for (name, initial) in form.initial_scalars() {
+        if step.clock.fresh || !step.clock.counters.scalars.contains_key(name) {
+            step.clock.counters.scalars.insert(name.into(), initial);
+        }
+    }
+}
+
 /// Records the step of a layer that has elements. The tensors of its bias must be bound to the
 /// weight's program. Returns how many of that program's first outputs are blocks' statuses, or
 /// `None` if the layer has never been observed, and so takes AdamW's step.
@@ -29,16 +41,11 @@ pub(crate) fn record<'a>(
     weight: Member<'_, 'a>,
     mut bias: Option<Member<'_, 'a>>,
     form: Form,
-    sums: Option<Sums<'a>>,
-    loss_scale: f64,
+    observed: Option<(Sums<'a>, Intake)>,
 ) -> Option<usize> {
     let Member { options, step } = weight;
-    if step.clock.fresh {
-        let zeros = options.scalar_names().iter().map(|&name| (name.into(), 0.0));
-        step.clock.counters.scalars.extend(zeros);
-    }
-    step.clock.counters.scalars.extend(form.scalars().map(|(name, value)| (name.into(), value)));
-    if sums.is_none() && *step.clock.scalar(OBSERVATIONS, 0.0) == 0.0 {
+    let has_factors = *step.clock.scalar(OBSERVATIONS, 0.0) > 0.0;
+    if observed.is_none() && !has_factors {
         options.record(step);
         if let Some(Member { options, step: bias }) = bias {
             step.lend_program(bias, |bias| options.record(bias));
@@ -48,19 +55,24 @@ pub(crate) fn record<'a>(
 
     let widths = form.widths(step.weight.shape()).expect("the weight has been validated");
     let joint = Joint { form, widths, padded: FACTORS.map(|it| padded_len(step.view(it).shape())) };
-    let statuses = options.update_curvature(step, form.lens(widths), sums, loss_scale);
+    if has_factors && observed.as_ref().is_some_and(|(_, intake)| intake.observations == 1.0) {
+        start_over(step, bias.as_ref().map(|bias| bias.step.view("exp_avg")));
+    }
+    let statuses = options.update_curvature(step, form.lens(widths), observed);
+    let unit = unit_of(*step.clock.scalar(UNIT, 0.0));
 
     // Runs the same code for the weight and for the bias, each with its part of a joint matrix.
-    let mut for_each = |step: &mut Step<'a>, matrix: &View, record: fn(&Kfac, &mut Step, &View)| {
-        record(options, step, &joint.weight(matrix, step.weight.shape()));
-        if let Some(Member { options, step: bias }) = &mut bias {
-            let column = joint.bias(matrix, bias.weight.shape());
-            step.lend_program(bias, |bias| record(options, bias, &column));
-        }
-    };
+    let mut for_each =
+        |step: &mut Step<'a>, matrix: &View, record: &dyn Fn(&Kfac, &mut Step, &View)| {
+            record(options, step, &joint.weight(matrix, step.weight.shape()));
+            if let Some(Member { options, step: bias }) = &mut bias {
+                let column = joint.bias(matrix, bias.weight.shape());
+                step.lend_program(bias, |bias| record(options, bias, &column));
+            }
+        };
     let [average, halfway, direction] = [(); 3].map(|()| joint.scratch(step));
     fill(&mut step.program, &average, 0.0);
-    for_each(step, &average, Kfac::average_gradient);
+    for_each(step, &average, &|options, step, to| options.average_gradient(step, to, unit));
 
     let [of_inputs, of_outputs] = INVERSES.map(|name| step.view(name));
     let stride = step.clock.rate(options.lr);
@@ -77,8 +89,18 @@ pub(crate) fn record<'a>(
             halfway
         }
     };
-    for_each(step, &direction, Kfac::descend);
+    for_each(step, &direction, &Kfac::descend);
     Some(statuses)
+}
+
+/// Drops all that came of a first observation that is being replaced. The momentum goes too, since
+/// it may be far out of scale with the new factors.
+fn start_over(step: &mut Step<'_>, bias_momentum: Option<View>) {
+    let slots = INVERSES.into_iter().chain(["exp_avg"]).map(|name| step.view(name));
+    for slot in slots.chain(bias_momentum).collect::<Vec<_>>() {
+        fill(&mut step.program, &slot, 0.0);
+    }
+    *step.clock.scalar(RAISED_DAMPING, 0.0) = 0.0;
 }
 
 /// Takes in how many blocks of a refresh failed, and returns the damping of the next.
@@ -95,43 +117,43 @@ impl Kfac {
         counters.scalars.get(RAISED_DAMPING).map_or(self.damping, |&it| it.max(self.damping))
     }
 
-    /// Takes `sums` into the factors, and inverts those if it is time. Returns the number of blocks
-    /// that it inverts.
+    /// Takes what was observed into the factors, and inverts those if it is time. Returns the number
+    /// of blocks that it inverts.
     fn update_curvature<'a>(
         &self,
         step: &mut Step<'a>,
         lens: [usize; 2],
-        sums: Option<Sums<'a>>,
-        loss_scale: f64,
+        observed: Option<(Sums<'a>, Intake)>,
     ) -> usize {
         let [factors, inverses] = [FACTORS, INVERSES].map(|names| names.map(|it| step.view(it)));
         let Step { program, clock, .. } = step;
-        let is_first = *clock.scalar(OBSERVATIONS, 0.0) == 0.0;
-        if let Some(sums) = sums {
-            let count = clock.scalar(OBSERVATIONS, 0.0);
-            *count += 1.0;
-            // This rate keeps the average free of its start at zero.
-            let rate = (1.0 - self.factor_decay) / (1.0 - libm::pow(self.factor_decay, *count));
-            let multipliers = sums.multipliers(loss_scale);
-            for ((factor, sum), multiplier) in factors.iter().zip(sums.tensors).zip(multipliers) {
+        let mut is_stale = *clock.scalar(FAILED_BLOCKS, 0.0) > 0.0;
+        if let Some((sums, Intake { keep, add, observations, unit })) = observed {
+            is_stale |= observations == 1.0 || unit != *clock.scalar(UNIT, 0.0);
+            *clock.scalar(OBSERVATIONS, 0.0) = observations;
+            *clock.scalar(UNIT, 0.0) = unit;
+            for (which, sum) in sums.tensors.into_iter().enumerate() {
                 let sum = program.bind(sum);
-                fold(program, factor, &sum, 1.0 - rate, rate * multiplier);
+                fold(program, &factors[which], &sum, keep[which], add[which]);
             }
         }
         let is_due =
             is_due(clock.counters.step, self.precondition_frequency, self.precondition_warmup);
-        if !(is_first || is_due || *clock.scalar(FAILED_BLOCKS, 0.0) > 0.0) {
+        if !(is_stale || is_due) {
             return 0;
         }
         invert(program, &inverses, &factors, lens, self.damping_for(&clock.counters));
         factors.iter().map(|factor| factor.shape()[0]).sum()
     }
 
-    /// Updates the moments, and writes the corrected average of the gradient.
-    fn average_gradient(&self, step: &mut Step<'_>, to: &View) {
+    /// Updates the moments, and writes the corrected average of the gradient, over `unit`.
+    fn average_gradient(&self, step: &mut Step<'_>, to: &View, unit: f64) {
         let averaging = Averaging::new((self.momentum, self.adamw_betas.1));
+        // A gradient may be far larger than the unit, and the products must not overflow.
+        let bound = step.dtype().limits().max.sqrt();
+        let k = Measure { divisor: step.clock.filled(self.momentum) * unit, bound };
         load_gradient(step, to);
-        adapt(step, to, averaging, Divisor { unbias: 0.0, eps: step.clock.filled(self.momentum) });
+        step.sweep::<Average>((averaging, k), (step.state(), Averaged { value: to.into() }));
     }
 
     fn descend(&self, step: &mut Step<'_>, direction: &View) {
@@ -186,12 +208,20 @@ impl Joint {
 }
 
 fields! {
+    struct Measure { divisor, bound }
     struct Weight { scale }
+
+    struct Averaged { value: Moment }
     struct Paired { left: Read, right: Read, sum: Sum }
     struct Clipped { clip: Write, total: Read }
 }
 
 formulas! {
+    fn Average<L>((averaging, k): (Averaging<L>, Measure<L>), (s, x): (Moments<L>, Averaged<L>)) {
+        s.take_in(averaging, x.value);
+        x.value = (s.exp_avg / nonzero(k.divisor)).min(k.bound).max(-k.bound);
+    }
+
     fn Dot<L>(k: Weight<L>, x: Paired<L>) {
         x.sum = x.left * k.scale * x.right;
     }

@@ -5,7 +5,7 @@ use surefoot_kernels::device::ProductForm;
 use surefoot_kernels::formula::GradientScale;
 use surefoot_kernels::program::Program;
 
-use super::factor::{columns_by_block, padded_len};
+use super::factor::{columns_by_block, is_stack_for, padded_len};
 use crate::Tensor;
 use crate::matrix::sweeps::fill;
 use crate::options::POSITIVE;
@@ -31,10 +31,11 @@ pub struct Sums<'a> {
 }
 
 impl Sums<'_> {
-    /// What turns each sum into its factor, in a step at this loss scale.
-    pub(crate) fn multipliers(&self, loss_scale: f64) -> [f64; 2] {
-        let unscale = self.loss_scale / loss_scale;
-        [1.0 / self.rows, self.examples * unscale * unscale]
+    /// What turns each sum into its factor. Output gradients are unscaled and clipped as the
+    /// step's gradients are, so that both belong to the same loss.
+    pub(crate) fn multipliers(&self, scale: GradientScale<f64>) -> [f64; 2] {
+        let by = self.loss_scale * scale.unscale * scale.clip;
+        [1.0 / self.rows, self.examples * by * by]
     }
 }
 
@@ -93,10 +94,9 @@ fn add_outer_products<'a>(
 ) -> Result<Program<'a>> {
     let (height, width) = (rows.shape()[0], rows.shape()[1]);
     let len = width + usize::from(extend);
-    let fits = matches!(*sum.shape(), [count, side, same]
-        if side == same && count > 0 && side > 0 && side == len.div_ceil(count));
     ensure!(
-        fits && (sum.dtype(), sum.place()) == (rows.dtype().computed_in(), rows.place())
+        is_stack_for(len, sum.shape())
+            && (sum.dtype(), sum.place()) == (rows.dtype().computed_in(), rows.place())
             && sum.is_writable()
             && sum.region().layout.is_dense(),
         InvalidInput,

@@ -14,6 +14,7 @@
 
 use std::iter::once;
 
+use surefoot_kernels::float_mode::DefaultFloatMode;
 use surefoot_kernels::vectors::{Operand, Space};
 
 use super::triangle::Triangle;
@@ -111,6 +112,7 @@ impl Compact {
 
 /// As [`lbfgs::direction`](super::direction()), on tensors of any one device.
 pub fn direction(gradient: Tensor<'_>, pairs: &[[Tensor<'_>; 2]], out: Tensor<'_>) -> Result<()> {
+    let _mode = DefaultFloatMode::enter();
     let mut space = Space::of(&gradient)?;
     space.check("the direction", &out)?;
     let mut kept = Vec::new();

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::mem::swap;
 
+use surefoot_kernels::float_mode::DefaultFloatMode;
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::vectors::Space;
 
@@ -76,6 +77,7 @@ impl Ring {
 
     /// Copies a pair in, unless its curvature is not positive. Tells whether it was kept.
     pub fn push(&mut self, space: &mut Space, pair: [Tensor<'_>; 2]) -> Result<bool> {
+        let _mode = DefaultFloatMode::enter();
         space.check("s", &pair[0]).and(space.check("y", &pair[1]))?;
         let Some(curvature) = Curvature::of(space, &pair)? else { return Ok(false) };
         for (slot, vector) in self.admit(space, curvature)?.iter_mut().zip(pair) {
@@ -113,6 +115,7 @@ impl Ring {
         gradient: Tensor<'_>,
         out: Tensor<'_>,
     ) -> Result<()> {
+        let _mode = DefaultFloatMode::enter();
         self.descend(space, gradient, out).map(drop)
     }
 

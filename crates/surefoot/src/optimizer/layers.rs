@@ -89,7 +89,7 @@ impl Layers {
             Sums { tensors, widths, rows, examples, loss_scale }
         });
         let bias = layer.bias.as_deref().and_then(|name| positions.get(name).copied());
-        Some(LayerTask { form: layer.form(), bias, sums })
+        Some(LayerTask::new(layer.form(), bias, sums))
     }
 }
 
@@ -118,9 +118,9 @@ impl Optimizer {
     ///
     /// `inputs` is `[rows, inputs]`, with a row for each example, token or patch. `output_grads` is
     /// `[rows, outputs]`: the gradient, at the layer's outputs, of the same loss that the weight's
-    /// gradient comes from, loss scale included. That loss is taken to be a mean, and `examples` is
-    /// how many of its terms this pass adds: `rows` for a plain batch or for tokens, the number of
-    /// images for a convolution, and 0 for a second pass of the same examples.
+    /// gradient comes from, loss scale included. `examples` is how many of that loss's terms this
+    /// pass adds: `rows` for a plain batch or for tokens, the number of images for a convolution,
+    /// and 0 for a second pass of the same examples.
     ///
     /// Observations add up until a step is applied or found not to be finite. They are not saved in
     /// checkpoints. Those that `factor_frequency` has no use for are ignored, at no cost.

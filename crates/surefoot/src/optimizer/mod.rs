@@ -39,6 +39,14 @@ pub struct Optimizer {
 struct Group {
     algorithm: Algorithm,
     parameters: BTreeSet<String>,
+    /// `lr` and `adamw_lr` as they were before [`Optimizer::set_lr`] first moved them together.
+    base_rates: Option<[f64; 2]>,
+}
+
+impl Group {
+    fn new(algorithm: Algorithm, parameters: BTreeSet<String>) -> Result<Self> {
+        Ok(Self { algorithm: algorithm.validated()?, parameters, base_rates: None })
+    }
 }
 
 impl Optimizer {
@@ -46,10 +54,7 @@ impl Optimizer {
     pub fn new(algorithm: impl Into<Algorithm>) -> Result<Self> {
         settings::check()?;
         Ok(Self {
-            groups: vec![Group {
-                algorithm: algorithm.into().validated()?,
-                parameters: BTreeSet::new(),
-            }],
+            groups: vec![Group::new(algorithm.into(), BTreeSet::new())?],
             group_of: HashMap::new(),
             precision: Precision::default(),
             guard: None,
@@ -79,10 +84,7 @@ impl Optimizer {
         names: impl IntoIterator<Item = impl Into<String>>,
         algorithm: impl Into<Algorithm>,
     ) -> Result<usize> {
-        let group = Group {
-            algorithm: algorithm.into().validated()?,
-            parameters: names.into_iter().map(Into::into).collect(),
-        };
+        let group = Group::new(algorithm.into(), names.into_iter().map(Into::into).collect())?;
         let default = self.groups[0].algorithm.name();
         for name in &group.parameters {
             if let Some(other) = self.group_of.get(name) {
@@ -159,7 +161,7 @@ impl Optimizer {
             let first = self.parameter_names().find(is_member);
             first.map_or(Ok(()), |name| self.check_layout(name, &new))?;
         }
-        self.groups[group].algorithm = new;
+        (self.groups[group].algorithm, self.groups[group].base_rates) = (new, None);
         Ok(())
     }
 
@@ -172,13 +174,20 @@ impl Optimizer {
         new.check_layout(old).map_err(|error| error.in_parameter(name))
     }
 
-    /// Changes a group's `lr`, and none of its other options. To reach `adamw_lr` under Muon and
-    /// K-FAC too, use [`set_lr_scale`](Self::set_lr_scale).
+    /// Changes a group's `lr`. Under Muon and K-FAC, `adamw_lr` keeps its ratio to it, unless the
+    /// group was given an `lr` of 0.
     pub fn set_lr(&mut self, group: usize, lr: f64) -> Result<()> {
         RATE.check("lr", &lr)?;
         let (name, mut options) = self.algorithm(group).map(|old| (old.name(), old.options()))?;
-        options["lr"] = lr.into();
-        self.set_options(group, Algorithm::from_options(name, options)?)
+        let own = || Some([options["lr"].as_f64()?, options["adamw_lr"].as_f64()?]);
+        let base_rates = self.groups[group].base_rates.or_else(own);
+        if let Some([base, adamw_lr]) = base_rates.filter(|[base, _]| *base > 0.0) {
+            options["adamw_lr"] = (adamw_lr * (lr.max(0.0) / base)).into();
+        }
+        options["lr"] = lr.max(0.0).into();
+        self.set_options(group, Algorithm::from_options(name, options)?)?;
+        self.groups[group].base_rates = base_rates;
+        Ok(())
     }
 
     /// A group's learning rate, before [`lr_factor`](Self::lr_factor).

@@ -14,6 +14,9 @@ use crate::engine::saved::{
 };
 use crate::{Algorithm, Attachments, Checkpoint};
 
+/// The keys of a group's `base_rates` among its origins, which the PyTorch front uses too.
+const BASE_RATES: [&str; 2] = ["base_lr", "adamw_lr"];
+
 impl Optimizer {
     /// Writes a checkpoint. The file is replaced in one step, after the data has reached the disk.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
@@ -35,7 +38,9 @@ impl Optimizer {
             unscheduled: None,
             precision: self.precision,
             parameters: (number > 0).then(|| group.parameters.clone()),
-            origins: Default::default(),
+            origins: (BASE_RATES.into_iter().map(str::to_owned))
+                .zip(group.base_rates.into_iter().flatten())
+                .collect(),
         });
         let parameters =
             self.store.states.iter().map(|(name, State { counters, slots, user_values })| {
@@ -74,7 +79,7 @@ impl Optimizer {
             "the checkpoint has none of this optimizer's parameters, so it is another model's"
         );
         let names = Vec::from_iter(saved.names());
-        let algorithms = self.fitted_algorithms(&saved, &names)?;
+        let options = self.fitted_options(&saved, &names)?;
         let precision = saved.precision(&names, true)?.unwrap_or(self.precision);
         let guard = self.guard.as_ref().map(|guard| saved.resume(guard)).transpose()?;
         let mut created = self.missing_slots(&saved)?;
@@ -94,8 +99,8 @@ impl Optimizer {
             let (counters, user_values) = (counters.clone(), user_values.clone());
             self.store.states.insert(name.clone(), State { counters, slots, user_values });
         }
-        for (group, algorithm) in self.groups.iter_mut().zip(algorithms) {
-            group.algorithm = algorithm;
+        for (group, fitted) in self.groups.iter_mut().zip(options) {
+            (group.algorithm, group.base_rates) = fitted;
         }
         (self.precision, self.guard) = (precision, guard);
         (self.lr_scale, self.steps) = (saved.contents.lr_scale, saved.contents.steps);
@@ -103,12 +108,12 @@ impl Optimizer {
         Ok(())
     }
 
-    /// What each group's options are to become.
-    fn fitted_algorithms(
+    /// What each group's options and base rates are to become.
+    fn fitted_options(
         &self,
         saved: &SavedOptimizer<'_>,
         names: &[&str],
-    ) -> Result<Vec<Algorithm>> {
+    ) -> Result<Vec<(Algorithm, Option<[f64; 2]>)>> {
         let mut members = vec![Vec::new(); self.groups.len()];
         for &name in names {
             members[self.group_of.get(name).copied().unwrap_or(0)].push(name);
@@ -117,7 +122,16 @@ impl Optimizer {
         let fitted =
             self.groups.iter().zip(&members).enumerate().map(|(number, (group, names))| {
                 let own = OwnGroup { algorithm: &group.algorithm, names, is_open: number == 0 };
-                Ok(saved.options(&own, rates)?.unwrap_or_else(|| group.algorithm.clone()))
+                let Some(algorithm) = saved.options(&own, rates)? else {
+                    return Ok((group.algorithm.clone(), group.base_rates));
+                };
+                // Before the first step, no name leads to the group of all other parameters.
+                let first = names.iter().find_map(|name| saved.group_of(name));
+                let base_rates = first.or(saved.contents.groups.first()).and_then(|theirs| {
+                    let [lr, adamw_lr] = BASE_RATES.map(|key| theirs.origins.get(key).copied());
+                    Some([lr?, adamw_lr?]).filter(|_| theirs.algorithm == algorithm)
+                });
+                Ok((algorithm, base_rates))
             });
         fitted.collect()
     }

@@ -17,7 +17,8 @@ use crate::runs;
 
 const CASES: u64 = 3000;
 /// The files have a few kilobytes, but buffers and packing panels have sizes of their own.
-const MAX_ALLOCATION: usize = 8 << 20;
+/// A step on two threads makes sure of 57 MiB.
+const MAX_ALLOCATION: usize = 64 << 20;
 
 const DTYPES: [(&str, usize); 6] =
     [("F16", 2), ("BF16", 2), ("F32", 4), ("F64", 8), ("U8", 1), ("I64", 8)];

@@ -54,14 +54,14 @@ fn a_failed_root_keeps_the_last_good_one_and_is_counted() {
 }
 
 #[test]
-fn refreshes_on_covariances_that_are_not_finite_are_counted() {
+fn a_gradient_of_nan_makes_no_refresh_fail() {
     let algorithms: [Algorithm; 3] =
         [Soap::new().precondition_frequency(1).into(), Shampoo::new().into(), Kron::new().into()];
     for algorithm in algorithms {
         let mut run = Run::<f32>::new(algorithm, &[4, 4]);
         run.step(&uniform(0, 16));
-        run.step(&[f32::NAN; 16]);
-        assert_eq!(run.fallbacks, 2);
+        assert!(run.step(&[f32::NAN; 16]).iter().all(|weight| weight.is_finite()));
+        assert_eq!(run.fallbacks, 0);
     }
 }
 

@@ -35,8 +35,9 @@ fn finds_the_leading_subspace() {
 
 #[test]
 fn a_failed_retraction_keeps_the_weight() {
-    let mut run = Run::<f32>::new(Stiefel::new(), &[3, 2]);
-    let before = run.step(&uniform(0, 6)).to_vec();
-    assert_eq!(run.step(&[f32::INFINITY; 6]), before);
+    // The step overflows.
+    let mut run = Run::<f32>::new(Stiefel::new().lr(1e30), &[3, 2]);
+    let before = run.step(&[0.0; 6]).to_vec();
+    assert_eq!(run.step(&[1e18; 6]), before);
     assert_eq!(run.fallbacks, 1);
 }

@@ -58,29 +58,29 @@ pub fn all() -> Vec<Case> {
     let sgd_options = Sgd::new().lr(lr).weight_decay(decay);
     let rms_options = RmsProp::new().lr(lr).alpha(0.9).eps(eps).weight_decay(decay);
     let mut cases = vec![
-        Case::new(sgd_options.clone().dampening(0.5), 0x4a694a3e97846433, sgd(0.0, 0.5, false)),
+        Case::new(sgd_options.clone().dampening(0.5), 0x5c42974d76e4b9a8, sgd(0.0, 0.5, false)),
         Case::new(
             sgd_options.clone().momentum(0.9).dampening(0.3),
-            0x25d4efc454cc9d5d,
+            0x0ce4368103123165,
             sgd(0.9, 0.3, false),
         ),
         Case::new(
             sgd_options.momentum(0.8).nesterov(true),
-            0x37528b5781b0ccd6,
+            0xd05b5e421c274146,
             sgd(0.8, 0.0, true),
         ),
-        Case::new(usual!(Adam), 0x9213c2ad1e86829d, adam(false, false)),
-        Case::new(usual!(Adam).amsgrad(true), 0xa16241fda9851807, adam(false, true)),
-        Case::new(usual!(AdamW), 0xd57afd5682fb6cad, adam(true, false)),
-        Case::new(usual!(AdamW).amsgrad(true), 0x5b7f51e027ea7f31, adam(true, true)),
-        Case::new(usual!(NAdam).momentum_decay(0.5), 0x2149646b2faa30c7, nadam(0.5)),
-        Case::new(usual!(NAdamW), 0xec3505f98f84e1c9, nadamw()),
-        Case::new(usual!(RAdam), 0x20108d1c8e9000d0, radam()),
-        Case::new(usual!(QHAdamW).nus((0.7, 0.9)), 0xe5c0583c348a7a0d, qhadamw(0.7, 0.9)),
-        Case::new(rms_options.clone(), 0x990937f682bf2d9c, rmsprop(0.9, 0.0, false)),
+        Case::new(usual!(Adam), 0xcf9f1bdc75070d98, adam(false, false)),
+        Case::new(usual!(Adam).amsgrad(true), 0xc462a5d44e776e30, adam(false, true)),
+        Case::new(usual!(AdamW), 0x64e52129df29185f, adam(true, false)),
+        Case::new(usual!(AdamW).amsgrad(true), 0x6068d2a7aac6f874, adam(true, true)),
+        Case::new(usual!(NAdam).momentum_decay(0.5), 0x2670abde6caddacb, nadam(0.5)),
+        Case::new(usual!(NAdamW), 0x24203aa6e3c3451d, nadamw()),
+        Case::new(usual!(RAdam), 0xbabcdabb4c64fe94, radam()),
+        Case::new(usual!(QHAdamW).nus((0.7, 0.9)), 0x2816480ffe94ed60, qhadamw(0.7, 0.9)),
+        Case::new(rms_options.clone(), 0x3b39882a4ff56fe9, rmsprop(0.9, 0.0, false)),
         Case::new(
             rms_options.momentum(0.5).centered(true),
-            0x7049642c622a2e3e,
+            0x0545c515f1548620,
             rmsprop(0.9, 0.5, true),
         ),
         Case::new(
@@ -90,12 +90,12 @@ pub fn all() -> Vec<Case> {
                 .weight_decay(decay)
                 .initial_accumulator_value(0.2)
                 .eps(eps),
-            0xcc8b230097a86a62,
+            0xfeae7a4731d75890,
             adagrad(0.1, 0.2),
         ),
-        Case::new(Lion::new().lr(lr).betas(betas).weight_decay(decay), 0x162306717f41d71c, lion()),
-        Case::new(usual!(Sophia).eps(0.2), 0xa645765c345ee543, sophia_without_hessian(0.2)),
-        Case::new(usual!(Mars).gamma(0.1), 0x15e3fc066e319924, mars(0.1)),
+        Case::new(Lion::new().lr(lr).betas(betas).weight_decay(decay), 0xb4c6a72cce0d6821, lion()),
+        Case::new(usual!(Sophia).eps(0.2).rho(RHO), 0x1304f3a5d14db208, sophia(0.2)),
+        Case::new(usual!(Mars).gamma(0.1), 0x6c8e753117c52c1b, mars(0.1)),
         Case::new(
             Adan::new()
                 .lr(lr)
@@ -103,7 +103,7 @@ pub fn all() -> Vec<Case> {
                 .eps(eps)
                 .eps_root(1e-4)
                 .weight_decay(decay),
-            0x157e12eaa5967531,
+            0xce20f11bc3ec911a,
             adan(0.8, 1e-4),
         ),
         Case::new(
@@ -113,18 +113,18 @@ pub fn all() -> Vec<Case> {
                 .t_alpha_beta3(Some(10))
                 .eps(eps)
                 .weight_decay(decay),
-            0x7255a33fa381ed99,
+            0xa49dac51596486e2,
             ademamix(0.99, 5.0, 10.0),
         ),
         Case::new(
             usual!(AdamWScheduleFree).warmup_steps(4).r(0.5),
-            0x8ac738610576d079,
+            0xf82302b901cc680a,
             schedule_free(4.0, 0.5),
         ),
-        Case::new(usual!(Lamb), 0x78cad5322b51eded, lamb()),
+        Case::new(usual!(Lamb), 0xd3dd236b09917e21, lamb()),
         Case::new(
             Adafactor::new().lr(lr).eps((Some(1e-9), 1e-3)).weight_decay(decay),
-            0x7527929b808feca5,
+            0x9a47f2ef81f4addc,
             adafactor(1e-9),
         ),
     ];

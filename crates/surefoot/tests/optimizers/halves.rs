@@ -86,7 +86,8 @@ fn conversions_are_right_for_every_half_and_around_every_tie() {
 /// A rule converts `bf16` in its own loop, which a copy does not.
 #[test]
 fn a_step_rounds_as_a_conversion_does() {
-    let points = critical_points::<bf16>();
+    let mut points = critical_points::<bf16>();
+    points.retain(|x| x.is_finite());
     let mut weight = vec![bf16::ZERO; points.len()];
     step(&mut Optimizer::new(Sgd::new().lr(1.0).maximize(true)).unwrap(), &mut weight, &points)
         .unwrap();
@@ -96,10 +97,7 @@ fn a_step_rounds_as_a_conversion_does() {
         let is_other_neighbour = found.is_finite()
             && (nearest - x).signum() != (found - x).signum()
             && found.to_bits().abs_diff(nearest.to_bits()) == 1 << 16;
-        assert!(
-            found == nearest || is_other_neighbour || (found.is_nan() && !x.is_finite()),
-            "{x}"
-        );
+        assert!(found == nearest || is_other_neighbour, "{x}");
     }
 }
 
@@ -210,12 +208,13 @@ fn state_keeps_its_own_dtype_through_a_checkpoint() {
 }
 
 #[test]
-fn the_seed_and_the_name_choose_the_random_numbers() {
-    let run = |seed, name| {
+fn the_seed_and_the_gradient_choose_the_random_numbers() {
+    let run = |seed, grad: f32| {
         let mut weight = [bf16::ONE; 64];
         let mut optimizer = Optimizer::new(Sgd::new().lr(0.002)).unwrap().with_seed(seed);
-        optimizer.step([Param::new(name, &[64], &mut weight, &[1.0_f32; 64])]).unwrap();
+        optimizer.step([Param::new("w", &[64], &mut weight, &[grad; 64])]).unwrap();
         weight
     };
-    assert!(run(0, "a") == run(0, "a") && run(0, "a") != run(1, "a") && run(0, "a") != run(0, "b"));
+    let (usual, hardly_larger) = (run(0, 1.0), 1.0_f32.next_up());
+    assert!(usual == run(0, 1.0) && usual != run(1, 1.0) && usual != run(0, hardly_larger));
 }

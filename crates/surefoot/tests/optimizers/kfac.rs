@@ -3,7 +3,7 @@
 use surefoot::*;
 use surefoot_kernels::testing::{fingerprint, same_on_every_path};
 
-use crate::kfac_cases::{DAMPING, Explicit, options};
+use crate::kfac_cases::{DAMPING, Explicit, options, unit};
 use crate::model::{Model, Number, ROWS, load, observed, saved, slots};
 use crate::references::{BETAS, DECAY, EPS, LR};
 
@@ -79,9 +79,11 @@ fn layers_with_biases_follow_an_explicit_kronecker_solve_under_one_clip() {
         (0..28).map(|at| if at % 7 < 6 { (0, at / 7 * 6 + at % 7) } else { (1, at / 7) }).collect(),
         (0..18).map(|at| if at % 6 < 5 { (2, at % 6 * 3 + at / 6) } else { (3, at / 6) }).collect(),
     ];
+    let units = LAYERS.map(|(_, widths)| unit(&observed(1, widths)[1], ROWS));
+    let unit = units[0].max(units[1]);
     for (limit, block_size) in [(None, 100), (Some(1e-3), 100), (Some(1e-3), 2), (None, 1)] {
         let (mut expected, mut clips) = (Model::<f64>::new(SHAPES), Vec::new());
-        let mut layers = LAYERS.map(|(_, [a, b])| Explicit::new([a + 1, b], block_size));
+        let mut layers = LAYERS.map(|(_, [a, b])| Explicit::new([a + 1, b], block_size, unit));
         for t in 1..=20 {
             let grads = expected.grads(t);
             let directions = [0, 1].map(|which| {
@@ -129,7 +131,7 @@ fn golden_hash_of_layers_with_biases() {
         ]
     });
     let found = fingerprint(&found.map(f64::from_bits));
-    assert_eq!(found, 0xb436e5883e907e3c, "{found:#018x}");
+    assert_eq!(found, 0xeb2937aeeb3936d1, "{found:#018x}");
 }
 
 #[test]
@@ -214,6 +216,54 @@ fn a_loss_scale_whose_square_overflows_is_taken_out_exactly() {
     assert_eq!(model, run(new(options()), 3));
 }
 
+/// A run in which the loss of each step is multiplied by `scale(step)`.
+fn run_scaled(mut optimizer: Optimizer, steps: u64, scale: impl Fn(u64) -> f64) -> [Model<f32>; 2] {
+    let (mut model, mut before_last) = (Model::<f32>::new(SHAPES), None);
+    for t in 1..=steps {
+        for (weight, widths) in LAYERS {
+            let [inputs, grads] = observed(t, widths);
+            let grads = grads.iter().map(|grad| grad * scale(t)).collect();
+            show::<f32>(&mut optimizer, weight, ROWS, [inputs, grads]).unwrap();
+        }
+        let mut grads = model.grads(t);
+        grads.iter_mut().flatten().for_each(|grad| *grad *= scale(t) as f32);
+        before_last = Some(model.clone());
+        assert!(!optimizer.step(model.params(&grads)).unwrap().skipped());
+    }
+    [before_last.unwrap(), model]
+}
+
+/// Between the layers' weights and biases in two models.
+fn distance([a, b]: [&Model<f32>; 2]) -> f32 {
+    let pairs = a.weights[..4].concat().into_iter().zip(b.weights[..4].concat());
+    pairs.map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
+}
+
+#[test]
+fn the_scale_of_the_loss_changes_no_step() {
+    let run = |scale: f64| run_scaled(new(options().kl_clip(Some(1e-3))), 20, |_| scale);
+    let [_, expected] = run(1.0);
+    for scale in [1e-8, 0.3, 256.0, 1e8] {
+        assert!(distance([&run(scale)[1], &expected]) < 1e-5, "{scale}");
+    }
+}
+
+#[test]
+fn one_huge_loss_leaves_later_steps_their_length() {
+    for guard in [Guard::new().max_norm(10.0), Guard::new()] {
+        for at in [1, 2, 3, 12] {
+            let [usual, after_spike] = [1.0, 1e8].map(|by| {
+                let kfac = options().weight_decay(0.0).momentum(0.0).kl_clip(Some(1e-1));
+                let optimizer = new(kfac).with_guard(guard.clone()).unwrap();
+                let [a, b] = run_scaled(optimizer, 30, |t| if t == at { by } else { 1.0 });
+                distance([&a, &b])
+            });
+            let ratio = after_spike / usual;
+            assert!((0.5..2.0).contains(&ratio), "{ratio} after step {at}, under {guard:?}");
+        }
+    }
+}
+
 #[test]
 fn a_layer_that_was_never_observed_takes_adamw_and_is_reported() {
     let adamw = AdamW::new().lr(LR).betas(BETAS).eps(EPS).weight_decay(DECAY);
@@ -275,7 +325,7 @@ fn a_failed_inverse_raises_the_damping_until_it_succeeds() {
         assert_eq!(report.fallbacks(), 2 * report.raised_damping().len(), "step {t}");
         raised.extend(report.raised_damping().iter().map(|(name, to)| (name.clone(), to.log10())));
     }
-    assert_eq!(raised, [-18.0, -16.0, -14.0, -12.0, -10.0].map(|to| ("p0".to_owned(), to)));
+    assert_eq!(raised, [-18.0, -16.0, -14.0, -12.0].map(|to| ("p0".to_owned(), to)));
     let start = Model::<f32>::new(&[&[8, 8]]).weights.remove(0);
     let decayed = |weight: f32| weight * (1.0 - (LR * DECAY) as f32).powi(20);
     assert!(

@@ -23,26 +23,30 @@ pub fn all() -> Vec<Case> {
     vec![
         Case {
             large_shapes,
-            ..Case::new(options(), 0xbaef409ffcf1065c, reference(None, usize::MAX, 1))
+            ..Case::new(options(), 0x491e8178dc8fe256, reference(None, usize::MAX, 1, &[7, 2]))
         },
         // One layer, since the clip ties all of them together and a reference sees one tensor.
         Case {
             shapes: &[&[7, 5], &[33]],
             large_shapes,
-            ..Case::new(clipped, 0x514771a7e7283cb5, reference(Some(1e-3), 3, 2))
+            ..Case::new(clipped, 0xfe25ad1547942816, reference(Some(1e-3), 3, 2, &[7]))
         },
     ]
 }
 
+/// `heights` has the number of outputs of each layer in the model.
 fn reference(
     kl_clip: Option<f64>,
     block_size: usize,
     every: u64,
-) -> impl Fn(&[usize]) -> Reference {
+    heights: &[usize],
+) -> impl Fn(&[usize]) -> Reference + use<> {
+    let first = heights.iter().map(|&outputs| unit(&observed(1, [0, outputs])[1], ROWS));
+    let unit = first.fold(0.0, f64::max);
     move |shape| {
         let &[outputs, _, ..] = shape else { return adam(true, false)(shape) };
         let inputs = shape[1..].iter().product();
-        let mut layer = Explicit::new([inputs, outputs], block_size);
+        let mut layer = Explicit::new([inputs, outputs], block_size, unit);
         Box::new(move |t, w, g| {
             let t = t as u64;
             if t <= WARMUP || t.is_multiple_of(every) {
@@ -55,10 +59,16 @@ fn reference(
     }
 }
 
+/// The unit of the loss that a layer's first output gradients would set.
+pub fn unit(output_grads: &[f64], examples: usize) -> f64 {
+    (examples as f64 * output_grads.iter().map(|dy| dy * dy).sum::<f64>()).sqrt()
+}
+
 /// One layer under [`options`]. A bias is one more input, which is always 1.
 pub struct Explicit {
     widths: [usize; 2],
     block_size: usize,
+    unit: f64,
     /// Averages that start at zero, and the total weight of what is in them.
     factors: ([Vec<f64>; 2], f64),
     momentum: Vec<f64>,
@@ -67,15 +77,16 @@ pub struct Explicit {
 }
 
 impl Explicit {
-    pub fn new(widths: [usize; 2], block_size: usize) -> Self {
+    pub fn new(widths: [usize; 2], block_size: usize, unit: f64) -> Self {
         let (factors, momentum) = (widths.map(|n| vec![0.0; n * n]), widths[0] * widths[1]);
         let momentum = vec![0.0; momentum];
-        Self { widths, block_size, factors: (factors, 0.0), momentum, curvature: Vec::new() }
+        Self { widths, block_size, unit, factors: (factors, 0.0), momentum, curvature: Vec::new() }
     }
 
     pub fn observe(&mut self, batch: [Vec<f64>; 2], examples: usize) {
         let (factors, total) = &mut self.factors;
-        let scales = [(self.widths[0] as f64) / batch[0].len() as f64, examples as f64];
+        let rows = (batch[0].len() / self.widths[0]) as f64;
+        let scales = [1.0 / rows, examples as f64 / self.unit.powi(2)];
         for (which, factor) in factors.iter_mut().enumerate() {
             let n = self.widths[which];
             for (at, entry) in factor.iter_mut().enumerate() {
@@ -94,7 +105,7 @@ impl Explicit {
         }
         let moments = self.momentum.iter_mut().zip(grad);
         let average = moments.map(|(m, g)| {
-            *m = BETAS.0 * *m + (1.0 - BETAS.0) * g;
+            *m = BETAS.0 * *m + (1.0 - BETAS.0) * g / self.unit;
             *m / (1.0 - BETAS.0.powi(t as i32))
         });
         let direction = solve(self.curvature.clone(), average.collect());

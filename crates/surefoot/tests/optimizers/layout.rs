@@ -130,7 +130,7 @@ fn a_shard_is_rounded_as_its_part_of_the_whole() {
     let algorithm = Sgd::new().lr(0.002).into();
     let step = |shape: &[usize], shard: Option<&Shard>| {
         let (mut weight, counters) =
-            (vec![bf16::ONE; shape.iter().product()], &mut Counters::new("w"));
+            (vec![bf16::ONE; shape.iter().product()], &mut Counters::default());
         let grad = weight.clone();
         let task = Task {
             name: "w",

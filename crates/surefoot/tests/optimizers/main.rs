@@ -1,7 +1,9 @@
 //! The suite that every optimizer joins, and the tests of what they share.
 
 mod accumulate;
+mod bad_gradients;
 mod cases;
+mod changes;
 mod checkpoint;
 mod guard;
 mod halves;

@@ -33,31 +33,31 @@ pub fn all() -> Vec<Case> {
     let cases = [
         Case::new(
             muon_options.clone(),
-            0xc2e400852ba4972e,
+            0x4b6b27df3078a187,
             muon(true, |outputs, inputs| (outputs / inputs).max(1.0).sqrt()),
         ),
         Case {
             shapes: &[&[6, 6], &[4, 2, 3, 3]],
             ..Case::new(
                 muon_options.nesterov(false).adjust_lr_fn(LrAdjustment::MatchRmsAdamw),
-                0xc654c6dce96edf1e,
+                0xa1aa86d1f495b4e9,
                 muon(false, |outputs, inputs| 0.2 * outputs.max(inputs).sqrt()),
             )
         },
         Case {
             shapes: NEARLY_SQUARE,
             tolerance: (2e-4, 1e-11),
-            ..Case::new(soap_options.clone(), 0x963b2779ba7dc127, soap)
+            ..Case::new(soap_options.clone(), 0x9a9bed3d970b3aef, soap)
         },
         Case {
             shapes: &[&[7, 7], &[3, 7, 4]],
             large_shapes: &[&[9, 6, 5]],
             tolerance: (2e-4, 1e-11),
-            ..Case::new(soap_options.block_size(Some(4)), 0xd7dae250d445b0c8, in_blocks(4, soap))
+            ..Case::new(soap_options.block_size(Some(4)), 0xc7bc2ea01787f65d, in_blocks(4, soap))
         },
         Case::new(
             shampoo_options.clone().merge_dims(false),
-            0x6e67b680f5a100e2,
+            0xcfa9bba2b1a3f430,
             shampoo(Grafting::Adam, usize::MAX),
         ),
         Case {
@@ -65,7 +65,7 @@ pub fn all() -> Vec<Case> {
             large_shapes: &[&[9, 6, 5]],
             ..Case::new(
                 shampoo_options.clone().grafting(Grafting::Adagrad).block_size(Some(3)),
-                0xdd49e9fbb89fda1c,
+                0x8696c068c65eb57f,
                 in_blocks(3, shampoo(Grafting::Adagrad, usize::MAX)),
             )
         },
@@ -74,7 +74,7 @@ pub fn all() -> Vec<Case> {
             large_shapes: &[&[40, 6]],
             ..Case::new(
                 shampoo_options.grafting(Grafting::Sgd).max_precondition_dim(6),
-                0x4c7cf17d2c4a0c4b,
+                0xa9e2c5ee54fac1e9,
                 shampoo(Grafting::Sgd, 6),
             )
         },
@@ -82,19 +82,19 @@ pub fn all() -> Vec<Case> {
             shapes: KRON_SHAPES,
             ..Case::new(
                 kron_options.clone().merge_dims(false),
-                0x5e6c18bc93843393,
+                0x86e702058f8aa585,
                 kron(usize::MAX),
             )
         },
         Case {
             shapes: KRON_SHAPES,
             large_shapes: &[&[40, 4]],
-            ..Case::new(kron_options.max_precondition_dim(5), 0x4919c3c69c61bd34, kron(5))
+            ..Case::new(kron_options.max_precondition_dim(5), 0x8034c774c459941b, kron(5))
         },
-        Case::new(stiefel_options.clone().momentum(BETAS.0), 0x98ac797ba27c30cf, stiefel(BETAS.0)),
+        Case::new(stiefel_options.clone().momentum(BETAS.0), 0xbdf61cc8c00e02ad, stiefel(BETAS.0)),
         Case {
             large_shapes: &[&[9, 9]],
-            ..Case::new(stiefel_options, 0x71c24956b90261f0, stiefel(0.0))
+            ..Case::new(stiefel_options, 0x9d95043f243badb4, stiefel(0.0))
         },
     ];
     // The table's own large shapes would take long to decompose on the scalar path.

@@ -71,6 +71,10 @@ impl<T: Number> Model<T> {
 
     pub fn step_with(&mut self, optimizer: &mut Optimizer, grads: &[Vec<T>]) -> Result<Report> {
         self.show_layers(optimizer, &[cpu()]);
+        if optimizer.steps() == HESSIAN_STEP {
+            let ones: Vec<_> = grads.iter().map(|it| vec![T::rounded(1.0); it.len()]).collect();
+            optimizer.update_hessian(self.params(&ones))?;
+        }
         optimizer.step(self.params(grads))
     }
 
@@ -106,6 +110,9 @@ impl<T: Number> Model<T> {
         fingerprint(&all)
     }
 }
+
+/// After this many steps Sophia gets its one estimate of the Hessian, which is all ones.
+pub const HESSIAN_STEP: u64 = 15;
 
 /// The height of an observed batch.
 pub const ROWS: usize = 6;

@@ -6,6 +6,8 @@ use crate::cases::Reference;
 pub const LR: f64 = 0.02;
 pub const BETAS: (f64, f64) = (0.85, 0.95);
 pub const EPS: f64 = 1e-3;
+/// Sophia's, so large that its Hessian counts.
+pub const RHO: f64 = 40.0;
 pub const DECAY: f64 = 0.1;
 const B1: f64 = BETAS.0;
 const B2: f64 = BETAS.1;
@@ -117,10 +119,11 @@ pub fn lion() -> impl Fn(&[usize]) -> Reference {
     })
 }
 
-pub fn sophia_without_hessian(eps: f64) -> impl Fn(&[usize]) -> Reference {
+pub fn sophia(eps: f64) -> impl Fn(&[usize]) -> Reference {
     each(move |t, w, g, [m, ..]| {
         average(m, B1, g, t);
-        w - LR * ((*m / eps).clamp(-1.0, 1.0) + DECAY * w)
+        let hessian = if t as u64 > crate::model::HESSIAN_STEP { 1.0 - B2 } else { 0.0 };
+        w - LR * ((*m / eps.max(RHO * hessian)).clamp(-1.0, 1.0) + DECAY * w)
     })
 }
 

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use surefoot_kernels::device::DeviceId;
 use surefoot_kernels::ensure;
+use surefoot_kernels::float_mode::DefaultFloatMode;
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::vectors::{Operand, Space};
 
@@ -124,6 +125,7 @@ impl Driver {
             InvalidInput,
             "bounds and penalties cannot change after the first evaluation"
         );
+        let _mode = DefaultFloatMode::enter();
         self.adopt(Limits::new(self.space.extent(), lower, upper, l1)?)?;
         self.forget();
         self.geometry.confine(&mut self.trial.x);
@@ -154,6 +156,7 @@ impl Driver {
     /// Begins another run with the same pairs and fresh budgets. The objective may have changed.
     pub fn restart(&mut self, options: Lbfgs, start: Tensor<'_>) -> Result<()> {
         options.check()?;
+        let _mode = DefaultFloatMode::enter();
         self.space.follow("the start", &start)?;
         let finite = self.space.norms(start.share())?.sum.is_finite();
         ensure!(finite, NonFinite, "the starting point is not finite");
@@ -225,6 +228,7 @@ impl Driver {
 
     /// As [`tell`](Self::tell), with the gradient already in the trial.
     pub(super) fn absorb(&mut self, value: f64) -> Result<()> {
+        let _mode = DefaultFloatMode::enter();
         let value = value + self.geometry.penalty(&self.trial.x);
         if self.progress.phase == Phase::Start { self.begin(value) } else { self.judge(value) }
     }

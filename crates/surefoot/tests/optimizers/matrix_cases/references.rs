@@ -1,6 +1,5 @@
 //! Each matrix method as its authors state it, with none of the library's shortcuts.
 
-use surefoot::engine::Counters;
 use surefoot::{Grafting, Tensor};
 use surefoot_kernels::formula::GradientScale;
 use surefoot_kernels::noise::Key;
@@ -159,11 +158,9 @@ pub fn shampoo(grafting: Grafting, longest: usize) -> impl Fn(&[usize]) -> Refer
     }
 }
 
-/// The random numbers that the library draws for one of [`KRON_SHAPES`], at a variance of 1.
+/// The random numbers that the library draws for a shape, at a variance of 1.
 fn probe(shape: &[usize], t: i32) -> Vec<f64> {
-    let index = KRON_SHAPES.iter().position(|&other| other == shape).unwrap();
-    let stream = Counters::new(&format!("p{index}")).stream;
-    let key = Key(0).with(stream).with(xxhash_rust::xxh3::xxh3_64(b"probe")).with(t as u64);
+    let key = Key(0).with(0).with(xxhash_rust::xxh3::xxh3_64(b"probe")).with(t as u64);
     let mut noise = vec![0.0_f32; shape.iter().product()];
     let mut program = Program::new(surefoot_kernels::cpu::cpu(), GradientScale::NONE);
     let target = program.bind(Tensor::from_mut_slice(shape, &mut noise).unwrap());
