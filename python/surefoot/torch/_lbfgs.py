@@ -33,7 +33,7 @@ _Boxes: TypeAlias = list[tuple[Tensor, Tensor]]
 _Ending: TypeAlias = tuple[str, str, bool]
 
 _MAX_TRIALS = 25
-# The options that are stored as plain values. Bounds may hold tensors, and lists of them.
+# The options that are stored as plain values, besides all numbers.
 _PLAIN = ("line_search_fn", "lr", "bounds")
 # Starts the keys of the solver's own state in a state dict.
 _SAVED = "solver_"

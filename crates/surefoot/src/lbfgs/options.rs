@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
-use crate::options::{AT_LEAST_ONE, NON_NEGATIVE, Range};
+use crate::options::{AT_LEAST_ONE, RATE, Range};
 
 /// The options of a [`Solver`](super::Solver). The defaults are those of SciPy's L-BFGS-B.
 ///
@@ -99,7 +99,7 @@ impl Lbfgs {
         TOLERANCE.check("value_tolerance", &self.value_tolerance)?;
         AT_LEAST_ONE.check("max_evaluations", &self.max_evaluations)?;
         AT_LEAST_ONE.check("max_trials", &self.max_trials)?;
-        NON_NEGATIVE.check("lr", &self.torch.map(|torch| torch.lr))
+        RATE.check("lr", &self.torch.map(|torch| torch.lr))
     }
 
     /// Raises a relative value tolerance to one that values of this precision can meet.

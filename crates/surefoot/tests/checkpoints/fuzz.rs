@@ -138,6 +138,7 @@ fn setting(name: &str) -> u64 {
 #[test]
 fn a_wrong_file_is_refused_or_runs() {
     let _turn = take_turn();
+    surefoot::set_num_threads(2).unwrap();
     let (folder, runs) = (tempfile::tempdir().unwrap(), runs::all());
     let [path, unwritable] = ["case", "missing/copy"].map(|name| folder.path().join(name));
     let record = |(_, run): &(_, Box<dyn runs::Run>)| {

@@ -351,6 +351,7 @@ impl Driver {
         let carried = &mut self.progress.carried;
         Ok(match carried.next_step.take() {
             Some(step) if torch.lr > 0.0 => step,
+            _ if torch.lr <= 0.0 => 0.0,
             _ if carried.under_way => torch.lr,
             _ => torch.lr / self.space.norms(self.direction.tensor())?.sum.max(1.0),
         })
