@@ -64,8 +64,9 @@ def assert_close(actual, expected):
 
 
 def explicit_step(inputs, grads, examples):
-    """The step of [weight, bias], from rows of inputs and output gradients."""
+    """The step of [weight, bias], from rows of inputs and output gradients, which set the unit."""
     inputs = functional.pad(inputs, (0, 1), value=1.0)
+    grads = grads / (examples * grads.square().sum()).sqrt()
     a, s = inputs.T @ inputs / len(inputs), grads.T @ grads * examples
     split = (a.diag().mean() / s.diag().mean()).sqrt()
     a.diagonal().add_(DAMPING**0.5 * split)

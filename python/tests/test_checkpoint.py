@@ -53,7 +53,7 @@ def test_loading_reuses_the_state_and_drops_what_was_not_saved(path):
     assert optimizer.state[params[0]]["exp_avg"] is moment
 
 
-def test_of_a_users_own_state_the_file_has_the_tensors_and_a_state_dict_has_all(path):
+def test_a_users_own_state_is_in_the_file_and_the_state_dict(path):
     optimizer, added = trained(), {"scale": torch.tensor(2.0), "visits": 3}
     param = optimizer.param_groups[0]["params"][0]
     optimizer.state[param].update(added)
@@ -65,7 +65,8 @@ def test_of_a_users_own_state_the_file_has_the_tensors_and_a_state_dict_has_all(
 
     optimizer.state[param].update(scale=torch.tensor(4.0), visits=5)
     optimizer.load(path)
-    assert_same(kept(), {"scale": added["scale"]})
+    assert_same(kept(), added)
+    optimizer.state[param].update(scale=torch.tensor(4.0), visits=5)
     optimizer.load_state_dict(saved)
     assert_same(kept(), added)
 

@@ -146,7 +146,7 @@ def test_a_step_that_raises_leaves_no_stale_report(step):
     weight.grad[0] = nan
     with pytest.raises(FloatingPointError):
         step(optimizer)
-    assert optimizer.last_step == optim.Report(skipped=True)
+    assert optimizer.last_step == optim.Report(skipped=True, nonfinite=[0])
 
 
 def test_the_guard_can_be_replaced():

@@ -136,7 +136,7 @@ def ctrl_c_in_a_sharded_step(cls):
 
     def look(optimizer):
         entries = [optimizer.state.get(it, {}) for it in params_of(optimizer)]
-        return whole(params_of(optimizer)), [it.get("step", 0) for it in entries]
+        return copy.deepcopy(whole(params_of(optimizer))), [it.get("step", 0) for it in entries]
 
     sweep(new, lambda it: it.step(), look, is_truly_reported, stride=7)
 

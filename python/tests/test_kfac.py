@@ -92,6 +92,9 @@ def test_a_step_is_that_of_curvlinops(kind, monkeypatch):
     }[kind]
     labels, criterion = noise(*model(x).shape).argmax(1), nn.CrossEntropyLoss()
     params = [*model.parameters()]
+    twin = copy.deepcopy(model)
+    found = after(lambda *_: criterion(twin(x), labels).backward(), twin, **PLAIN)
+    unit = found["state"][0]["loss_unit"]
     fisher = KFACLinearOperator(
         model,
         criterion,
@@ -101,11 +104,11 @@ def test_a_step_is_that_of_curvlinops(kind, monkeypatch):
         separate_weight_and_bias=False,
         check_deterministic=False,
     )
-    inverse = KFACInverseLinearOperator(fisher, damping=DAMPING, use_heuristic_damping=True)
-    directions = inverse @ [*torch.autograd.grad(criterion(model(x), labels), params)]
+    # In that unit the curvature is smaller by its square, and the gradient by the unit itself.
+    damping = DAMPING * unit**2
+    inverse = KFACInverseLinearOperator(fisher, damping=damping, use_heuristic_damping=True)
+    directions = inverse @ [*torch.autograd.grad(unit * criterion(model(x), labels), params)]
     expected = [(param - it).detach() for param, it in zip(params, directions, strict=True)]
-    model.zero_grad()
-    found = after(lambda *_: criterion(model(x), labels).backward(), model, **PLAIN)
     assert_close(found["weights"], expected)
 
 
@@ -130,16 +133,26 @@ def test_an_in_place_relu_gives_the_same_factors(make, shape):
 
 
 def test_a_layer_that_is_never_called_takes_adamw_and_is_named_once():
-    model = seeded(lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0))
-    twin = copy.deepcopy(model)
-    with pytest.warns(UserWarning, match='"self_attn.out_proj"') as caught:
-        train(model, optimizer := optim.KFAC(model), [0], (3, 2, 4))
+    class Bypassing(nn.Sequential):
+        def forward(self, x):
+            return functional.linear(self[0](x), self[2].weight, self[2].bias)
+
+    model, twin = Bypassing(*mlp()), Bypassing(*mlp())
+    with pytest.warns(UserWarning, match='"2"') as caught:
+        train(model, optimizer := optim.KFAC(model), [0])
     assert len(caught) == 1
-    train(twin, optim.AdamW(twin.parameters(), weight_decay=0), [0], (3, 2, 4))
+    train(twin, optim.AdamW(twin.parameters(), weight_decay=0), [0])
     for (name, ours), theirs in zip(model.named_parameters(), twin.parameters(), strict=True):
-        assert torch.equal(ours, theirs) != name.startswith("linear"), name
-    train(model, optimizer, [1], (3, 2, 4))
-    train(twin, optim.KFAC(twin, exclude=[twin.self_attn]), [1], (3, 2, 4))
+        assert torch.equal(ours, theirs) == name.startswith("2"), name
+    train(model, optimizer, [1])
+    train(twin, optim.KFAC(twin, exclude=[twin[2]]), [1])
+
+
+def test_attentions_output_layer_takes_adamw_without_a_warning():
+    model = seeded(lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0))
+    train(model, optimizer := optim.KFAC(model), [0], (3, 2, 4))
+    assert "input_factor" not in optimizer.state[model.self_attn.out_proj.weight]
+    assert "input_factor" in optimizer.state[model.linear1.weight]
 
 
 def test_only_plain_layers_with_weights_of_their_own_get_factors():

@@ -38,7 +38,7 @@ def test_accumulated_micro_batches_are_their_batch():
     assert_close(after(in_parts), after(usual))
 
 
-def test_a_layer_that_is_called_twice_counts_its_examples_once():
+def test_a_layer_that_is_called_twice_counts_each_call():
     layer, x = seeded(lambda: nn.Linear(3, 3)), noise(8, 3)
     before, optimizer = layer.weight.detach().clone(), optim.KFAC(layer, **PLAIN)
     outputs = [first := layer(x), layer(input=first.tanh())]
@@ -47,7 +47,7 @@ def test_a_layer_that_is_called_twice_counts_its_examples_once():
     loss_of(outputs[1]).backward()
     optimizer.step()
     inputs, grads = torch.cat([x, first.detach().tanh()]), torch.cat([it.grad for it in outputs])
-    assert_close(before - layer.weight, explicit_step(inputs, grads, 8)[:, :3])
+    assert_close(before - layer.weight, explicit_step(inputs, grads, 16)[:, :3])
 
 
 def test_passes_that_add_nothing_to_the_gradient_add_nothing_to_the_factors():

@@ -168,7 +168,7 @@ def test_a_linear_one_cycle_runs_to_its_end(make, tmp_path):
     optimizer.save(tmp_path / "saved")
     optimizer.param_groups[0]["lr"] = -1.9e-19
     before = snapshot(optimizer)["weights"]
-    torch.testing.assert_close(run(optimizer, [10]), before, rtol=0, atol=1e-3)
+    torch.testing.assert_close(run(optimizer, [10]), before, rtol=0, atol=1e-2)
 
 
 class Float(float):

@@ -24,8 +24,8 @@ PAGES = {
     "README.md": "",
     "docs/checkpoints.md": MODEL,
     "docs/kfac.md": MODEL,
-    "docs/matrix-methods.md": MODEL,
     "docs/minimisation.md": MODEL,
+    "docs/muon.md": MODEL,
     "docs/pytorch.md": MODEL,
 }
 

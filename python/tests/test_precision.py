@@ -34,6 +34,8 @@ def test_decay_comes_first():
 @every_method
 def test_no_state_becomes_subnormal(make):
     optimizer = make([weight := parameter([1.0], [1.0])])
+    if make is optim.Sophia:
+        optimizer.update_hessian()
     optimizer.step()
     weight.grad.zero_()
     for _ in range(2000):

@@ -16,7 +16,7 @@ pub struct Method {
     name: &'static str,
     options: Vec<OptionSpec>,
     layout_options: &'static [&'static str],
-    scalars: &'static [&'static str],
+    scalars: Vec<&'static str>,
 }
 
 struct OptionSpec {
@@ -43,7 +43,7 @@ impl Method {
             name: algorithm.name(),
             options,
             layout_options: algorithm.layout_options(),
-            scalars: algorithm.scalar_names(),
+            scalars: algorithm.scalar_names().collect(),
         })
     }
 
@@ -62,7 +62,7 @@ impl Method {
     /// The keys of a parameter's state that are counters, and so neither slots nor the user's.
     #[getter]
     fn counters(&self) -> Vec<&'static str> {
-        [&["step", "stream"], self.scalars].concat()
+        [&["step", "stream"], &self.scalars[..]].concat()
     }
 
     /// Refuses bad options. Unless they are `for_step`, a rate may be negative.

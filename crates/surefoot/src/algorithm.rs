@@ -90,8 +90,9 @@ impl Algorithm {
 
     /// The names of the numbers, other than the step count, that it keeps per parameter.
     #[doc(hidden)]
-    pub fn scalar_names(&self) -> &'static [&'static str] {
-        self.method().scalar_names()
+    pub fn scalar_names(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let (common, of_layers) = (self.method().scalars(), self.method().layer_scalar_names());
+        common.iter().map(|(name, _)| name).chain(of_layers).copied()
     }
 
     /// The options that cannot change while a parameter has state.

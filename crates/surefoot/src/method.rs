@@ -25,13 +25,13 @@ pub(crate) trait Method: Options {
         Ok(())
     }
 
-    /// The names that it passes to [`Clock::scalar`].
-    fn scalar_names(&self) -> &'static [&'static str] {
+    /// The numbers that only the weight of a layer keeps.
+    fn layer_scalar_names(&self) -> &'static [&'static str] {
         &[]
     }
 
-    /// Those of them that every parameter has, with their values before its first step.
-    fn initial_scalars(&self) -> &'static [(&'static str, f64)] {
+    /// The numbers that every parameter keeps in [`Clock::scalar`], as they are before any step.
+    fn scalars(&self) -> &'static [(&'static str, f64)] {
         &[]
     }
 

@@ -21,9 +21,7 @@ from surefoot.torch._first_order import *
 from surefoot.torch._kfac import KFAC
 from surefoot.torch._lbfgs import *
 from surefoot.torch._matrix import *
-from surefoot.torch._muon import Muon
 from surefoot.torch._report import Report
-from surefoot.torch._schedule_free import AdamWScheduleFree
 from surefoot.torch._standard import *
 from surefoot.torch._together import step_together
 
@@ -32,7 +30,7 @@ sys.modules[f"{__name__}.lr_scheduler"] = lr_scheduler
 sys.modules[f"{__name__}.swa_utils"] = swa_utils
 
 __all__ = ["Optimizer", "Report", "clip_grad_norm_", "lr_scheduler", "step_together", "swa_utils"]
-__all__ += ["KFAC", "AdamWScheduleFree", "Muon", "block_inverse"]
+__all__ += ["KFAC", "block_inverse"]
 __all__ += _standard.__all__
 __all__ += _first_order.__all__
 __all__ += _matrix.__all__

@@ -12,6 +12,7 @@ from surefoot import _native
 from surefoot.torch._keywords import Keywords
 from surefoot.torch._optimizer import Optimizer
 from surefoot.torch._report import Report
+from surefoot.torch._schedule_free import AdamWScheduleFree
 from surefoot.torch._untraced import untraced
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "MARS",
     "AdEMAMix",
+    "AdamWScheduleFree",
     "Adan",
     "Lamb",
     "Lion",

@@ -76,7 +76,7 @@ class KFAC(WithAdamW):
         self,
         model: nn.Module,
         lr: float | Tensor = _LR,
-        damping: float = 1e-2,
+        damping: float = 3e-3,
         momentum: float = 0.9,
         weight_decay: float = 0.0,
         *,

@@ -1,4 +1,4 @@
-"""The matrix methods other than Muon. Weight decay is decoupled in all of them but `Stiefel`."""
+"""The matrix methods. Weight decay is decoupled in all of them but `Stiefel`."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from torch.optim.optimizer import ParamsT
 
 from surefoot.torch._engine import NativeGroup
 from surefoot.torch._keywords import Keywords
+from surefoot.torch._muon import Muon
 from surefoot.torch._optimizer import Optimizer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["SOAP", "Kron", "Shampoo", "Stiefel"]
+__all__ = ["SOAP", "Kron", "Muon", "Shampoo", "Stiefel"]
 
 
 class _Preconditioned(Optimizer):

@@ -195,7 +195,7 @@ fn slots_of<'py>(
     let (tensor, mut slots) = (entry.py().import("torch")?.getattr("Tensor")?, Vec::new());
     for (key, value) in entry {
         let key: String = key.extract()?;
-        let is_counter = key == "step" || algorithm.scalar_names().contains(&&*key);
+        let is_counter = key == "step" || algorithm.scalar_names().any(|name| name == key);
         if !is_counter && value.is_instance(&tensor)? {
             slots.push((key, value));
         }

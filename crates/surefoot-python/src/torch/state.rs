@@ -267,7 +267,7 @@ pub fn read_counters(
         // PyTorch's SGD and Muon count no steps, but a buffer shows that they have taken one.
         None => entry.get_item("momentum_buffer")?.is_some_and(|it| !it.is_none()).into(),
     };
-    for &scalar in algorithm.scalar_names() {
+    for scalar in algorithm.scalar_names() {
         if let Some(value) = entry.get_item(scalar)? {
             let number = value.extract().map_err(|_| bad_state(name, scalar, &value))?;
             counters.scalars.insert(scalar.into(), number);

@@ -225,7 +225,7 @@ impl Engine {
 /// Gives each parameter the counters of one that is yet to take a step. The front has made the slots.
 fn allocate(tasks: Vec<Task<'_>>) -> Report {
     for Task { algorithm, counters, layer, .. } in tasks {
-        counters.fill_in(algorithm.method().initial_scalars().iter().copied());
+        counters.fill_in(algorithm.method().scalars().iter().copied());
         counters.fill_in(layer.iter().flat_map(|layer| layer.form.initial_scalars()));
     }
     Report::new(None, None)
@@ -279,7 +279,7 @@ fn bind<'a>(
         }
         clock.fresh |= clock.counters.step == 0;
         clock.counters.step += 1;
-        clock.counters.fill_in(algorithm.method().initial_scalars().iter().copied());
+        clock.counters.fill_in(algorithm.method().scalars().iter().copied());
     }
     let grad = grad.map(|grad| program.bind(grad));
     if let Some(grad) = grad.as_ref().filter(|_| action == Action::Step) {

@@ -56,9 +56,9 @@ options! {
     /// ```
     pub struct Kfac {
         /// The learning rate of the layers.
-        lr: f64 = 0.03, NON_NEGATIVE;
+        lr: f64 = 0.03, RATE;
         /// What is added to the curvature's eigenvalues, roughly: each factor gets a share.
-        damping: f64 = 1e-2, POSITIVE;
+        damping: f64 = 3e-3, POSITIVE;
         /// The decay rate of the average of the gradient.
         momentum: f64 = 0.9, DECAY;
         /// Each step shrinks a weight by this times its learning rate, under AdamW too.
@@ -76,7 +76,7 @@ options! {
         /// Cuts a longer factor into as few diagonal blocks as this allows, of about equal length.
         block_size: Option<usize> = Some(1024), AT_LEAST_ONE;
         /// AdamW's learning rate. Schedules scale it as they do `lr`.
-        adamw_lr: f64 = 1e-3, NON_NEGATIVE;
+        adamw_lr: f64 = 1e-3, RATE;
         /// AdamW's decay rates.
         adamw_betas: (f64, f64) = (0.9, 0.999), DECAY;
         /// Added to AdamW's denominator.
@@ -109,7 +109,7 @@ impl Kfac {
 }
 
 impl Method for Kfac {
-    fn scalar_names(&self) -> &'static [&'static str] {
+    fn layer_scalar_names(&self) -> &'static [&'static str] {
         &[OBSERVATIONS, UNIT, RAISED_DAMPING, FAILED_BLOCKS, HAS_BIAS, TRANSPOSED]
     }
 

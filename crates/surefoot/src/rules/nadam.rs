@@ -35,8 +35,7 @@ impl Rule for NAdam {
     type Coefficients<T> = (Coefficients<T>, (Averaging<T>, Decay<T>));
     type State<T> = Moments<T>;
 
-    const SCALARS: &[&str] = &["mu_product"];
-    const INITIAL_SCALARS: &[(&str, f64)] = &[("mu_product", 1.0)];
+    const SCALARS: &[(&str, f64)] = &[("mu_product", 1.0)];
 
     fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64> {
         let mu =

@@ -34,7 +34,7 @@ impl Rule for QHAdamW {
     type Coefficients<T> = (Coefficients<T>, Averaging<T>);
     type State<T> = Moments<T>;
 
-    const SCALARS: &[&str] = &["beta1_weight", "beta2_weight"];
+    const SCALARS: &[(&str, f64)] = &[("beta1_weight", 0.0), ("beta2_weight", 0.0)];
 
     fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64> {
         let mut corrected = |name, beta: f64| {

@@ -15,9 +15,7 @@ pub(crate) trait Rule: Options + 'static {
     type State<T>: Fields<T>;
 
     /// As in [`Method`].
-    const SCALARS: &[&str] = &[];
-    /// As in [`Method`].
-    const INITIAL_SCALARS: &[(&str, f64)] = &[];
+    const SCALARS: &[(&str, f64)] = &[];
     /// As in [`Formula`].
     const CLAMPS_GRADIENT: bool = true;
 
@@ -75,12 +73,8 @@ impl<R: Rule> Method for R {
         Rule::validate(self)
     }
 
-    fn scalar_names(&self) -> &'static [&'static str] {
+    fn scalars(&self) -> &'static [(&'static str, f64)] {
         R::SCALARS
-    }
-
-    fn initial_scalars(&self) -> &'static [(&'static str, f64)] {
-        R::INITIAL_SCALARS
     }
 
     fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {

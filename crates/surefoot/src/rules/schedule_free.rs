@@ -50,11 +50,7 @@ impl Method for AdamWScheduleFree {
         Ok(())
     }
 
-    fn scalar_names(&self) -> &'static [&'static str] {
-        &["lr_max", "weight_sum", EVALUATING]
-    }
-
-    fn initial_scalars(&self) -> &'static [(&'static str, f64)] {
+    fn scalars(&self) -> &'static [(&'static str, f64)] {
         &[("lr_max", 0.0), ("weight_sum", 0.0), (EVALUATING, 0.0)]
     }
 

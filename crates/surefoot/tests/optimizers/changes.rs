@@ -24,8 +24,8 @@ fn a_new_optimizer_for_each_step_moves_half_precision_weights_as_far() {
         model.weights[0].iter().map(|it| 1.5 - it.value()).collect()
     }
     let mean = |moves: &[f64]| moves.iter().sum::<f64>() / moves.len() as f64;
-    // SOAP's first step only finds its bases.
-    for case in all().iter().filter(|case| case.algorithm.name() != "soap") {
+    // SOAP's first step only finds its bases, and K-FAC needs a layer.
+    for case in all().iter().filter(|case| !["soap", "kfac"].contains(&case.algorithm.name())) {
         let at = |lr: f64| {
             let mut options = case.algorithm.options();
             options["lr"] = lr.into();

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -83,8 +84,9 @@ class Step:
         """As `Engine.run`. Every rank applies the action, or skips it, or raises."""
         conference = self._conference
         try:
-            places = [places for plan in self._plans.values() for places in plan.groups]
-            shown = [self._show(*pair) for pair in zip(groups, places, strict=True)]
+            # An optimizer may have cut its groups into parts, but keeps their order.
+            places = (place for plan in self._plans.values() for place in plan.places)
+            shown = [self._show(it, [*islice(places, len(it.options["params"]))]) for it in groups]
             if conference is not None:
                 self._prepare(conference)
             self._engine.run(
