@@ -46,10 +46,10 @@ ADAM = Contender(
 )
 KFAC = Contender(
     "K-FAC",
-    partial(optim.KFAC, lr=0.3, damping=1e-3, factor_frequency=5),
+    partial(optim.KFAC, lr=0.1, damping=1e-4, factor_frequency=5),
     steps=500,
-    grid={"kl_clip": [0.01, 0.03, 0.1], "momentum": [0.5, 0.7, 0.9]},
-    best={"kl_clip": 0.03, "momentum": 0.7},
+    grid={"kl_clip": [0.001, 0.003, 0.01], "momentum": [0.5, 0.7, 0.9]},
+    best={"kl_clip": 0.003, "momentum": 0.7},
 )
 
 

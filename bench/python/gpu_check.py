@@ -107,6 +107,13 @@ def tiny_and_huge_gradients_have_the_bits_of_the_cpu() -> None:
     assert_same_bits(results[1], results[0], "AdamW")
 
 
+def without_a_guard_a_nan_counts_as_zero_and_is_reported() -> None:
+    for make in ELEMENT_WISE:
+        cpu, gpu = (Run(make, [device], guard=None).step(1, 2, 3) for device in ("cpu", "cuda"))
+        assert gpu.reports == cpu.reports, make
+        assert_same_bits(gpu.tensors(), cpu.tensors(), make)
+
+
 def a_tensor_of_more_than_2_to_the_32_elements_is_stepped_whole() -> None:
     if torch.cuda.mem_get_info()[0] < 24 << 30:
         print("  not run: it needs 24 GiB of GPU memory")
@@ -265,6 +272,7 @@ def block_inverses_are_inverses_and_bad_blocks_are_named() -> None:
 CHECKS = [
     every_rule_has_the_bits_of_the_cpu,
     tiny_and_huge_gradients_have_the_bits_of_the_cpu,
+    without_a_guard_a_nan_counts_as_zero_and_is_reported,
     a_tensor_of_more_than_2_to_the_32_elements_is_stepped_whole,
     the_cpu_and_a_gpu_share_a_guard,
     a_step_is_queued_on_the_current_stream_and_does_not_wait,

@@ -30,7 +30,7 @@ def handling(handler):
 
 
 def signal_at(moment, call):
-    """Raises SIGINT at this line of Surefoot's, counting from 0. Tells whether the call got there."""
+    """Raises SIGINT at this line of Surefoot's, counting from 0. Tells if the call got there."""
     lines = itertools.count()
 
     def trace(frame, event, _):

@@ -34,7 +34,7 @@ def test_decay_comes_first():
 @every_method
 def test_no_state_becomes_subnormal(make):
     optimizer = make([weight := parameter([1.0], [1.0])])
-    if make is optim.Sophia:
+    if isinstance(optimizer, optim.Sophia):
         optimizer.update_hessian()
     optimizer.step()
     weight.grad.zero_()

@@ -130,13 +130,15 @@ impl<T: Element> Model<T> {
     }
 
     fn stepper(&mut self, mut optimizer: Optimizer) -> impl FnMut() {
-        move || {
-            let tensors =
-                self.names.iter().zip(&self.shapes).zip(self.weights.iter_mut().zip(&self.grads));
-            let params = tensors
-                .map(|((name, shape), (weight, grad))| Param::new(name, shape, weight, grad));
-            assert!(!optimizer.step(params).unwrap().skipped());
-        }
+        // Sophia needs one, and the others ignore it.
+        optimizer.update_hessian_from_grads(self.params(), 1.0).unwrap();
+        move || assert!(!optimizer.step(self.params()).unwrap().skipped())
+    }
+
+    fn params(&mut self) -> impl Iterator<Item = Param<'_>> {
+        let tensors =
+            self.names.iter().zip(&self.shapes).zip(self.weights.iter_mut().zip(&self.grads));
+        tensors.map(|((name, shape), (weight, grad))| Param::new(name, shape, weight, grad))
     }
 }
 

@@ -38,7 +38,7 @@ const CHOICES: &[Choice] = &[
     Choice::new("shampoo", 6e-3, |lr, p| Shampoo::new().lr(lr).weight_decay(decay(p)).into()),
     Choice::new("kron", 2e-3, |lr, p| Kron::new().lr(lr).weight_decay(decay(p)).into()),
     // The rate is 50 times AdamW's, so AdamW's part and the decay are scaled back.
-    Choice::new("kfac", 0.3, |lr, p| Kfac::new().lr(lr).factor_frequency(5).adamw_lr(0.02 * lr).adamw_betas(BETAS).weight_decay(6e-3 / lr * decay(p)).into()).observing_layers(),
+    Choice::new("kfac", 0.3, |lr, p| Kfac::new().lr(lr).factor_frequency(5).adamw_lr(0.02 * lr).adamw_betas(BETAS).weight_decay(0.02 * decay(p)).into()).observing_layers(),
     Choice::new("stiefel", 0.1, |lr, p| if is_hidden(p) { Stiefel::new().lr(lr).momentum(0.9).into() } else { AdamW::new().lr(0.06 * lr).betas(BETAS).into() }),
 ];
 

@@ -30,7 +30,7 @@ from surefoot.torch._report import Report
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_LR = 0.03
+_LR = 0.1
 # The slots that a layer's weight has beside AdamW's, for its inputs and then for its outputs.
 _STACKS = (("input_factor", "input_inverse"), ("output_factor", "output_inverse"))
 

@@ -17,7 +17,8 @@ const THREAD_BYTES: usize = 12 << 20;
 /// Whether a step packs matrices. An element-wise one makes next to no such allocations.
 pub(super) fn is_needed(tasks: &[Task<'_>]) -> bool {
     tasks.iter().any(|task| {
-        task.layer.is_some() || matches!(task.algorithm.reach(task.weight.shape()), Reach::Whole { .. })
+        task.layer.is_some()
+            || matches!(task.algorithm.reach(task.weight.shape()), Reach::Whole { .. })
     })
 }
 

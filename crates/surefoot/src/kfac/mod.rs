@@ -56,7 +56,7 @@ options! {
     /// ```
     pub struct Kfac {
         /// The learning rate of the layers.
-        lr: f64 = 0.03, RATE;
+        lr: f64 = 0.1, RATE;
         /// What is added to the curvature's eigenvalues, roughly: each factor gets a share.
         damping: f64 = 3e-3, POSITIVE;
         /// The decay rate of the average of the gradient.
