@@ -4,9 +4,11 @@ For PyTorch, import `surefoot.torch` in place of `torch.optim`. The rest needs N
 """
 
 from surefoot import linalg, ops
+from surefoot._batch import minimize_batch
 from surefoot._guard import Guard
-from surefoot._minimize import OptimizeResult, lbfgsb, minimize
+from surefoot._minimize import lbfgsb, minimize
 from surefoot._native import __version__
+from surefoot._result import OptimizeResult
 from surefoot._settings import info, set_num_threads
 
 __all__ = [
@@ -17,6 +19,7 @@ __all__ = [
     "lbfgsb",
     "linalg",
     "minimize",
+    "minimize_batch",
     "ops",
     "set_num_threads",
 ]

@@ -1,11 +1,13 @@
 """Turns arguments into arrays that the native module can read in place."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Float = TypeVar("Float", bound=np.floating[Any])
+
+Vector: TypeAlias = NDArray[np.float64]
 
 
 def real(name: str, values: ArrayLike, ndim: int | None = None) -> NDArray[Any]:
@@ -31,3 +33,7 @@ def contiguous(
     by_columns = any_order and array.flags.f_contiguous
     array = np.asarray(array, dtype, order="F" if by_columns else "C")
     return array if array.flags.aligned else array.copy()
+
+
+def vector(name: str, values: ArrayLike) -> Vector:
+    return contiguous(real(name, values), np.float64).reshape(-1)

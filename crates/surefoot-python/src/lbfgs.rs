@@ -1,17 +1,20 @@
 //! `surefoot._native.lbfgs`: the solver and the direction, on NumPy arrays and on PyTorch's tensors.
 
 mod arrays;
+mod batch;
 mod tensors;
 
 use pyo3::prelude::*;
 use surefoot::lbfgs::raw::TorchRules;
-use surefoot::lbfgs::{Lbfgs, Reason};
+use surefoot::lbfgs::{Lbfgs, Method, Reason};
 
 use crate::error::raise;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Options>()?;
     module.add_class::<arrays::Solver>()?;
+    module.add_class::<batch::Batch>()?;
+    module.add("MAX_DENSE_VARIABLES", Method::MAX_DENSE_VARIABLES)?;
     module.add_class::<tensors::Stepper>()?;
     module.add_class::<tensors::History>()?;
     module.add_function(wrap_pyfunction!(arrays::direction, module)?)
@@ -23,32 +26,41 @@ struct Options(Lbfgs);
 
 #[pymethods]
 impl Options {
-    /// `torch` is the rate and whether to search, for PyTorch's rules.
+    /// A tolerance of `None` is the default. `torch` is the rate and whether to search, for
+    /// PyTorch's rules.
     #[new]
     #[pyo3(signature = (
         *, history_size, gradient_tolerance, value_tolerance, max_iterations, max_evaluations,
-        max_trials, torch = None
+        max_trials, is_dense = false, has_rough_gradients = false, torch = None
     ))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
         history_size: usize,
-        gradient_tolerance: f64,
-        value_tolerance: f64,
+        gradient_tolerance: Option<f64>,
+        value_tolerance: Option<f64>,
         max_iterations: u64,
         max_evaluations: u64,
         max_trials: u64,
+        is_dense: bool,
+        has_rough_gradients: bool,
         torch: Option<(f64, bool)>,
     ) -> PyResult<Self> {
-        let options = Lbfgs::new()
+        let mut options = Lbfgs::new()
+            .method(if is_dense { Method::SsBroyden } else { Method::Lbfgs })
             .history_size(history_size)
-            .gradient_tolerance(gradient_tolerance)
-            .value_tolerance(value_tolerance)
             .max_iterations(max_iterations)
             .max_evaluations(max_evaluations)
-            .max_trials(max_trials);
-        let options = match torch {
-            Some((lr, line_search)) => options.like_torch(TorchRules { lr, line_search }),
-            None => options,
-        };
+            .max_trials(max_trials)
+            .rough_gradients(has_rough_gradients);
+        if let Some(tolerance) = gradient_tolerance {
+            options = options.gradient_tolerance(tolerance);
+        }
+        if let Some(tolerance) = value_tolerance {
+            options = options.value_tolerance(tolerance);
+        }
+        if let Some((lr, line_search)) = torch {
+            options = options.like_torch(TorchRules { lr, line_search });
+        }
         options.check().map(|()| Self(options)).map_err(raise)
     }
 }

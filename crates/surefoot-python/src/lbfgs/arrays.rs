@@ -8,8 +8,8 @@ use surefoot_kernels::vector::Real;
 use super::{Ending, Options, ending};
 use crate::error::raise;
 
-type Input<'py> = PyReadonlyArray1<'py, f64>;
-type Output<'py> = Bound<'py, PyArray1<f64>>;
+pub(super) type Input<'py> = PyReadonlyArray1<'py, f64>;
+pub(super) type Output<'py> = Bound<'py, PyArray1<f64>>;
 
 /// One minimisation. Every array that it returns is new.
 #[pyclass(module = "surefoot._native.lbfgs")]
@@ -54,8 +54,28 @@ impl Solver {
     }
 
     fn pairs<'py>(&self, py: Python<'py>) -> Vec<[Output<'py>; 2]> {
-        self.0.pairs().map(|(s, y)| [s, y].map(|vector| PyArray1::from_slice(py, vector))).collect()
+        pairs(py, &self.0)
     }
+
+    fn dense_product<'py>(&self, vector: Input<'py>) -> PyResult<Option<Output<'py>>> {
+        dense_product(&self.0, vector)
+    }
+
+    fn is_checking(&self) -> bool {
+        self.0.is_checking()
+    }
+}
+
+pub(super) fn pairs<'py>(py: Python<'py>, solver: &lbfgs::Solver<f64>) -> Vec<[Output<'py>; 2]> {
+    solver.pairs().map(|(s, y)| [s, y].map(|vector| PyArray1::from_slice(py, vector))).collect()
+}
+
+pub(super) fn dense_product<'py>(
+    solver: &lbfgs::Solver<f64>,
+    vector: Input<'py>,
+) -> PyResult<Option<Output<'py>>> {
+    let product = solver.dense_product(vector.as_slice()?).map_err(raise)?;
+    Ok(product.map(|product| PyArray1::from_vec(vector.py(), product)))
 }
 
 /// `[g, s, y, out]` are row-major and of one dtype, with a pair in each row of `s` and `y`.

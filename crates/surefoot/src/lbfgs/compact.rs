@@ -38,7 +38,12 @@ impl Curvature {
         Ok(Self::from_products(products, epsilon))
     }
 
-    /// The same, given the dot products of `[s, y]` with `[s, y]`.
+    /// `None` unless `s·y` is positive. In badly matched units, `s` and `y` are nearly orthogonal.
+    pub fn of_any_angle(space: &mut Space, [s, y]: &Pair<'_>) -> Result<Option<Self>> {
+        Ok(Self::from_products(space.dots([s.share(), y.share()], [s.share(), y.share()])?, 0.0))
+    }
+
+    /// As [`of`](Self::of), given the dot products of `[s, y]` with `[s, y]`.
     pub fn from_products(products: &[f64], epsilon: f64) -> Option<Self> {
         let (ss, sy, yy) = (products[0], products[1], products[3]);
         let positive = sy > epsilon * ss.sqrt() * yy.sqrt();

@@ -6,11 +6,10 @@
 use std::fmt::Debug;
 
 use surefoot_kernels::tensor::Buffer;
-use surefoot_kernels::vector::Real;
-use surefoot_kernels::vectors::{self, Operand, Space};
+use surefoot_kernels::vectors::{Operand, Space};
 
 use super::bounded::ActiveSet;
-use super::ring::Ring;
+use super::inverse_hessian::InverseHessian;
 use crate::Result;
 
 /// A point and the gradient there, without that of the penalty.
@@ -41,7 +40,7 @@ pub(super) trait Geometry: Debug + Send + Sync {
     fn direction(
         &mut self,
         space: &mut Space,
-        ring: &mut Ring,
+        estimate: &mut InverseHessian,
         at: &Point,
         out: &mut Buffer,
     ) -> Result<Option<Ray>>;
@@ -91,13 +90,13 @@ impl Geometry for Unconstrained {
     fn direction(
         &mut self,
         space: &mut Space,
-        ring: &mut Ring,
+        estimate: &mut InverseHessian,
         at: &Point,
         out: &mut Buffer,
     ) -> Result<Option<Ray>> {
-        let slope = ring.descend(space, at.gradient.tensor(), out.tensor_mut())?;
-        // With no pairs nothing tells the scale, so the first trial is at distance 1.
-        let first_step = if ring.is_empty() { 1.0 / (-slope).sqrt() } else { 1.0 };
+        let slope = estimate.descend(space, &at.gradient, out)?;
+        // While nothing tells the scale, the first trial is at distance 1.
+        let first_step = if estimate.has_scale() { 1.0 } else { 1.0 / (-slope).sqrt() };
         Ok(Some(Ray { slope, penalty_slope: 0.0, first_step, max_step: f64::INFINITY }))
     }
 
@@ -112,21 +111,4 @@ impl Geometry for Unconstrained {
         let pass = space.pass().combine(out, [(1.0, x.tensor()), (step, direction.tensor())]);
         Ok(pass.norms(out).run()?.norms(0).sum.is_finite())
     }
-}
-
-pub(super) fn elements<T: Real>(buffer: &Buffer) -> &[T] {
-    buffer.as_slice().expect("the place and the dtype were checked at the start")
-}
-
-pub(super) fn elements_mut<T: Real>(buffer: &mut Buffer) -> &mut [T] {
-    vectors::elements_mut(buffer).expect("the place and the dtype were checked at the start")
-}
-
-/// The elements of two buffers side by side, each with its position.
-pub(super) fn zip<'a, T: Real>(
-    left: &'a Buffer,
-    right: &'a Buffer,
-) -> impl Iterator<Item = (usize, f64, f64)> + 'a {
-    let both = elements::<T>(left).iter().zip(elements::<T>(right));
-    both.enumerate().map(|(index, (left, right))| (index, left.to_double(), right.to_double()))
 }

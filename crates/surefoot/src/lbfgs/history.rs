@@ -7,13 +7,9 @@ use surefoot_kernels::vector::Real;
 use surefoot_kernels::vectors::Space;
 
 use super::compact;
-use super::geometry::elements;
+use super::host::{elements, vector};
 use super::ring::Ring;
 use crate::{Result, Tensor};
-
-pub(super) fn vector<T: Real>(elements: &[T]) -> Result<Tensor<'_>> {
-    Tensor::from_slice(&[elements.len()], elements)
-}
 
 /// Writes the L-BFGS direction for a gradient and pairs `(s, y)`, oldest first, that you keep.
 ///
@@ -85,5 +81,5 @@ impl<T: Real> History<T> {
 }
 
 pub(super) fn pairs_of<T: Real>(ring: &Ring) -> impl ExactSizeIterator<Item = (&[T], &[T])> {
-    (0..ring.len()).map(|index| ring.buffers(index).each_ref().map(elements).into())
+    ring.recent().map(|pair| pair.each_ref().map(elements).into())
 }

@@ -10,7 +10,8 @@ use surefoot_kernels::vector::Real;
 use surefoot_kernels::vectors::Extent;
 use surefoot_kernels::{ensure, error};
 
-use super::geometry::{Ray, elements_mut, zip};
+use super::geometry::Ray;
+use super::host::{elements_mut, zip};
 use crate::{Dtype, Result};
 
 /// One number for each variable, or one for all.
@@ -88,7 +89,7 @@ impl Limits {
     }
 
     #[inline]
-    fn wall(&self, index: usize, x: f64, direction: f64) -> f64 {
+    pub fn wall(&self, index: usize, x: f64, direction: f64) -> f64 {
         let bound = self.bound(index, direction);
         let kinked = self.l1.at(index) > 0.0;
         if kinked && ((x > 0.0 && bound < 0.0) || (x < 0.0 && bound > 0.0)) { 0.0 } else { bound }

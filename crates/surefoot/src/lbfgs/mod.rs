@@ -12,25 +12,35 @@
 //! # Ok::<(), surefoot::Error>(())
 //! ```
 //!
-//! [`Solver`] can also be driven one evaluation at a time, and saved between any two. [`History`]
-//! and [`direction`] give the search direction alone, for loops of your own.
+//! [`Solver`] can also be driven one evaluation at a time, and saved between any two. It checks a
+//! point before it calls it a minimum. A [`Batch`] runs many problems at once, and
+//! [`Method::SsBroyden`] keeps a dense inverse Hessian. [`History`] and [`direction`] give the
+//! search direction alone, for loops of your own.
 
+mod batch;
 mod bounded;
+mod broyden;
+mod check;
 mod compact;
 mod driver;
 mod geometry;
 mod history;
+mod host;
+mod inverse_hessian;
 mod limits;
 mod options;
 mod orthant;
+mod packed;
 mod persist;
 mod ring;
 mod search;
 mod solver;
 mod triangle;
+mod walk;
 
+pub use batch::Batch;
 pub use history::{History, direction};
-pub use options::{Lbfgs, Reason};
+pub use options::{Lbfgs, Method, Reason};
 pub use solver::Solver;
 
 /// The same on tensors of any device, for the fronts. Unstable.

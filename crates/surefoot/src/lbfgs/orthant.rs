@@ -10,7 +10,8 @@
 //! - Variables that stayed at a kink are left out of `y`, so `H` estimates the inverse of the others'
 //!   Hessian, and convergence is that of L-BFGS once the zeros have settled.
 //! - The direction is projected once, not each trial, so that the Wolfe search applies.
-//! - A bound is treated like a kink that cannot be passed.
+//! - A bound is treated like a kink that cannot be passed. That serves any estimate of `H`, where
+//!   L-BFGS-B needs plain pairs.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -19,29 +20,36 @@ use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::vector::Real;
 use surefoot_kernels::vectors::Space;
 
-use super::geometry::{Geometry, Point, Ray, elements, elements_mut, zip};
+use super::geometry::{Geometry, Point, Ray};
+use super::host::{self, elements, elements_mut, zip};
+use super::inverse_hessian::{Form, InverseHessian};
 use super::limits::Limits;
-use super::ring::Ring;
+use super::walk;
 use crate::Result;
 
 /// A projected direction descends well if it keeps this much of its slope.
 const KEPT_SLOPE: f64 = 0.1;
+/// The most variables for [`walk`], whose time is cubic.
+const MAX_WALKED: usize = 256;
 
 #[derive(Debug)]
 pub(super) struct Orthant<T> {
     limits: Arc<Limits>,
     pseudo_gradient: Buffer,
+    /// Whether the steps come from [`walk`], which needs the Hessian of all the variables.
+    is_walked: bool,
     element: PhantomData<T>,
 }
 
 impl<T: Real> Orthant<T> {
-    pub fn new(space: &Space, limits: Arc<Limits>) -> Result<Self> {
-        Ok(Self { limits, pseudo_gradient: space.zeros()?, element: PhantomData })
+    pub fn new(space: &Space, limits: Arc<Limits>, form: &Form) -> Result<Self> {
+        let is_walked = matches!(form, Form::Dense(_)) && space.extent().len <= MAX_WALKED;
+        Ok(Self { limits, pseudo_gradient: space.zeros()?, is_walked, element: PhantomData })
     }
 }
 
 impl Limits {
-    fn pseudo_gradient(&self, (index, x, gradient): (usize, f64, f64)) -> f64 {
+    pub fn pseudo_gradient(&self, (index, x, gradient): (usize, f64, f64)) -> f64 {
         let weight = self.l1.at(index);
         let upwards = gradient + if x >= 0.0 { weight } else { -weight };
         let downwards = gradient + if x > 0.0 { weight } else { -weight };
@@ -54,7 +62,7 @@ impl Limits {
         }
     }
 
-    fn is_at_kink(&self, index: usize, x: f64) -> bool {
+    pub fn is_at_kink(&self, index: usize, x: f64) -> bool {
         (x == 0.0 && self.l1.at(index) > 0.0)
             || x == self.lower.at(index)
             || x == self.upper.at(index)
@@ -70,7 +78,7 @@ impl<T: Real + std::fmt::Debug> Geometry for Orthant<T> {
     fn direction(
         &mut self,
         space: &mut Space,
-        ring: &mut Ring,
+        estimate: &mut InverseHessian,
         at: &Point,
         out: &mut Buffer,
     ) -> Result<Option<Ray>> {
@@ -78,8 +86,16 @@ impl<T: Real + std::fmt::Debug> Geometry for Orthant<T> {
         for (out, at) in elements_mut::<T>(pseudo).iter_mut().zip(zip::<T>(&at.x, &at.gradient)) {
             *out = T::from_double(limits.pseudo_gradient(at));
         }
-        let slope = ring.descend(space, pseudo.tensor(), out.tensor_mut())?;
-        let scale = if ring.is_empty() { 1.0 / (-slope).sqrt() } else { 1.0 };
+        let slope = match &mut estimate.form {
+            Form::Dense(broyden) if self.is_walked => {
+                let (x, slopes) = (host::read(at.x.tensor())?, host::read(pseudo.tensor())?);
+                let step = walk::step(broyden, limits, &x, &slopes)?;
+                host::edit(out, |index, _| step[index]);
+                host::dot(&step, &slopes)
+            }
+            _ => estimate.descend(space, pseudo, out)?,
+        };
+        let scale = if estimate.has_scale() { 1.0 } else { 1.0 / (-slope).sqrt() };
 
         let (x, slopes) = (elements::<T>(&at.x), elements::<T>(pseudo));
         let aligned =
@@ -115,6 +131,9 @@ impl<T: Real + std::fmt::Debug> Geometry for Orthant<T> {
     }
 
     fn edit_pair(&self, x: &Buffer, s: &Buffer, y: &mut Buffer) -> bool {
+        if self.is_walked {
+            return false;
+        }
         for ((index, x, s), y) in zip::<T>(x, s).zip(elements_mut::<T>(y)) {
             if s == 0.0 && self.limits.is_at_kink(index, x) {
                 *y = T::from_double(0.0);

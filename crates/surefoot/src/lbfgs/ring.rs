@@ -18,7 +18,8 @@ pub struct Ring {
     /// How many pairs have left, which tells whoever keeps products of pairs what to forget.
     pub(super) dropped: u64,
     pairs: VecDeque<([Buffer; 2], Curvature)>,
-    spare: Vec<[Buffer; 2]>,
+    /// How many of the oldest no longer shape directions. They still tell of the curvature.
+    retired: usize,
     compact: Compact,
 }
 
@@ -26,53 +27,73 @@ impl Ring {
     /// Room for `size` pairs.
     pub fn new(size: usize) -> Result<Self> {
         AT_LEAST_ONE.check("history_size", &size)?;
-        let (pairs, spare, compact) = Default::default();
-        Ok(Self { size, dropped: 0, pairs, spare, compact })
+        let (pairs, compact) = Default::default();
+        Ok(Self { size, dropped: 0, pairs, retired: 0, compact })
     }
 
-    /// The number of pairs.
+    /// The number of pairs in use.
     pub fn len(&self) -> usize {
-        self.pairs.len()
+        self.pairs.len() - self.retired
     }
 
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
-        self.pairs.is_empty()
+        self.len() == 0
     }
 
-    /// `[s, y]`, counting from the oldest.
+    /// `[s, y]`, counting from the oldest in use.
     pub fn pair(&self, index: usize) -> [Tensor<'_>; 2] {
         self.buffers(index).each_ref().map(Buffer::tensor)
     }
 
     pub(super) fn buffers(&self, index: usize) -> &[Buffer; 2] {
-        &self.pairs[index].0
+        &self.pairs[self.retired + index].0
     }
 
     pub(super) fn curvature(&self, index: usize) -> Curvature {
-        self.pairs[index].1
+        self.pairs[self.retired + index].1
     }
 
-    /// `s` and `y` of the oldest pair, then of the next, and so on.
+    /// `s` and `y` of the oldest pair in use, then of the next, and so on.
     pub(super) fn vectors(&self) -> impl Iterator<Item = Tensor<'_>> {
-        self.pairs.iter().flat_map(|(buffers, _)| buffers).map(Buffer::tensor)
+        self.pairs.range(self.retired..).flat_map(|(buffers, _)| buffers).map(Buffer::tensor)
+    }
+
+    /// Every pair from the oldest, retired or not.
+    pub(super) fn recent(&self) -> impl ExactSizeIterator<Item = &[Buffer; 2]> {
+        self.pairs.iter().map(|(buffers, _)| buffers)
+    }
+
+    /// The same pairs' steps, each with its `s·y`.
+    pub(super) fn recent_steps(&self) -> impl Iterator<Item = (Tensor<'_>, f64)> {
+        self.pairs.iter().map(|([s, _], curvature)| (s.tensor(), curvature.sy))
+    }
+
+    /// Takes every pair out of use.
+    pub(super) fn retire(&mut self) {
+        self.dropped += self.len() as u64;
+        self.retired = self.pairs.len();
     }
 
     /// Forgets every pair.
     pub fn clear(&mut self) {
-        self.keep_newest(0);
+        while self.pop_oldest().is_some() {}
     }
 
     pub(super) fn resize(&mut self, size: usize) {
-        self.keep_newest(size);
-        self.spare.truncate(size - self.len());
+        while self.pairs.len() > size {
+            self.pop_oldest();
+        }
         self.size = size;
     }
 
-    fn keep_newest(&mut self, count: usize) {
-        let gone = self.len().saturating_sub(count);
-        self.spare.extend(self.pairs.drain(..gone).map(|(buffers, _)| buffers));
-        self.dropped += gone as u64;
+    fn pop_oldest(&mut self) -> Option<[Buffer; 2]> {
+        let (buffers, _) = self.pairs.pop_front()?;
+        match self.retired.checked_sub(1) {
+            Some(retired) => self.retired = retired,
+            None => self.dropped += 1,
+        }
+        Some(buffers)
     }
 
     /// Copies a pair in, unless its curvature is not positive. Tells whether it was kept.
@@ -99,8 +120,8 @@ impl Ring {
 
     /// The place for the newest pair.
     fn admit(&mut self, space: &Space, curvature: Curvature) -> Result<&mut [Buffer; 2]> {
-        self.keep_newest(self.size - 1);
-        let slots = match self.spare.pop() {
+        let is_full = self.pairs.len() == self.size;
+        let slots = match is_full.then(|| self.pop_oldest()).flatten() {
             Some(slots) => slots,
             None => [space.zeros()?, space.zeros()?],
         };
@@ -127,7 +148,8 @@ impl Ring {
         out: Tensor<'_>,
     ) -> Result<f64> {
         space.check("the gradient", &gradient).and(space.check("the direction", &out))?;
-        let pair = |index: usize| self.pairs[index].0.each_ref().map(Buffer::tensor);
-        self.compact.direction(space, (self.dropped, self.pairs.len()), pair, &gradient, out)
+        let (pairs, first, count) = (&self.pairs, self.retired, self.len());
+        let pair = |index: usize| pairs[first + index].0.each_ref().map(Buffer::tensor);
+        self.compact.direction(space, (self.dropped, count), pair, &gradient, out)
     }
 }

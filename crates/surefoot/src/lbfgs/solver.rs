@@ -5,11 +5,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use surefoot_kernels::cpu::cpu;
+use surefoot_kernels::ensure;
 use surefoot_kernels::vector::Real;
 
 use super::driver::Driver;
-use super::geometry::{elements, elements_mut};
-use super::history::{pairs_of, vector};
+use super::history::pairs_of;
+use super::host::{elements, elements_mut, vector};
+use super::inverse_hessian::Form;
 use super::options::{Lbfgs, Reason};
 use super::persist::Snapshot;
 use crate::{Attachments, Checkpoint, Result, checkpoint};
@@ -33,14 +35,18 @@ const KIND: &str = "lbfgs";
 /// ```
 #[derive(Debug)]
 pub struct Solver<T> {
-    driver: Driver,
+    pub(super) driver: Driver,
     element: PhantomData<T>,
 }
 
 impl<T: Real> Solver<T> {
     /// A run from `start`, which must be finite.
     pub fn new(options: Lbfgs, start: &[T]) -> Result<Self> {
-        Ok(Self { driver: Driver::new(options, vector(start)?)?, element: PhantomData })
+        Driver::new(options, vector(start)?).map(Self::driven_by)
+    }
+
+    pub(super) fn driven_by(driver: Driver) -> Self {
+        Self { driver, element: PhantomData }
     }
 
     /// Keeps every point that is asked for within bounds, starting with the start.
@@ -142,7 +148,22 @@ impl<T: Real> Solver<T> {
     /// The pairs `(s, y)`, oldest first. [`direction`](super::direction()) applies their estimate of
     /// the inverse Hessian.
     pub fn pairs(&self) -> impl ExactSizeIterator<Item = (&[T], &[T])> {
-        pairs_of(self.driver.ring())
+        pairs_of(&self.driver.estimate.ring)
+    }
+
+    /// The product of the dense inverse Hessian with a vector, if the run has one: under
+    /// [`Method::SsBroyden`](super::Method::SsBroyden), or once it has measured the Hessian.
+    pub fn dense_product(&self, vector: &[f64]) -> Result<Option<Vec<f64>>> {
+        let (len, variables) = (vector.len(), self.x().len());
+        ensure!(len == variables, InvalidInput, "the vector has {len} elements, not {variables}");
+        let Form::Dense(broyden) = &self.driver.estimate.form else { return Ok(None) };
+        Ok(Some(broyden.multiply(vector)))
+    }
+
+    /// Whether a run with [rough gradients](Lbfgs::rough_gradients) now wants better ones.
+    #[doc(hidden)]
+    pub fn is_checking(&self) -> bool {
+        self.driver.is_checking()
     }
 
     /// Writes a checkpoint, even in mid-search. The file is replaced in one step.
@@ -174,10 +195,10 @@ impl<T: Real> Solver<T> {
         let driver = Driver::import(snapshot, (cpu(), T::DTYPE), &|name, out| {
             checkpoint.read_own(name, out)
         })?;
-        Ok(Self { driver, element: PhantomData })
+        Ok(Self::driven_by(driver))
     }
 }
 
-fn widened<T: Real>(numbers: &[T]) -> Vec<f64> {
+pub(super) fn widened<T: Real>(numbers: &[T]) -> Vec<f64> {
     numbers.iter().map(|number| number.to_double()).collect()
 }

@@ -26,9 +26,10 @@ use model::Model;
 pub(super) use subspace::ActiveSet;
 use subspace::Subspace;
 
-use super::geometry::{Geometry, Point, Ray, elements, zip};
+use super::geometry::{Geometry, Point, Ray};
+use super::host::{elements, zip};
+use super::inverse_hessian::InverseHessian;
 use super::limits::Limits;
-use super::ring::Ring;
 use crate::Result;
 
 #[derive(Debug)]
@@ -95,11 +96,13 @@ impl<T: Real + std::fmt::Debug> Geometry for Bounded<T> {
     fn direction(
         &mut self,
         space: &mut Space,
-        ring: &mut Ring,
+        estimate: &mut InverseHessian,
         at: &Point,
         out: &mut Buffer,
     ) -> Result<Option<Ray>> {
-        let Some(model) = Model::new(ring) else { return self.downhill(space, at, out).map(Some) };
+        let Some(model) = Model::new(&estimate.ring) else {
+            return self.downhill(space, at, out).map(Some);
+        };
         let (problem, v) = ((model, &*self.limits), &mut self.scratch);
         let Some(time) = self.cauchy.time::<T>(space, problem, at, v)? else { return Ok(None) };
         self.subspace.split::<T>(problem, at, time, v);

@@ -3,7 +3,7 @@
 use surefoot_kernels::vector::Real;
 
 use crate::Tensor;
-use crate::lbfgs::geometry::elements;
+use crate::lbfgs::host::elements;
 use crate::lbfgs::ring::Ring;
 
 #[derive(Clone, Copy)]

@@ -19,7 +19,8 @@ use surefoot_kernels::vectors::Space;
 use super::model::{Model, by_pair};
 use super::saddle::Saddle;
 use crate::Result;
-use crate::lbfgs::geometry::{Point, elements, elements_mut, zip};
+use crate::lbfgs::geometry::Point;
+use crate::lbfgs::host::{elements, elements_mut, zip};
 use crate::lbfgs::limits::Limits;
 use crate::lbfgs::triangle::Triangle;
 

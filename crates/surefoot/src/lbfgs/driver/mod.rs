@@ -1,9 +1,13 @@
-//! The state machine: a direction, a search along it, the tests for stopping, and again.
+//! The state machine: a direction, a search along it, and again, until the run has a conclusion.
 //!
 //! It holds six vectors besides the pairs, and none of them is copied to make a pair or to accept a
 //! point: buffers change roles.
 
+mod conclusion;
+mod detour;
+mod probes;
 mod steps;
+mod torch;
 mod trials;
 
 use std::sync::Arc;
@@ -15,10 +19,14 @@ use surefoot_kernels::float_mode::DefaultFloatMode;
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::vectors::{Operand, Space};
 
+use conclusion::Check;
+
 use super::bounded::Bounded;
+use super::broyden::Broyden;
 use super::geometry::{Geometry, Point, Ray, Unconstrained};
+use super::inverse_hessian::{Form, InverseHessian};
 use super::limits::Limits;
-use super::options::{Lbfgs, Reason};
+use super::options::{Lbfgs, Method, Reason};
 use super::orthant::Orthant;
 use super::ring::Ring;
 use super::search::Search;
@@ -35,6 +43,8 @@ pub(super) enum Phase {
     #[default]
     Start,
     Search,
+    /// The trial serves the check of the accepted point.
+    Probe,
     Done(Reason),
 }
 
@@ -56,6 +66,8 @@ pub(super) struct Progress {
     lowest: Option<(f64, f64)>,
     /// What [`Driver::restart`] keeps.
     carried: Carried,
+    #[serde(default)]
+    pub check: Check,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -74,6 +86,8 @@ struct Carried {
     next_step: Option<f64>,
     /// How many steps in a row have met a tolerance against the gradient's word.
     doubts: u32,
+    /// The highest value that any earlier run started from.
+    earlier_start_value: Option<f64>,
 }
 
 /// The solver, on vectors of any device.
@@ -84,7 +98,7 @@ pub struct Driver {
     pub(super) space: Space,
     pub(super) limits: Arc<Limits>,
     pub(super) geometry: Box<dyn Geometry>,
-    pub(super) ring: Ring,
+    pub(super) estimate: InverseHessian,
     pub(super) accepted: Point,
     pub(super) trial: Point,
     pub(super) direction: Buffer,
@@ -100,14 +114,31 @@ impl Driver {
         Ok(driver)
     }
 
+    /// A run that has ended before its first evaluation, because the start is not finite.
+    pub(super) fn abandoned(options: Lbfgs, start: Tensor<'_>) -> Result<Self> {
+        let mut driver = Self::empty(options, Space::of(&start)?)?;
+        driver.space.copy(driver.trial.x.tensor_mut(), start)?;
+        driver.abandon();
+        Ok(driver)
+    }
+
+    /// Ends a run whose first evaluation was refused.
+    pub(super) fn abandon(&mut self) {
+        self.progress.phase = Phase::Done(Reason::NonFinite);
+    }
+
     pub(super) fn empty(options: Lbfgs, space: Space) -> Result<Self> {
         options.check()?;
         let point = || Ok(Point { x: space.zeros()?, gradient: space.zeros()? });
+        let form = match options.method {
+            Method::Lbfgs => Form::Pairs,
+            Method::SsBroyden => Form::Dense(Box::new(Broyden::new(&space)?)),
+        };
         Ok(Self {
             progress: Progress::default(),
             limits: Arc::default(),
             geometry: Box::new(Unconstrained),
-            ring: Ring::new(options.history_size)?,
+            estimate: InverseHessian { ring: Ring::new(options.history_size)?, form },
             accepted: point()?,
             trial: point()?,
             direction: space.zeros()?,
@@ -120,20 +151,25 @@ impl Driver {
     /// Sets the bounds and the L1 weights, each one number or one per variable, and moves the start
     /// inside the bounds.
     pub fn set_limits(&mut self, lower: &[f64], upper: &[f64], l1: &[f64]) -> Result<()> {
+        let _mode = DefaultFloatMode::enter();
+        self.confine(Arc::new(Limits::new(self.space.extent(), lower, upper, l1)?))
+    }
+
+    pub(super) fn confine(&mut self, limits: Arc<Limits>) -> Result<()> {
         ensure!(
             self.progress.phase == Phase::Start,
             InvalidInput,
             "bounds and penalties cannot change after the first evaluation"
         );
-        let _mode = DefaultFloatMode::enter();
-        self.adopt(Limits::new(self.space.extent(), lower, upper, l1)?)?;
+        self.adopt(limits)?;
         self.forget();
         self.geometry.confine(&mut self.trial.x);
         Ok(())
     }
 
-    pub(super) fn adopt(&mut self, limits: Limits) -> Result<()> {
-        let (space, limits) = (&self.space, Arc::new(limits));
+    /// Takes the geometry that suits these limits and the form of the estimate.
+    pub(super) fn adopt(&mut self, limits: Arc<Limits>) -> Result<()> {
+        let space = &self.space;
         let (penalised, bounded) = (limits.has_penalty(), limits.bounds().any(|b| b.is_finite()));
         let place = space.device().id();
         ensure!(
@@ -142,9 +178,11 @@ impl Driver {
             "bounds and penalties need the variables on the CPU, not on {place}"
         );
         let shared = Arc::clone(&limits);
-        self.geometry = match (penalised, bounded, space.extent().dtype) {
-            (true, _, Dtype::F32) => Box::new(Orthant::<f32>::new(space, shared)?),
-            (true, _, _) => Box::new(Orthant::<f64>::new(space, shared)?),
+        let form = &self.estimate.form;
+        let projects = penalised || (bounded && !matches!(form, Form::Pairs));
+        self.geometry = match (projects, bounded, space.extent().dtype) {
+            (true, _, Dtype::F32) => Box::new(Orthant::<f32>::new(space, shared, form)?),
+            (true, _, _) => Box::new(Orthant::<f64>::new(space, shared, form)?),
             (_, true, Dtype::F32) => Box::new(Bounded::<f32>::new(space, shared)?),
             (_, true, _) => Box::new(Bounded::<f64>::new(space, shared)?),
             _ => Box::new(Unconstrained),
@@ -156,13 +194,19 @@ impl Driver {
     /// Begins another run with the same pairs and fresh budgets. The objective may have changed.
     pub fn restart(&mut self, options: Lbfgs, start: Tensor<'_>) -> Result<()> {
         options.check()?;
+        let is_same_method = options.method == self.options.method;
+        ensure!(is_same_method, InvalidOption, "the method cannot change in a restart");
         let _mode = DefaultFloatMode::enter();
         self.space.follow("the start", &start)?;
         let finite = self.space.norms(start.share())?.sum.is_finite();
         ensure!(finite, NonFinite, "the starting point is not finite");
-        self.ring.resize(options.history_size);
+        self.estimate.ring.resize(options.history_size);
         self.options = options.within_precision(self.epsilon());
+        if self.progress.evaluations > 0 {
+            self.progress.carried.earlier_start_value = Some(self.highest_start_value());
+        }
         (self.progress.iterations, self.progress.evaluations) = (0, 0);
+        self.progress.check = Check::default();
 
         if self.progress.carried.unchecked && !self.options.searches() {
             // The first evaluation completes the last step, unless the caller has moved since.
@@ -191,24 +235,26 @@ impl Driver {
 
     /// The point to keep if the run ends now.
     pub fn x(&self) -> &Buffer {
-        let unevaluated = self.progress.phase == Phase::Start || self.progress.carried.unchecked;
+        let unevaluated = !self.has_begun() || self.progress.carried.unchecked;
         if unevaluated { &self.trial.x } else { &self.accepted.x }
+    }
+
+    fn has_begun(&self) -> bool {
+        match self.progress.phase {
+            Phase::Start => false,
+            Phase::Done(_) => self.progress.evaluations > 0,
+            Phase::Search | Phase::Probe => true,
+        }
     }
 
     /// The value at the last accepted point, penalty included, and the caller's gradient there.
     pub fn evaluation(&self) -> Option<(f64, &Buffer)> {
-        (self.progress.phase != Phase::Start)
-            .then_some((self.progress.value, &self.accepted.gradient))
+        self.has_begun().then_some((self.progress.value, &self.accepted.gradient))
     }
 
     /// The steps and the evaluations since the last start.
     pub fn counts(&self) -> (u64, u64) {
         (self.progress.iterations, self.progress.evaluations)
-    }
-
-    /// The pairs.
-    pub fn ring(&self) -> &Ring {
-        &self.ring
     }
 
     /// Takes the value and the gradient at the point that was asked for.
@@ -230,7 +276,11 @@ impl Driver {
     pub(super) fn absorb(&mut self, value: f64) -> Result<()> {
         let _mode = DefaultFloatMode::enter();
         let value = value + self.geometry.penalty(&self.trial.x);
-        if self.progress.phase == Phase::Start { self.begin(value) } else { self.judge(value) }
+        match self.progress.phase {
+            Phase::Start => self.begin(value),
+            Phase::Probe => self.take_probe(value),
+            _ => self.judge(value),
+        }
     }
 
     fn begin(&mut self, value: f64) -> Result<()> {
@@ -247,31 +297,41 @@ impl Driver {
         self.iterate(None)
     }
 
-    /// Starts the next iteration, unless the run is over. The last step may have `met` a tolerance.
+    /// Goes on from the accepted point. The step that led there may have `met` a tolerance.
     fn iterate(&mut self, met: Option<Reason>) -> Result<()> {
-        let Self { options, progress, .. } = self;
-        let spent = progress.evaluations >= options.max_evaluations;
-        // PyTorch does not evaluate the last of its fixed steps, so even one evaluation buys a step.
-        let last = progress.iterations + 1 == options.max_iterations;
-        let careful = progress.carried.wary || progress.carried.confirming;
-        let unchecked =
-            !options.searches() && if spent { progress.iterations == 0 } else { last && !careful };
-
-        let reason = (progress.stationarity <= options.gradient_tolerance)
+        let Self { options, progress, .. } = &*self;
+        let is_idle = options.searches() && progress.records.1 > PATIENCE;
+        let trigger = (progress.stationarity <= options.gradient_tolerance)
             .then_some(Reason::GradientTolerance)
             .or(met)
-            .or((progress.iterations >= options.max_iterations).then_some(Reason::IterationLimit))
-            .or((spent && !unchecked).then_some(Reason::EvaluationLimit))
-            .or((options.searches() && progress.records.1 > PATIENCE).then_some(Reason::Stalled));
-        if let Some(reason) = reason {
-            return self.stop(reason);
+            .or((is_idle && self.limit().is_none()).then_some(Reason::Stalled));
+        match trigger {
+            Some(trigger) => self.conclude(trigger),
+            None => self.start_search(),
         }
+    }
 
-        let Some(ray) = self.descent()? else { return self.stop(Reason::Stalled) };
+    /// The limit that has been reached.
+    fn limit(&self) -> Option<Reason> {
+        let Self { options, progress, .. } = self;
+        let is_spent = progress.evaluations >= options.max_evaluations;
+        (progress.iterations >= options.max_iterations)
+            .then_some(Reason::IterationLimit)
+            .or(is_spent.then_some(Reason::EvaluationLimit))
+    }
+
+    fn start_search(&mut self) -> Result<()> {
+        let unchecked = self.takes_unchecked_step();
+        if let Some(limit) = self.limit().filter(|_| !unchecked) {
+            return self.stop(limit);
+        }
+        if self.are_probes_overdue() {
+            return self.start_probes(None);
+        }
+        let Some(ray) = self.descent()? else { return self.conclude(Reason::Stalled) };
         if self.options.torch.is_some() && self.options.is_negligible(ray.slope, 0.0) {
-            let doubtful = !self.ring.is_empty() && self.is_steep();
-            if !doubtful {
-                return self.stop(Reason::ValueTolerance);
+            if !(self.estimate.has_scale() && self.is_steep()) {
+                return self.conclude(Reason::ValueTolerance);
             }
             if !(self.options.searches() && self.doubts()?) {
                 return self.confirm();
@@ -279,46 +339,43 @@ impl Driver {
         }
         let step = self.first_step(ray)?;
         if step == 0.0 {
-            return self.stop(Reason::Stalled);
+            return self.conclude(Reason::Stalled);
         }
         let progress = &mut self.progress;
         (progress.phase, progress.search) =
             (Phase::Search, Search::new(ray.slope, step, ray.max_step));
         (progress.penalty_slope, progress.lowest) = (ray.penalty_slope, None);
         if !self.propose()? {
-            return self.stop(Reason::NonFinite);
+            return self.conclude(Reason::NonFinite);
         }
         if unchecked {
             self.progress.carried.unchecked = true;
             self.progress.iterations += 1;
-            return self.stop(if last { Reason::IterationLimit } else { Reason::EvaluationLimit });
+            return self.stop(self.limit().unwrap_or(Reason::EvaluationLimit));
         }
         Ok(())
     }
 
-    /// A direction that descends, from the pairs or else without them.
+    /// Writes the estimate's direction, if it has one that descends.
+    fn ray(&mut self) -> Result<Option<Ray>> {
+        let Self { geometry, space, estimate, accepted, direction, .. } = self;
+        let ray = geometry.direction(space, estimate, accepted, direction)?;
+        Ok(ray.filter(|ray| ray.slope < 0.0 && (ray.slope + ray.penalty_slope).is_finite()))
+    }
+
+    /// A direction that descends, from what has been learnt or else without it.
     fn descent(&mut self) -> Result<Option<Ray>> {
-        let Self { geometry, space, ring, accepted, direction, .. } = self;
-        let ray = geometry.direction(space, ring, accepted, direction)?;
-        let ray = ray.filter(|ray| ray.slope < 0.0 && (ray.slope + ray.penalty_slope).is_finite());
-        if ray.is_some() || ring.is_empty() {
-            return Ok(ray);
+        match self.ray()? {
+            None if self.estimate.has_scale() && self.forget() => self.ray(),
+            ray => Ok(ray),
         }
-        self.forget();
-        self.descent()
     }
 
-    fn forget(&mut self) {
-        self.ring.clear();
+    /// Tells whether there was any curvature to forget.
+    fn forget(&mut self) -> bool {
         (self.progress.carried.under_way, self.progress.carried.next_step) = (false, None);
-    }
-
-    /// Searches straight downhill, since one pair across a steep wall can make the pairs promise
-    /// nothing however far off the minimum is.
-    fn confirm(&mut self) -> Result<()> {
-        self.forget();
-        self.progress.carried.confirming = true;
-        self.iterate(None)
+        self.progress.check.findings = None;
+        self.estimate.forget()
     }
 
     /// Whether this iteration's step must meet the Wolfe conditions.
@@ -341,24 +398,17 @@ impl Driver {
             || (self.options.value_tolerance > 0.0 && change.abs() <= self.noise())
     }
 
-    /// Whether the gradient alone, without the pairs, promises more than a slight gain.
-    fn is_steep(&self) -> bool {
-        !self.is_slight(self.progress.stationarity * self.progress.stationarity)
-    }
-
-    fn first_step(&mut self, ray: Ray) -> Result<f64> {
-        let Some(torch) = self.options.torch else { return Ok(ray.first_step) };
-        let carried = &mut self.progress.carried;
-        Ok(match carried.next_step.take() {
-            Some(step) if torch.lr > 0.0 => step,
-            _ if torch.lr <= 0.0 => 0.0,
-            _ if carried.under_way => torch.lr,
-            _ => torch.lr / self.space.norms(self.direction.tensor())?.sum.max(1.0),
-        })
+    fn highest_start_value(&self) -> f64 {
+        let Progress { start_value, carried, .. } = &self.progress;
+        carried.earlier_start_value.map_or(*start_value, |earlier| earlier.max(*start_value))
     }
 
     fn stop(&mut self, reason: Reason) -> Result<()> {
-        self.progress.phase = Phase::Done(reason);
+        // So that the matrix that the caller reads has the last pair in it.
+        if let (Form::Dense(broyden), None) = (&mut self.estimate.form, self.options.torch) {
+            broyden.direction(self.accepted.gradient.tensor())?;
+        }
+        self.progress.phase = Phase::Done(self.end_detour().unwrap_or(reason));
         Ok(())
     }
 }

@@ -7,6 +7,10 @@ use crate::Result;
 use crate::lbfgs::options::Reason;
 use crate::lbfgs::search::Verdict;
 
+/// The relative error of a function that computes in single precision, whatever type it returns.
+/// A change that small counts as rounding if the slopes contradict it.
+const SINGLE_ROUNDING: f64 = 16.0 * f32::EPSILON as f64;
+
 impl Driver {
     /// Writes the search's trial point, backing away from one that overflows. Tells if it could.
     pub(super) fn propose(&mut self) -> Result<bool> {
@@ -29,6 +33,8 @@ impl Driver {
     pub(super) fn judge(&mut self, value: f64) -> Result<()> {
         // Any element of the gradient that is not finite shows in its product with the direction.
         let slope = self.space.dot(self.trial.gradient.tensor(), self.direction.tensor())?;
+        let is_torch = self.options.torch.is_some();
+        let hidden_noise = if is_torch { 0.0 } else { SINGLE_ROUNDING * self.values().scale() };
         let (noise, searches, progress) = (self.noise(), self.searches(), &mut self.progress);
         let (slope, change) = (slope + progress.penalty_slope, value - progress.value);
         let (search, overdue) = (&mut progress.search, take(&mut progress.carried.unchecked));
@@ -51,15 +57,24 @@ impl Driver {
         } else {
             // Where the change drowns in rounding, the slopes at both ends still tell it.
             let estimate = step * search.slope.midpoint(slope);
+            let (first, last) = (step * search.slope, step * slope);
+            let is_credible = first.min(last) <= change && change <= first.max(last);
+            let noise = if is_credible { noise } else { noise.max(hidden_noise) };
             let drowned = change.abs() <= noise && estimate.abs() <= noise;
             let verdict = search.advance(if drowned { estimate } else { change }, slope);
 
-            let may_rise = self.options.value_tolerance == 0.0 && value <= progress.start_value;
+            let by_slopes = self.options.value_tolerance == 0.0 || progress.check.goes_by_slopes;
+            let may_rise =
+                by_slopes && value <= progress.start_value + if is_torch { 0.0 } else { noise };
             if verdict == Verdict::Wolfe && (change < 0.0 || may_rise) {
                 return self.take_step(value, true);
             }
-            if verdict == Verdict::Wolfe && self.is_slight(estimate) {
-                return self.stop(Reason::ValueTolerance);
+            if verdict == Verdict::Wolfe && (!is_torch || self.is_slight(estimate)) {
+                return self.conclude(if is_torch {
+                    Reason::ValueTolerance
+                } else {
+                    Reason::Stalled
+                });
             }
             let progress = &mut self.progress;
             if value < progress.lowest.map_or(progress.value, |(_, lowest)| lowest) {
@@ -91,25 +106,28 @@ impl Driver {
     fn give_up(&mut self) -> Result<()> {
         let Progress { search, value, carried, .. } = &self.progress;
         let (blocked, before) = (search.met_non_finite(), *value);
-        let modelled = !blocked && !self.ring.is_empty();
+        let modelled = !blocked && self.estimate.has_scale();
         let little_left = modelled && self.options.is_negligible(search.slope, before);
         let confirmed = carried.confirming && self.is_slight(search.most_to_gain());
+        let is_audited = self.progress.check.findings.is_some();
         match self.return_to_lowest()? {
             Some(value) if little_left && self.options.is_negligible(value - before, before) => {
                 self.accept(value)?;
                 self.progress.iterations += 1;
-                self.confirm()
+                self.end_with_little_left()
             }
             Some(value) => self.take_step(value, confirmed),
-            None if little_left => self.confirm(),
-            None if confirmed => self.stop(Reason::ValueTolerance),
-            None if self.ring.is_empty() => {
-                self.stop(if blocked { Reason::NonFinite } else { Reason::Stalled })
-            }
-            None => {
-                self.forget();
-                self.iterate(None)
-            }
+            None if little_left => self.end_with_little_left(),
+            None if confirmed => self.conclude(Reason::ValueTolerance),
+            None if !is_audited && self.estimate.has_scale() && self.forget() => self.iterate(None),
+            None => self.conclude(if blocked { Reason::NonFinite } else { Reason::Stalled }),
+        }
+    }
+
+    fn end_with_little_left(&mut self) -> Result<()> {
+        match self.options.torch {
+            Some(_) => self.confirm(),
+            None => self.conclude(Reason::Stalled),
         }
     }
 
