@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -74,7 +74,8 @@ class _Estimate:
         return inverse_hessian, (self._source,)
 
     def __repr__(self) -> str:
-        return f"<{self._source.variables}x{self._source.variables} InverseHessian with dtype=float64>"
+        side = self._source.variables
+        return f"<{side}x{side} InverseHessian with dtype=float64>"
 
     @property
     def sk(self) -> Vector:
@@ -112,9 +113,16 @@ class _Estimate:
 
 
 def inverse_hessian(source: Source) -> Any:
-    operator = _class()(np.float64, (source.variables, source.variables))
-    operator._source = source
+    # SciPy's constructor is slow enough to show in a batch.
+    blank = _blank(source.variables)
+    operator = object.__new__(type(blank))
+    vars(operator).update(vars(blank), _source=source)
     return operator
+
+
+@lru_cache(maxsize=1)
+def _blank(variables: int) -> Any:
+    return _class()(np.float64, (variables, variables))
 
 
 @cache

@@ -80,3 +80,13 @@ def test_sophia_asks_for_its_hessian_and_keeps_nan_out_of_it():
         optimizer.update_hessian()
     assert_same(snapshot(optimizer), before)
     run(optimizer, range(5))
+
+
+@pytest.mark.parametrize("cls", [optim.SOAP, optim.Shampoo, optim.Kron, optim.Muon])
+@pytest.mark.parametrize("spike", [1e4, 1e30])
+def test_a_spike_among_gradients_of_rank_one_moves_a_matrix_little(cls, spike):
+    optimizer = cls([weight := torch.nn.Parameter(torch.ones(6, 6))], lr=1e-3)
+    for size in [1] * 5 + [spike] + [1] * 10:
+        weight.grad = torch.full((6, 6), float(size))
+        optimizer.step()
+    assert (weight - 1).abs().max() < 0.05

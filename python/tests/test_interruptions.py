@@ -115,7 +115,7 @@ def test_ctrl_c_in_a_step_of_two_optimizers():
     sweep(new, lambda pair: optim.step_together(*pair), lambda pair: [*map(look, pair)])
 
 
-@pytest.mark.parametrize("cls", [optim.AdamW, optim.SOAP, optim.AdamWScheduleFree])
+@pytest.mark.parametrize("cls", [optim.AdamW, optim.SOAP, optim.AdamWScheduleFree, optim.Muon])
 @pytest.mark.parametrize("through", ["load_state_dict", "load"])
 def test_ctrl_c_in_a_load(cls, through, tmp_path):
     def new(lr=0.1, steps=1):
@@ -253,3 +253,21 @@ def test_under_any_memory_cap_a_step_is_whole_or_an_error():
         print(sorted(endings))
     """
     assert python(code, PYTHONWARNINGS="ignore") == "[0, 1]"
+
+
+def test_saved_state_whose_storage_is_freed_is_refused():
+    run(optimizer := optim.AdamW(params := weights()), [0])
+    saved = optimizer.state_dict()
+    optimizer.state[params[0]]["exp_avg"].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"exp_avg.*outruns"):
+        optimizer.load_state_dict(saved)
+
+
+def test_a_step_that_ends_in_its_closure_is_reported_as_not_applied():
+    def closure():
+        raise KeyboardInterrupt
+
+    run(optimizer := optim.AdamW(weights()), [0])
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step(closure)
+    assert optimizer.last_step.skipped

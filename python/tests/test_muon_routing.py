@@ -131,6 +131,12 @@ def tower():
 MODELS = {
     "head first": (lambda: module(a=nn.Linear(8, 3), b=tower()), "^a"),
     "square head first": (lambda: module(head=nn.Linear(8, 8), b=tower()), "^head"),
+    "hidden fc": (lambda: module(fc=nn.Linear(4, 8), b=nn.Linear(8, 8), z=nn.Linear(8, 4)), "^z"),
+    "heads of attention": (
+        lambda: module(heads=nn.ModuleList([module(query=nn.Linear(8, 8))]), z=nn.Linear(8, 3)),
+        "^z",
+    ),
+    "list of layers": (lambda: nn.ModuleList(map(nn.Linear, (3, 8, 8), (8, 8, 3))), "^2"),
     "two heads": (lambda: module(pi=nn.Linear(8, 3), b=tower(), v=nn.Linear(8, 2)), "^(pi|v)"),
     "dict of heads": (
         lambda: module(heads=nn.ModuleDict({"x": nn.Linear(8, 8), "y": tower()}), b=tower()),

@@ -202,11 +202,13 @@ impl Buffer {
     }
 
     /// Lends the buffer for reading.
+    #[inline]
     pub fn tensor(&self) -> Tensor<'_> {
         Tensor { region: self.region.clone(), writable: false, device: &self.device }
     }
 
     /// Lends the buffer for writing.
+    #[inline]
     pub fn tensor_mut(&mut self) -> Tensor<'_> {
         Tensor { region: self.region.clone(), writable: true, device: &self.device }
     }

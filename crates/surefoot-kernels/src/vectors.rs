@@ -110,6 +110,7 @@ pub struct Operand<'a> {
 }
 
 impl<'a, 't: 'a> From<Tensor<'t>> for Operand<'a> {
+    #[inline]
     fn from(tensor: Tensor<'t>) -> Self {
         let Region { address, dtype, layout } = tensor.region();
         let extent = Extent { dtype: *dtype, len: layout.len() };

@@ -11,10 +11,12 @@ from torch import nn
 # The names that models give to an output layer, or to a small network that ends in one.
 _HEAD = re.compile(
     r"(^|_)(heads?|classifiers?|logits?|unembed\w*)(_?\d+|_dist)?$"
-    r"|^(score|qa_outputs|regressor|cls|fc|(text|visual|image|audio)_projection)$"
+    r"|^(score|qa_outputs|regressor|cls|(text|visual|image|audio)_projection)$"
 )
 # These name an output layer only if they name a single layer.
-_OUTPUT = re.compile(r"(^|_)(out|outc|output|final|last)($|_)")
+_OUTPUT = re.compile(r"(^|_)(out|outc|output|final|last|rgb)($|_)")
+# A "head" that has such a layer is one of attention.
+_QUERY = re.compile(r"(^|\.)(query|q|wq|q_proj)$")
 # The classes that the body of a model is made of.
 _BLOCK = re.compile("Attention|Attn|Mixer|Block|(En|De)coderLayer")
 
@@ -52,7 +54,8 @@ def find_heads(model: nn.Module) -> list[nn.Module]:
     # Where the widths form a loop, as in an autoencoder, only the order is left to go by.
     if not heads and candidates and candidates[-1] is layers[-1]:
         lists = (it for it in model.modules() if isinstance(it, nn.ModuleList))
-        if not any(layers[-1].module in it for it in lists):
+        is_square = layers[-1].inputs == layers[-1].outputs
+        if not (is_square and any(layers[-1].module in it for it in lists)):
             heads.append(layers[-1].module)
     return heads
 
@@ -73,7 +76,8 @@ def _declared(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_named_head(name: str, module: nn.Module) -> bool:
-    return bool(_HEAD.search(name) or re.search("Heads?$", type(module).__name__))
+    is_attention = any(_QUERY.search(inner) for inner, _ in module.named_modules())
+    return not is_attention and bool(_HEAD.search(name) or re.search("Heads?$", type(module).__name__))
 
 
 def _outside_blocks(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -26,6 +26,7 @@ from surefoot.torch._kfac_layers import Hook, Layer, Sums, find_layers, on_backw
 from surefoot.torch._kfac_rescaling import GradientSample, after_backward
 from surefoot.torch._load import SavedEntry, SlotSpec
 from surefoot.torch._report import Report
+from surefoot.torch._storage import require_storage
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -298,6 +299,9 @@ class KFAC(WithAdamW):
     def _own_sums(self) -> dict[Layer, Sums | None]:
         """Each layer's sums, rescaled as the gradients have been since their backward pass."""
         found = {layer: layer.sums for layer in self._layers if layer.group is not None}
+        for layer in found:
+            if layer.weight.grad is not None:
+                require_storage(layer.weight.grad, f'the layer "{layer.name}"', "gradient")
         if not any(found.values()) or (by := self._rescaling()) == 1:
             return found
         return {layer: sums and sums.rescaled(by) for layer, sums in found.items()}

@@ -10,11 +10,11 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
-from torch._prims_common import compute_required_storage_length
 
 from surefoot._checks import count, number
 from surefoot._native.lbfgs import Options, Stepper
 from surefoot.torch._signals import Handling
+from surefoot.torch._storage import require_storage
 
 Loss = TypeVar("Loss", bound=Tensor | float)
 # A lower and an upper bound for each parameter, or nothing if there are no bounds.
@@ -137,11 +137,8 @@ def label(group: dict[str, Any], index: int) -> str:
 
 
 def check_storage(group: dict[str, Any], role: str, tensors: Sequence[Tensor]) -> None:
-    """PyTorch's own copy would crash on a tensor whose storage has been freed, as FSDP does."""
-    for index, it in enumerate(tensors):
-        needed = compute_required_storage_length(it.shape, it.stride(), int(it.storage_offset()))
-        if needed * it.element_size() > it.untyped_storage().nbytes():
-            raise ValueError(f"parameter {label(group, index)}: its {role} outruns its storage")
+    for index, tensor in enumerate(tensors):
+        require_storage(tensor, f"parameter {label(group, index)}", role)
 
 
 def as_real(tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch.optim.optimizer import StateDict
 
 from surefoot import _native
+from surefoot.torch._storage import require_storage
 
 if TYPE_CHECKING:
     from surefoot.torch._distributed.exchange import Transfer
@@ -223,6 +224,7 @@ def checked_slots(optimizer: Optimizer, entries: list[SavedEntry]) -> list[Saved
                 raise ValueError(
                     f'{entry.label}: its saved state "{name}" has shape {shape}, not {needed}'
                 )
+            require_storage(value, entry.label, f'saved state "{name}"')
             slots.append(SavedSlot(entry, name, value, dtype, is_replicated))
     return slots
 

@@ -177,10 +177,3 @@ class Muon(Routed):
 
 def _matches_adamw(options: Group) -> bool:
     return bool(options.get("adjust_lr_fn") == "match_rms_adamw")
-
-
-def with_adamw_lr_scaled(group: dict[str, Any]) -> dict[str, Any]:
-    """Moves `adamw_lr` as a scheduler has moved `lr` from the `base_lr` that it began at."""
-    if base := group.get("base_lr"):
-        return group | {"adamw_lr": group["adamw_lr"] * (float(group["lr"]) / base)}
-    return group

@@ -172,6 +172,8 @@ class Optimizer(torch.optim.Optimizer):
         loss = None
         if closure is not None:
             require_callable("closure", closure)
+            if not self._joined:
+                self._last_outcome = (_native.Outcome(), "")
             with torch.enable_grad():
                 loss = closure()
         with self._lock:

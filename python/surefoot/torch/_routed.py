@@ -19,6 +19,7 @@ from torch.optim.optimizer import StateDict
 from surefoot.torch._adamw_part import WithAdamW
 from surefoot.torch._engine import NativeGroup
 from surefoot.torch._load import NO_DECAY, RATIO, Group, check_outline, has_mark, mark
+from surefoot.torch._signals import deferred_signals
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -56,7 +57,7 @@ class Routed(WithAdamW):
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """As `Optimizer.load_state_dict`. After `for_model`, the saved routing is taken over."""
-        with self._lock:
+        with self._lock, deferred_signals():
             before = self.param_groups
             regrouped = self._regrouped(_names_in_dict(state_dict))
             try:
@@ -80,7 +81,7 @@ class Routed(WithAdamW):
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """As `Optimizer.load`. After `for_model`, the saved routing is taken over."""
-        with self._lock:
+        with self._lock, deferred_signals():
             saved = _groups_in_file(path)
             groups = self._regrouped(_whole_groups(saved))
             decays = {name: it.decay for it in saved for name in it.names or ()}

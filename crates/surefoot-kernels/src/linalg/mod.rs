@@ -22,6 +22,7 @@ mod eigen;
 mod householder;
 mod interleaved;
 mod line;
+pub mod packed;
 mod product;
 mod qr;
 mod rotations;

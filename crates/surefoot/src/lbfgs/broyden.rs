@@ -12,11 +12,11 @@
 use serde::{Deserialize, Serialize};
 use surefoot_kernels::device::DeviceId;
 use surefoot_kernels::ensure;
+use surefoot_kernels::linalg::packed::{Update, packed_len, scratch_len, update_and_multiply};
 use surefoot_kernels::vectors::Space;
 
 use super::host::{self, dot};
 use super::options::Method;
-use super::packed::{Update, packed_len, scratch_len, update_and_multiply};
 use crate::{Result, Tensor};
 
 /// Where `y` is parallel to `H⁻¹ s` within this, the parameters are those of BFGS.

@@ -30,7 +30,6 @@ mod inverse_hessian;
 mod limits;
 mod options;
 mod orthant;
-mod packed;
 mod persist;
 mod ring;
 mod search;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use surefoot_kernels::device::Device;
+use surefoot_kernels::linalg::packed::packed_len;
 use surefoot_kernels::vectors::Space;
 use surefoot_kernels::{ensure, error};
 
@@ -16,7 +17,6 @@ use super::host::{self, elements, vector};
 use super::inverse_hessian::Form;
 use super::limits::Limits;
 use super::options::{Lbfgs, Method};
-use super::packed::packed_len;
 use super::triangle::{Triangle, entries_in};
 use crate::{Dtype, Result, Tensor};
 use surefoot_kernels::cpu::cpu;

@@ -8,7 +8,8 @@
 //!
 //! As in the authors' code, the first call only finds the bases, and `t` counts from the second. A
 //! refresh is one step of the power method: it orthonormalises the rows of `A L`, in descending order
-//! of their estimated eigenvalues, and reorders `V` to match.
+//! of their estimated eigenvalues, and reorders `V` to match. Unlike the authors', it keeps the
+//! turned `M` from outgrowing `V`.
 //!
 //! The authors rotate `M` at every step. Here it is kept rotated and turned only by a refresh, which
 //! with the symmetry of `L` and `R` saves three eighths of the arithmetic.
@@ -19,7 +20,7 @@ use super::blocking::{Blocking, Factors, Policy};
 use super::blocks::{Blocks, Factor, set_identities};
 use super::prelude::*;
 use super::refresh::{decompositions, dot, each_factor, fallbacks, is_due, is_first, zeros};
-use super::sweeps::{Divisor, adapt, flush, load_gradient, move_weight};
+use super::sweeps::{Divisor, adapt, flush, hold, load_gradient, move_weight};
 
 options! {
     /// Adam in a basis that follows the gradient's covariance along each axis. A parameter's first
@@ -64,6 +65,14 @@ impl Soap {
     fn policy(&self) -> Policy {
         let &Self { max_precondition_dim, block_size, merge_dims, precondition_1d, .. } = self;
         Policy { max_precondition_dim, block_size, merge_dims, precondition_1d, diagonals: false }
+    }
+
+    /// Several times the most that Adam's `|M| / sqrt(V)` can be. After a spike, a refresh could
+    /// otherwise turn a huge `M` into a direction whose `V` has seen nothing of it.
+    fn largest_ratio(&self) -> f64 {
+        let (beta1, beta2) = self.betas;
+        let share = (1.0 - beta1 * beta1 / beta2).max(1.0 - beta1).max(1e-3);
+        4.0 * (1.0 - beta1) / ((1.0 - beta2) * share).sqrt()
     }
 }
 
@@ -119,7 +128,7 @@ impl Method for Soap {
         if let Some(packed) = &packed
             && is_due(t, self.precondition_frequency, self.precondition_warmup)
         {
-            refresh(step, &blocking, packed, x);
+            refresh(step, &blocking, packed, x, self.largest_ratio());
         }
     }
 }
@@ -153,6 +162,7 @@ fn refresh<'a>(
     blocking: &'a Blocking,
     [covariances, bases]: &[View; 2],
     mut average: Blocks<'a>,
+    largest_ratio: f64,
 ) {
     let mut square = Blocks::new(step, blocking);
     let (exp_avg, exp_avg_sq) = (step.slot("exp_avg"), step.slot("exp_avg_sq"));
@@ -173,7 +183,7 @@ fn refresh<'a>(
     flush(program, bases);
 
     average.multiply(program, bases, Factor::Plain);
-    flush(program, average.flat());
+    hold(program, average.flat(), square.flat(), largest_ratio);
     for (mut blocks, slot) in [(average, exp_avg), (square, exp_avg_sq)] {
         blocks.join(program);
         program.copy(slot, blocks.whole());

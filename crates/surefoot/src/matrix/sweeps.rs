@@ -27,6 +27,12 @@ pub(crate) fn multiply(program: &mut Program<'_>, to: &View, from: &View, by: &V
     program.sweep::<Multiply>(to.dtype(), (), x);
 }
 
+/// Holds each average within this multiple of the root of its mean square.
+pub(super) fn hold(program: &mut Program<'_>, average: &View, square: &View, value: f64) {
+    let x = Held { average: average.into(), square: square.into() };
+    program.sweep::<Hold>(average.dtype(), Value { value }, x);
+}
+
 /// Sets every element.
 pub(crate) fn fill(program: &mut Program<'_>, x: &View, value: f64) {
     program.sweep::<Fill>(x.dtype(), Value { value }, Filled { to: x.into() });
@@ -80,6 +86,7 @@ fields! {
     struct Loaded { to: Write, grad: Gradient }
     struct Moved { weight: Update, direction: Read }
     struct Multiplied { to: Write, from: Read, by: Read }
+    struct Held { average: Moment, square: Read }
     struct Ratio { to: Write, above: Read, below: Read }
 }
 
@@ -99,6 +106,11 @@ formulas! {
 
     fn Multiply<L>(_: (), x: Multiplied<L>) {
         x.to = x.from * x.by;
+    }
+
+    fn Hold<L>(k: Value<L>, x: Held<L>) {
+        let bound = x.square.sqrt() * k.value;
+        x.average = x.average.min(bound).max(-bound);
     }
 
     fn Fill<L>(k: Value<L>, x: Filled<L>) {

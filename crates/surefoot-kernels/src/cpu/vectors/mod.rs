@@ -4,6 +4,7 @@
 //! running sums stay in the first cache as `f64` while the long vectors stream past them.
 
 mod lanes;
+mod short;
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -37,6 +38,12 @@ impl Vectors for Cpu {
     ) -> Result<()> {
         thread_local!(static PARTIALS: Cell<Vec<f64>> = const { Cell::new(Vec::new()) });
 
+        if len <= SPAN_LANES {
+            let run = if dtype == Dtype::F32 { short::run::<f32> } else { short::run::<f64> };
+            // SAFETY: the caller's contract.
+            unsafe { run(work, len, results) };
+            return Ok(());
+        }
         let kernel = if dtype == Dtype::F32 { run_chunk::<f32> } else { run_chunk::<f64> };
         let run = |chunk, totals: &mut [f64]| {
             // SAFETY: chunks are disjoint parts of the vectors, for which the caller vouches.
@@ -318,7 +325,7 @@ mod tests {
 
     #[test]
     fn every_path_follows_the_documented_order() {
-        for len in [0, 1, 15, 16, SPAN + 17, CHUNK, 5 * CHUNK + 3] {
+        for len in [0, 1, 6, 15, 16, 17, SPAN + 17, CHUNK, 5 * CHUNK + 3] {
             follows_the_contract::<f32>(len);
             follows_the_contract::<f64>(len);
         }

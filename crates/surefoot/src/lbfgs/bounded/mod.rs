@@ -6,9 +6,10 @@
 //! 3. That minimiser is projected into the box. If the result is not downhill, it is instead
 //!    approached from the Cauchy point until a bound is met.
 //!
-//! An iteration makes three passes over the pairs.
+//! An iteration makes three passes over the pairs. For a few variables, an [explicit] matrix is faster.
 
 mod cauchy;
+mod explicit;
 mod model;
 mod saddle;
 mod subspace;
@@ -60,6 +61,24 @@ impl<T: Real> Bounded<T> {
         Ok(Ray { first_step: 1.0 / length.max(1.0), ..ray })
     }
 
+    /// Writes the free variables' step to the subspace's minimiser, and the others' to the scratch.
+    /// Returns the `t` of the Cauchy point.
+    fn minimize(
+        &mut self,
+        space: &mut Space,
+        model: Model<'_>,
+        at: &Point,
+        out: &mut Buffer,
+    ) -> Result<Option<f64>> {
+        let (problem, v) = ((model, &*self.limits), &mut self.scratch);
+        if space.extent().len <= explicit::MAX_VARIABLES {
+            return Ok(explicit::minimize::<T>(problem, at, [&mut self.subspace.set.free, v, out]));
+        }
+        let Some(time) = self.cauchy.time::<T>(space, problem, at, v)? else { return Ok(None) };
+        self.subspace.split::<T>(problem, at, time, v);
+        Ok(self.subspace.minimize::<T>(space, model, v, out)?.then_some(time))
+    }
+
     /// Goes from the Cauchy point towards the subspace's minimiser in `out`, up to the first bound.
     fn approach(&self, at: &Point, time: f64, out: &mut Buffer) -> Ray {
         let (limits, free) = (&self.limits, elements::<T>(&self.subspace.set.free));
@@ -103,13 +122,8 @@ impl<T: Real + std::fmt::Debug> Geometry for Bounded<T> {
         let Some(model) = Model::new(&estimate.ring) else {
             return self.downhill(space, at, out).map(Some);
         };
-        let (problem, v) = ((model, &*self.limits), &mut self.scratch);
-        let Some(time) = self.cauchy.time::<T>(space, problem, at, v)? else { return Ok(None) };
-        self.subspace.split::<T>(problem, at, time, v);
-        if !self.subspace.minimize::<T>(space, model, v, out)? {
-            return Ok(None);
-        }
-        let (free, fixed) = (elements::<T>(&self.subspace.set.free), elements::<T>(v));
+        let Some(time) = self.minimize(space, model, at, out)? else { return Ok(None) };
+        let (free, fixed) = (elements::<T>(&self.subspace.set.free), elements::<T>(&self.scratch));
         let projected = self.limits.truncate::<T>([&at.x, &at.gradient], out, |index, step| {
             select(free[index].to_double() > 0.0, step, fixed[index].to_double())
         });
@@ -117,7 +131,7 @@ impl<T: Real + std::fmt::Debug> Geometry for Bounded<T> {
             return Ok(Some(projected));
         }
         // The projection overwrote the minimiser. This is rare enough to compute it again.
-        self.subspace.minimize::<T>(space, model, v, out)?;
+        self.minimize(space, model, at, out)?;
         Ok(Some(self.approach(at, time, out)))
     }
 

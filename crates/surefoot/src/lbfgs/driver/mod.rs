@@ -58,6 +58,9 @@ pub(super) struct Progress {
     value: f64,
     stationarity: f64,
     start_value: f64,
+    /// How far the last step has lowered the value.
+    #[serde(default)]
+    last_fall: f64,
     /// The lowest value and stationarity so far, and the iterations since either fell.
     records: ([f64; 2], u32),
     search: Search,
@@ -337,7 +340,7 @@ impl Driver {
                 return self.confirm();
             }
         }
-        let step = self.first_step(ray)?;
+        let step = self.first_step(ray)?.min(self.step_for_last_fall(ray));
         if step == 0.0 {
             return self.conclude(Reason::Stalled);
         }
@@ -354,6 +357,15 @@ impl Driver {
             return self.stop(self.limit().unwrap_or(Reason::EvaluationLimit));
         }
         Ok(())
+    }
+
+    /// Self-scaling makes directions too long, so that a step of 1 would seldom be taken. Such a search
+    /// starts from the parabola that falls as far as the last step did (Nocedal and Wright, 3.60).
+    fn step_for_last_fall(&self, ray: Ray) -> f64 {
+        let Progress { last_fall, check, .. } = &self.progress;
+        let is_self_scaled = self.options.method == Method::SsBroyden && check.findings.is_none();
+        let is_known = self.estimate.has_scale() && *last_fall > self.noise();
+        if is_self_scaled && is_known { 2.02 * last_fall / -ray.slope } else { f64::INFINITY }
     }
 
     /// Writes the estimate's direction, if it has one that descends.

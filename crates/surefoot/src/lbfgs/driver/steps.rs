@@ -40,6 +40,7 @@ impl Driver {
         let found = pass.dots([s, y], [s, y]).norms(s).norms(g).run()?;
         let [longest, largest] = [0, 1].map(|index| found.norms(index).max);
         let mut curvature = Curvature::from_products(found.products, epsilon);
+        self.progress.last_fall = (self.progress.value - value).clamp(0.0, f64::MAX);
         self.move_to_trial(value, largest);
 
         let (s, y) = (&mut self.trial.x, &mut self.trial.gradient);

@@ -3,10 +3,10 @@
 use std::mem::take;
 use std::ops::Range;
 
-use surefoot_kernels::isa::Simd;
-use surefoot_kernels::lane::Lane;
-use surefoot_kernels::vector::Vector;
-use surefoot_kernels::{dispatch, pool, settings};
+use crate::isa::Simd;
+use crate::lane::Lane;
+use crate::vector::Vector;
+use crate::{dispatch, pool, settings};
 
 /// Running sums in a row's dot product, whatever the width of the CPU's vectors.
 const LANES: usize = 8;
