@@ -16,7 +16,7 @@ from scipy import optimize
 
 import surefoot
 import surefoot.torch
-from _stopwatch import heading, row, selection
+from _stopwatch import heading, medians, row, selection
 
 HISTORY = 10
 
@@ -71,6 +71,11 @@ def scipy_style(minimize: Callable[..., Any], variables: int, bounded: bool, tim
     return (marks[evaluations - 1] - marks[HISTORY + 2]) / timed
 
 
+def scipy_bfgs(*problem: Any, options: dict[str, Any], **keywords: Any) -> Any:
+    own = {name: options[name] for name in ("maxiter", "gtol")}
+    return optimize.minimize(*problem, method="BFGS", options=own, **keywords)
+
+
 def torch_style(make: Callable[..., Any], variables: int, timed: int) -> float:
     curvatures, centre = (torch.from_numpy(part).float() for part in quadratic(variables))
     x, clock = torch.nn.Parameter(torch.zeros(variables)), Clock()
@@ -86,6 +91,26 @@ def torch_style(make: Callable[..., Any], variables: int, timed: int) -> float:
     limits = {"max_iter": HISTORY + 3 + timed, "tolerance_grad": 0, "tolerance_change": 0}
     make([x], history_size=HISTORY, **limits).step(closure)
     return (marks[HISTORY + 2 + timed] - marks[HISTORY + 2]) / timed
+
+
+def rosenbrock(x: NDArray[np.float64], *_: object) -> tuple[Any, NDArray[np.float64]]:
+    """The chained function and its gradient, for one point or for each row."""
+    here, gradient = x[..., :-1], np.zeros_like(x)
+    across = x[..., 1:] - here * here
+    gradient[..., :-1] = -400 * here * across - 2 * (1 - here)
+    gradient[..., 1:] += 200 * across
+    return (100 * across * across + (1 - here) ** 2).sum(-1), gradient
+
+
+def batch_and_loop(rounds: int) -> list[float]:
+    """Whole solves, with the objective's time."""
+    starts = np.random.default_rng(0).uniform(-2, 2, (512, 6))
+    problem: dict[str, Any] = {"jac": True, "bounds": [(-2, 2)] * 6}
+    return medians(
+        rounds,
+        lambda: surefoot.minimize_batch(rosenbrock, starts, **problem),
+        lambda: [optimize.minimize(rosenbrock, x, method="L-BFGS-B", **problem) for x in starts],
+    )
 
 
 def compare(rounds: int, *contenders: Callable[[], float]) -> list[float]:
@@ -115,6 +140,19 @@ def main() -> None:
             chosen.rounds, *(partial(torch_style, c, 2**20, 20) for c in classes)
         )
         row(work, ours, "torch.optim.LBFGS", theirs, 1.4)
+
+    if chosen.wants(work := "SSBroyden, 2,000 variables"):
+        dense = partial(surefoot.minimize, method="SSBroyden")
+        ours, theirs = compare(
+            chosen.rounds,
+            partial(scipy_style, dense, 2000, False, 20),
+            partial(scipy_style, scipy_bfgs, 2000, False, 2),
+        )
+        row(work, ours, "SciPy's BFGS", theirs)
+
+    if chosen.wants(work := "A batch of 512 problems, whole"):
+        ours, theirs = batch_and_loop(3 * chosen.rounds)
+        row(work, ours, "A loop over SciPy", theirs, 30)
 
 
 if __name__ == "__main__":

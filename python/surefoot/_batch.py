@@ -41,9 +41,9 @@ def minimize_batch(
     (True, [1.0, 2.0, 5.0])
 
     Args:
-        fun: `fun(x, rows, *args)` gets the points of the problems that are still running as the rows
-            of `x`, and their indices in `x0`. It returns a value for each. Where that is not finite,
-            only that problem backs off or fails.
+        fun: `fun(x, rows, *args)` gets the points of the problems that are still running as the
+            rows of `x`, and their indices in `x0`. It returns a value for each. Where that is not
+            finite, only that problem backs off or fails.
         x0: The starts, of shape `(problems, variables)`.
         args: Further arguments of `fun` and `jac`.
         method, tol, options: As in `minimize`, for each problem. `workers` does not apply.

@@ -40,7 +40,7 @@ def minimize(
 ) -> OptimizeResult:
     """Minimises `fun(x, *args) + sum(l1 * abs(x))`, as `scipy.optimize.minimize` with L-BFGS-B.
 
-    It checks that a point is a minimum before it claims success, whatever the units of `x` and `fun`.
+    It checks that a point is a minimum before it claims success, in any units of `x` and `fun`.
 
     >>> result = minimize(lambda x: (x[0] - 3) ** 2, [0], bounds=[(None, 2)])
     >>> result.success, result.x

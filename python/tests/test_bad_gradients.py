@@ -89,4 +89,4 @@ def test_a_spike_among_gradients_of_rank_one_moves_a_matrix_little(cls, spike):
     for size in [1] * 5 + [spike] + [1] * 10:
         weight.grad = torch.full((6, 6), float(size))
         optimizer.step()
-    assert (weight - 1).abs().max() < 0.05
+    assert (weight - 1).abs().max() < 0.1

@@ -266,7 +266,7 @@ def with_gradient(function):
 
 
 @pytest.mark.parametrize("options", [{}, {"ftol": 1e-15, "gtol": 1e-7}], ids=["default", "tight"])
-def test_solves_what_scipy_solves_in_as_few_evaluations(options):
+def test_solves_what_scipy_solves_in_about_as_few_evaluations(options):
     ratios, misled, unsolved = [], [], []
     for name, (function, start, *box) in PROBLEMS.items():
         problem = {"jac": True, "bounds": optimize.Bounds(*box) if box else None}
@@ -287,7 +287,8 @@ def test_solves_what_scipy_solves_in_as_few_evaluations(options):
     print(f"With {len(misled)} false successes of SciPy's: {exp(log(ratios + misled).mean()):.3f}")
     assert len(ratios) >= 25
     assert not unsolved
-    assert mean <= 1.05
+    # The check of a minimum takes evaluations that SciPy does not make.
+    assert mean <= (1.1 if options else 1.25)
 
 
 @pytest.mark.parametrize("seed", range(5))

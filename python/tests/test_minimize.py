@@ -8,11 +8,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, special
 from scipy.optimize import rosen, rosen_der
-from scipy.sparse.linalg import aslinearoperator
+from scipy.sparse.linalg import LinearOperator, aslinearoperator, cg
 from sklearn.linear_model import Lasso, LogisticRegression
 
 import surefoot
 from surefoot.linalg import lbfgs_direction
+from test_process import python
 
 START = [-1.2, 1]
 
@@ -50,6 +51,44 @@ def test_hess_inv_is_an_operator_that_meets_the_secant_equation():
         assert_allclose(dense, np.linalg.inv(optimize.rosen_hess([1, 1])), rtol=0.1)
         for product in (operator @ y, y @ operator, dense @ y, aslinearoperator(operator) @ y):
             assert_allclose(product, operator.sk[-1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["L-BFGS-B", "SSBroyden"])
+def test_hess_inv_is_scipys_linear_operator(method):
+    operator = surefoot.minimize(rosen, START, (), method, rosen_der, None).hess_inv
+    dense, x = operator.todense(), np.array([0.3, -2.0])
+    assert isinstance(operator, LinearOperator)
+    assert_allclose(operator.rho, 1 / (operator.sk * operator.yk).sum(1))
+    for product in (operator.T @ x, operator.H @ x, (2 * operator - operator) @ x):
+        assert_allclose(product, dense @ x)
+    assert_allclose(cg(operator, dense @ x, rtol=1e-12)[0], x)
+    assert_allclose(pickle.loads(pickle.dumps(operator)).todense(), dense)
+
+
+def test_hess_inv_keeps_its_pairs_after_a_search_has_failed():
+    result = surefoot.minimize(lambda x: rosen(x) + 1, START, jac=rosen_der, tol=0)
+    assert result.hess_inv.n_corrs == 10
+
+
+def test_hess_inv_works_without_scipy():
+    code = """
+        import sys
+        sys.modules["scipy"] = None
+        import numpy as np, surefoot
+        operator = surefoot.minimize(lambda x: (x @ x, 2 * x), [1.0, 2.0], jac=True).hess_inv
+        for product in (operator.T @ np.ones(2), np.ones(2) @ operator, operator.todense().sum(1)):
+            assert np.allclose(product, 0.5)
+        print(operator.n_corrs > 0)
+    """
+    assert python(code) == "True"
+
+
+def test_disp_prints_how_the_run_ended(capsys):
+    for disp in (False, True):
+        result = surefoot.minimize(rosen, START, jac=rosen_der, options={"disp": disp})
+        assert (result.message in capsys.readouterr().out) == disp
+    with pytest.warns(RuntimeWarning, match="hess"):
+        surefoot.minimize(rosen, START, jac=rosen_der, hess=optimize.rosen_hess)
 
 
 @both_fronts
@@ -124,9 +163,11 @@ def test_a_small_box_is_not_all_minimum(jac, width):
 
 
 def test_differences_that_rounding_swallows_are_no_minimum():
-    for fun in (lambda x: (x[0] - 1e9) ** 2, lambda x: (x[0] - 1e3) ** 2 + 1e12):
-        result = surefoot.minimize(fun, [0])
-        assert (result.status, "larger eps" in result.message) == (2, True)
+    result = surefoot.minimize(lambda x: (x[0] - 1e9) ** 2, [0])
+    assert result.success
+    assert_allclose(result.x, 1e9)
+    result = surefoot.minimize(lambda x: rosen(x) + 1e13, START)
+    assert (result.reason, "rounding" in result.message) == ("unconfirmed", True)
     assert surefoot.minimize(lambda x: x[0] ** 2 + 1e6, [0]).success
 
 

@@ -77,7 +77,9 @@ def _declared(model: nn.Module) -> Iterator[nn.Module]:
 
 def _is_named_head(name: str, module: nn.Module) -> bool:
     is_attention = any(_QUERY.search(inner) for inner, _ in module.named_modules())
-    return not is_attention and bool(_HEAD.search(name) or re.search("Heads?$", type(module).__name__))
+    return not is_attention and bool(
+        _HEAD.search(name) or re.search("Heads?$", type(module).__name__)
+    )
 
 
 def _outside_blocks(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use serde_json::json;
-use surefoot::lbfgs::{Lbfgs, Solver};
+use surefoot::lbfgs::{Lbfgs, Method, Solver};
 use surefoot::{
     AdamW, Algorithm, Attachments, Checkpoint, Dtype, DynamicLossScale, Guard, Layer, Muon,
     Optimizer, Result, Rounding, Schedule, Tensor, bf16, f16,
@@ -37,8 +37,9 @@ pub fn all() -> Vec<(&'static str, Box<dyn Run>)> {
         ("bf16-state", Training::<bf16>::boxed(narrow)),
         ("f16-master-guard", Training::<f16>::boxed(guarded)),
         ("groups-schedule", Training::<f32>::boxed(grouped)),
-        ("lbfgs", Box::new(Minimisation { is_limited: false })),
-        ("lbfgs-bounds-l1", Box::new(Minimisation { is_limited: true })),
+        ("lbfgs", Box::new(Minimisation::Plain)),
+        ("lbfgs-bounds-l1", Box::new(Minimisation::Limited)),
+        ("ssbroyden", Box::new(Minimisation::Dense)),
     ]);
     runs
 }
@@ -158,8 +159,10 @@ impl<T: Number> Run for Training<T> {
     }
 }
 
-struct Minimisation {
-    is_limited: bool,
+enum Minimisation {
+    Plain,
+    Limited,
+    Dense,
 }
 
 impl Minimisation {
@@ -184,8 +187,9 @@ impl Run for Minimisation {
     fn record(&self, path: &Path) {
         let until = |end| -> Result<_> {
             let start = [-1.2, 1.0, 0.3, -0.5, 0.7];
-            let mut solver = Solver::new(Lbfgs::new().history_size(3), &start)?;
-            if self.is_limited {
+            let method = if let Self::Dense = self { Method::SsBroyden } else { Method::Lbfgs };
+            let mut solver = Solver::new(Lbfgs::new().history_size(3).method(method), &start)?;
+            if let Self::Limited = self {
                 solver = solver.with_bounds(&[-2.0], &[0.9])?.with_l1(&[0.01])?;
             }
             Self::evaluate(&mut solver, BEFORE.start..end).map(|()| solver)

@@ -73,7 +73,8 @@ fn the_budget_holds() {
 fn concave_starts_and_solved_starts() {
     assert!(minimize(0.1, EVERYWHERE, |x| (x.cos(), -x.sin())).value().unwrap() < -1.0 + 1e-9);
     let solver = minimize(0.0, EVERYWHERE, |x| (x * x, 2.0 * x));
-    assert_eq!((solver.evaluations(), solver.reason()), (1, Some(Reason::GradientTolerance)));
+    assert_eq!((solver.iterations(), solver.reason()), (0, Some(Reason::GradientTolerance)));
+    assert!(minimize(0.0, EVERYWHERE, |x| (x.cos(), -x.sin())).value().unwrap() < -1.0 + 1e-9);
     let mut empty = Solver::<f32>::new(Lbfgs::new(), &[]).unwrap();
     assert_eq!(empty.minimize(|_, _| 1.0), Ok(Reason::GradientTolerance));
 }
@@ -113,8 +114,8 @@ fn flat_steps_far_from_the_minimum_are_no_success() {
     });
     assert!(reason.unwrap().converged() && solver.value().unwrap() < 1e-6, "{:?}", solver.value());
 
-    // Here every step is within the value tolerance.
-    let mut solver = Solver::new(Lbfgs::new().gradient_tolerance(0.0), &[-1.2, 1.0]).unwrap();
+    // Here every step is within both tolerances.
+    let mut solver = Solver::new(Lbfgs::new(), &[-1.2, 1.0]).unwrap();
     let reason = solver.minimize(|x, gradient| {
         let value: f64 = rosenbrock(x, gradient);
         gradient.iter_mut().for_each(|slope| *slope *= 1e-12);
@@ -159,6 +160,6 @@ fn bad_input_is_an_error_that_changes_nothing() {
     assert_eq!(solver.tell(f64::NAN, &[1.0; 2]).unwrap_err().kind(), ErrorKind::NonFinite);
     assert_eq!(solver.tell(1.0, &[1.0, f64::INFINITY]).unwrap_err().kind(), ErrorKind::NonFinite);
     assert_eq!((solver.evaluations(), solver.ask()), (0, Some(&[1.0, 2.0][..])));
-    solver.tell(1.0, &[0.0; 2]).unwrap();
+    assert!(solver.minimize(rosenbrock).unwrap().converged());
     assert_eq!(solver.tell(1.0, &[0.0; 2]).unwrap_err().kind(), ErrorKind::InvalidInput);
 }

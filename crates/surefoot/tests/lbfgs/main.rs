@@ -1,5 +1,6 @@
 //! L-BFGS: the direction, the solver's promises, known traps, checkpoints and memory.
 
+mod batch;
 mod cases;
 mod direction;
 mod memory;
@@ -84,4 +85,20 @@ fn evaluate<T: Real>(solver: &mut Solver<T>) -> Option<Vec<T>> {
     let mut gradient = x.clone();
     solver.tell(rosenbrock(&x, &mut gradient), &gradient).unwrap();
     Some(x)
+}
+
+/// Multiplies each variable by a unit of its own.
+fn in_units(x: &[f64]) -> Vec<f64> {
+    x.iter().zip(UNITS.iter().cycle()).map(|(x, unit)| x * unit).collect()
+}
+
+const UNITS: [f64; 3] = [1e6, 1.0, 1e3];
+
+/// Rosenbrock's function in those units, and so small that every point meets the tolerances.
+fn badly_scaled(x: &[f64], gradient: &mut [f64]) -> f64 {
+    let units = || UNITS.iter().cycle();
+    let value =
+        rosenbrock(&x.iter().zip(units()).map(|(x, unit)| x / unit).collect::<Vec<_>>(), gradient);
+    gradient.iter_mut().zip(units()).for_each(|(slope, unit)| *slope *= 1e-9 / unit);
+    1e-9 * value
 }

@@ -1,8 +1,8 @@
-use surefoot::lbfgs::{Lbfgs, Reason, direction};
+use surefoot::lbfgs::{Lbfgs, Method, Reason, Solver, direction};
 use surefoot_kernels::testing::{fingerprint, same_on_every_path, uniform};
 use surefoot_kernels::vector::Real;
 
-use crate::{KINDS, Kind, Setup, dot, evaluate, rosenbrock, widened};
+use crate::{KINDS, Kind, Setup, badly_scaled, dot, evaluate, in_units, rosenbrock, widened};
 
 fn keeps_its_promises<T: Real>(kind: Kind, seed: u64) {
     let (len, size) = ([2, 5, 70][seed as usize % 3], 1 + seed as usize % 7);
@@ -33,7 +33,9 @@ fn keeps_its_promises<T: Real>(kind: Kind, seed: u64) {
         if let Some(next) = solver.ask().filter(|_| kind == Kind::Free && size_of::<T>() == 8) {
             let step =
                 next.iter().zip(solver.x()).map(|(to, from)| to.to_double() - from.to_double());
-            assert!(dot(&step.collect::<Vec<_>>(), &widened(solver.gradient().unwrap())) < 0.0);
+            let step: Vec<_> = step.collect();
+            let is_probe = step.iter().filter(|&&it| it != 0.0).count() == 1;
+            assert!(is_probe || dot(&step, &widened(solver.gradient().unwrap())) < 0.0);
         }
     }
     let reason = solver.reason().unwrap();
@@ -94,6 +96,23 @@ fn threads_and_instruction_sets_change_no_bit() {
     same_on_every_path("L-BFGS", || {
         (fingerprints::<f32>(70_001, 5), fingerprints::<f64>(70_001, 5))
     });
+}
+
+/// Of the whole of runs that the check must rescale or audit, and of a dense matrix in several bands.
+#[test]
+fn golden_checks_and_dense_iterates() {
+    let results = same_on_every_path("the checks", || {
+        [(5, Method::Lbfgs, 900), (300, Method::Lbfgs, 40), (600, Method::SsBroyden, 6)].map(
+            |(len, method, iterations)| {
+                let options = Lbfgs::new().method(method).max_iterations(iterations);
+                let start = in_units(&uniform::<f64>(3, len));
+                let mut solver = Solver::new(options, &start).unwrap();
+                solver.minimize(badly_scaled).unwrap();
+                fingerprint(solver.x())
+            },
+        )
+    });
+    assert_eq!(fingerprint::<f64>(bytemuck::cast_slice(&results)), 3_300_809_129_133_361_595);
 }
 
 #[test]

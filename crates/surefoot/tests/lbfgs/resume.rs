@@ -1,8 +1,8 @@
 use surefoot::ErrorKind;
-use surefoot::lbfgs::{Lbfgs, Reason, Solver};
+use surefoot::lbfgs::{Lbfgs, Method, Reason, Solver};
 use surefoot_kernels::vector::Real;
 
-use crate::{KINDS, Setup, evaluate, rosenbrock, widened};
+use crate::{KINDS, Setup, badly_scaled, evaluate, in_units, rosenbrock, widened};
 
 fn resumes_after_every_evaluation<T: Real>() {
     let folder = tempfile::tempdir().unwrap();
@@ -30,6 +30,38 @@ fn resumes_after_every_evaluation<T: Real>() {
 fn resume_is_exact() {
     resumes_after_every_evaluation::<f32>();
     resumes_after_every_evaluation::<f64>();
+}
+
+#[test]
+fn resume_is_exact_throughout_the_checks() {
+    type Objective = fn(&[f64], &mut [f64]) -> f64;
+    // It starts on a saddle, has a variable that it ignores, and ends in a flat valley.
+    let degenerate: Objective = |x, gradient| {
+        let (gap, well) = (x[0] + 3.0 * x[1] - 1.0, x[2] * x[2] - 1.0);
+        gradient.copy_from_slice(&[2.0 * gap, 6.0 * gap, 4.0 * well * x[2], 0.0]);
+        1.0 + gap * gap + well * well
+    };
+    let runs: [(Objective, _, _); 4] = [
+        (degenerate, vec![9.0, -7.0, 0.0, 2.0], Lbfgs::new()),
+        (badly_scaled, in_units(&[0.5; 4]), Lbfgs::new()),
+        (badly_scaled, in_units(&[0.5; 260]), Lbfgs::new().max_evaluations(25)),
+        (rosenbrock, vec![0.5; 9], Lbfgs::new().method(Method::SsBroyden)),
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("solver.safetensors");
+    for (objective, start, options) in runs {
+        let new = || Solver::new(options.clone(), &start)?.with_bounds(&[-9e6], &[9e6]);
+        let (mut steady, mut resumed, mut gradient) =
+            (new().unwrap(), new().unwrap(), start.clone());
+        let reason = steady.minimize(objective).unwrap();
+        assert!(reason.converged() || start.len() > 256, "{reason}");
+        while let Some(x) = resumed.ask() {
+            resumed.tell(objective(x, &mut gradient), &gradient).unwrap();
+            resumed.save(&path).unwrap();
+            resumed = Solver::load(&path).unwrap();
+        }
+        assert_eq!((resumed.x(), resumed.evaluations()), (steady.x(), steady.evaluations()));
+    }
 }
 
 #[test]

@@ -42,11 +42,19 @@ unsafe fn run_with<T: Real>(
     let mut results = results.iter_mut();
     for &row in &work.rows {
         for (&column, result) in work.columns.iter().zip(&mut results) {
-            *result = total(len, #[inline(always)] |i| at(row, i) * at(column, i));
+            *result = total(
+                len,
+                #[inline(always)]
+                |i| at(row, i) * at(column, i),
+            );
         }
     }
     for (&vector, [sum, max]) in work.measured.iter().zip(results.into_slice().as_chunks_mut().0) {
-        *sum = total(len, #[inline(always)] |i| at(vector, i).abs());
+        *sum = total(
+            len,
+            #[inline(always)]
+            |i| at(vector, i).abs(),
+        );
         *max = (0..len).fold(0.0, |max, i| at(vector, i).abs().max(max));
     }
 }

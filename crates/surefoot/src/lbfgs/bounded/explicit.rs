@@ -45,7 +45,8 @@ fn padded<T: Real, const N: usize>(
     for (i, flag) in elements_mut::<T>(flags).iter_mut().enumerate() {
         let cauchy = limits.clamp(i, x[i] - time * g[i]);
         is_free[i] = limits.lower.at(i) < cauchy && cauchy < limits.upper.at(i);
-        (*flag, step[i]) = (T::from_double(is_free[i].into()), if is_free[i] { 0.0 } else { cauchy - x[i] });
+        (*flag, step[i]) =
+            (T::from_double(is_free[i].into()), if is_free[i] { 0.0 } else { cauchy - x[i] });
     }
     let pull = times(&b, &step);
     let free_step = solve(b, from_fn(|i| -g[i] - pull[i]), &is_free)?;

@@ -225,8 +225,13 @@ impl Driver {
         }
         let (tolerance, unit) = options.given_tolerance(trigger, values.now);
         let cautious = doubted(0.1 * pairs::ILL_CONDITIONED);
-        // PyTorch's tolerances are mostly its defaults, which say nothing of what the caller needs.
-        let for_tolerance = if options.torch.is_some() { cautious } else { remaining };
+        // PyTorch's tolerances are mostly its defaults, and no probe can follow. So a long fall is
+        // no excuse for a gain that leaves the rest of `f` unexplained.
+        let (for_tolerance, values) = match options.torch {
+            Some(_) if remaining.gain >= 0.03 * values.now.abs() => (cautious, values),
+            Some(_) => (cautious, Values { fall: values.scale(), ..values }),
+            None => (remaining, values),
+        };
         (is_last_word || options.is_given(trigger))
             && ((is_trusted && cautious.is_small(values, epsilon))
                 || for_tolerance.is_within(tolerance, unit, values))

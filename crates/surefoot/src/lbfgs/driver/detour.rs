@@ -13,7 +13,7 @@ use crate::Result;
 use crate::lbfgs::host;
 use crate::lbfgs::options::Reason;
 
-/// The share of its fall that `f` may give back on the way, since the direction is inexact.
+/// The share of its size or its fall by which `f` may rise on the way, which is inexact.
 const VALLEY: f64 = 1e-4;
 /// The share of its scale by which it must have fallen in the end.
 const LOWER: f64 = 1e-6;
@@ -48,7 +48,8 @@ impl Driver {
 
     /// `largest` is the max-norm of the trial's gradient.
     pub(super) fn continue_detour(&mut self, value: f64, largest: f64) -> Result<()> {
-        if value > self.progress.value + VALLEY * self.values().fall + self.noise() {
+        if value > self.progress.value + VALLEY * self.values().fall.max(self.progress.value.abs())
+        {
             return self.stop(Reason::Unconfirmed);
         }
         self.move_to_trial(value, largest);
