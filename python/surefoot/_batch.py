@@ -126,7 +126,7 @@ class _Objective:
     def probe(self, rows: Rows, x: Vector, moved: NDArray[Any], wanted: Mask) -> NDArray[Any]:
         """As `Probe`, with one call for each variable and side."""
         values = np.zeros_like(moved)
-        for side, index in zip(*wanted.any(axis=1).nonzero(), strict=True):
+        for side, index in np.argwhere(wanted.any(axis=1)):
             chosen = wanted[side, :, index]
             points = x[chosen].astype(moved.dtype)
             points[:, index] = moved[side, chosen, index]

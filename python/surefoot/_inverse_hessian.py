@@ -31,8 +31,8 @@ class Source:
 
     def multiply(self, x: ArrayLike) -> Vector:
         x = vector("x", x)
-        product: Vector = self.product(x) if self.product else -lbfgs_direction(x, *self.halves)
-        return product
+        product = self.product(x) if self.product else -lbfgs_direction(x, *self.halves)
+        return np.asarray(product, np.float64)
 
     def __reduce__(self) -> tuple[Any, ...]:
         matrix = self.product and np.array([*map(self.product, np.eye(self.variables))])

@@ -41,7 +41,8 @@ class Settings:
             warnings.warn(f"Unknown solver options: {', '.join(unknown)}", stacklevel=3)
         given = {name: it for name, it in options.items() if it is not None and name in _NAMES}
         tolerance = None if tol is None else number("tol", tol)
-        settings = cls(**{"ftol": tolerance, "gtol": tolerance} | given)
+        tolerances: dict[str, Any] = {"ftol": tolerance, "gtol": tolerance}
+        settings = cls(**tolerances | given)
         settings.maxfun = count("maxfun", settings.maxfun, least=1)
         return settings
 

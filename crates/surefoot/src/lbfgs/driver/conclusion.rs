@@ -280,7 +280,7 @@ impl Driver {
             (Some(_), _) => 20 + 3 * variables,
             (None, Method::SsBroyden) => return false,
             (None, _) if variables <= MAX_AUDITED as u64 => 100 + 4 * variables,
-            (None, _) => last.max(200),
+            (None, _) => last.max(250),
         };
         options.torch.is_none() && progress.iterations.saturating_sub(last) >= interval
     }
