@@ -106,7 +106,7 @@ class _Objective:
             self.differences.nfev[rows[is_live]] += 1
         self.nfev[rows[is_live]] += 1
         if is_live.any():
-            values[is_live] = found = self._values(x[is_live], rows[is_live])
+            values[is_live] = found = self.values(x[is_live], rows[is_live])
             found = found[np.isfinite(found)]
         if (is_live := np.isfinite(values)).any():
             x, rows = x[is_live], rows[is_live]
@@ -120,7 +120,7 @@ class _Objective:
                 )
         return values, gradients.reshape(-1)
 
-    def _values(self, x: NDArray[Any], rows: Rows) -> NDArray[Any]:
+    def values(self, x: NDArray[Any], rows: Rows) -> NDArray[Any]:
         return _checked("fun's values", self._fun(x, rows, *self._args), x.shape[:1])
 
     def probe(self, rows: Rows, x: Vector, moved: NDArray[Any], wanted: Mask) -> NDArray[Any]:
@@ -130,7 +130,7 @@ class _Objective:
             chosen = wanted[side, :, index]
             points = x[chosen].astype(moved.dtype)
             points[:, index] = moved[side, chosen, index]
-            values[side, chosen, index] = self._values(points, rows[chosen])
+            values[side, chosen, index] = self.values(points, rows[chosen])
         return values
 
 
@@ -156,6 +156,12 @@ def _result(batch: Batch, objective: _Objective, dense: bool) -> OptimizeResult:
     if differences is not None:
         positions[differences.is_drowned & (each("status") != 1)] = endings.index(DROWNED)
         positions[differences.is_spent] = endings.index(SPENT)
+    x, values = batch.x().reshape(problems, variables), batch.values()
+    if differences is not None and (unseen := differences.is_spent & (differences.nfev == 0)).any():
+        values[unseen], differences.nfev[unseen] = (
+            objective.values(x[unseen], unseen.nonzero()[0]),
+            1,
+        )
     operators = np.empty(problems, object)
     for row in range(problems):
         product = partial(batch.dense_product, row) if dense else None
@@ -165,8 +171,8 @@ def _result(batch: Batch, objective: _Objective, dense: bool) -> OptimizeResult:
         reason=each("reason"),
         success=each("success"),
         status=each("status"),
-        fun=batch.values(),
-        x=batch.x().reshape(problems, variables),
+        fun=values,
+        x=x,
         nit=batch.iterations(),
         jac=batch.gradients().reshape(problems, variables),
         nfev=objective.nfev if differences is None else differences.nfev,

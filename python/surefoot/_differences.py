@@ -39,6 +39,7 @@ class Differences:
     Attributes:
         nfev: Each problem's calls of the function, which never exceed `maxfun`.
         is_spent: Whether a problem has needed more calls than it had left.
+        is_drowned: Whether a constant in its values leaves too few digits for differences.
     """
 
     def __init__(
@@ -97,10 +98,14 @@ class Differences:
         longest = np.minimum(longest, (self._upper[rows] - self._lower[rows]) / 2)
         for _ in range(_MAX_ROUNDS):
             wanted = np.fmin(_resolving_steps(x, values, bends, epsilon), _MAX_GROWTH * steps)
+            # A variable that has come near 0 may be any number of times smaller than its scale.
+            wanted = np.where(bends == 0, np.maximum(wanted, epsilon**0.5 * longest), wanted)
             wanted = np.minimum(wanted, longest)
-            # Nothing tells the scale of a variable at 0, so its first step may be far too long.
-            is_too_long = (x == 0) & (wanted > 0) & (1e4 * wanted < steps) & (values != 0)
-            wanted = np.where(is_too_long, 100 * wanted, wanted)
+            # A step that does not come from the variable's own size is a guess, and may be too long.
+            is_too_long = (
+                (steps > 100 * abs(x)) & (wanted > 0) & (30 * wanted < steps) & (values != 0)
+            )
+            wanted = np.where(is_too_long, 3 * wanted, wanted)
             redone = adapts & movable & (is_too_long | (wanted > 3 * steps))
             redone &= (self.nfev[rows] + 2 * redone.sum(1) <= self._maxfun)[:, None]
             if not redone.any():
@@ -110,27 +115,39 @@ class Differences:
             redone &= np.isfinite(again[0])
             slopes, bends = np.where(redone, again, (slopes, bends))
         self._least_steps[rows] = np.where(adapts, np.minimum(wanted, steps), 0)
-        self._judge_rounding(rows, x, values[:, 0], (slopes, bends), epsilon, is_checking)
+        is_drowned = self._is_drowned(rows, x, values[:, 0], (slopes, bends), epsilon)
+        # A variable that has never left 0 may sit in a dip that is narrower than any usable step.
+        # Its curvature then falls as the step grows.
+        is_unmoved = adapts & (x == 0) & (self._lower[rows] < 0) & (self._upper[rows] > 0)
+        is_unmoved &= (self.nfev[rows] + 2 * is_unmoved.sum(1) <= self._maxfun)[:, None]
+        is_unmoved &= (values < self._lowest[rows, None]) & (bends > 0)
+        if is_unmoved.any():
+            _, wider = self._parabolas(rows, x, values, 4 * steps, is_unmoved, is_central)
+            is_drowned |= (is_unmoved & (2 * wider < bends)).any(1)
+        # The lowest point is the one that the solver will report.
+        is_lowest = is_checking & (values[:, 0] < self._lowest[rows])
+        self._lowest[rows[is_lowest]] = values[is_lowest, 0]
+        self.is_drowned[rows[is_lowest]] = is_drowned[is_lowest]
         return slopes
 
-    def _judge_rounding(
+    def _is_drowned(
         self,
         rows: Rows,
         x: Vector,
         values: Vector,
         parabolas: tuple[Vector, Vector],
         epsilon: float,
-        is_checking: Mask,
-    ) -> None:
-        """Notes whether the lowest value is so large that no step could locate a minimum."""
+    ) -> Mask:
+        """Whether the variables' effect has under half the digits of the value.
+
+        The steps must then be so long that their error could move a minimum by a hundredth.
+        """
         sizes = np.maximum(abs(x), self._start_sizes[rows])
         sizes = np.where(sizes == 0, 1, sizes)
         with np.errstate(all="ignore"):
             effect = ((abs(parabolas[0]) + abs(parabolas[1]) * sizes) * sizes).max(1, initial=0)
-        is_drowned = (epsilon**0.4 * abs(values) > effect) & self._movable[rows].any(1)
-        is_lowest = is_checking & (values < self._lowest[rows])
-        self._lowest[rows[is_lowest]] = values[is_lowest]
-        self.is_drowned[rows[is_lowest]] = is_drowned[is_lowest]
+        is_drowned: Mask = (epsilon**0.5 * abs(values) > effect) & self._movable[rows].any(1)
+        return is_drowned
 
     def _call(self, rows: Rows, x: Vector, moved: NDArray[Any], wanted: Mask) -> NDArray[Any]:
         self.nfev[rows] += wanted.sum((0, 2))

@@ -40,6 +40,7 @@ def alone(function, row):
         (values, gradients, {"maxiter": 25}),
         (values, None, {}),
         (values, "3-point", {"maxfun": 150}),
+        (values, None, {"maxfun": 3}),
         (values, "cs", {"gtol": 1e-3}),
     ],
 )

@@ -196,11 +196,13 @@ def test_redundant_variables_stay_where_the_steps_took_them():
 
 @pytest.mark.parametrize(
     "fun",
-    [lambda x: exp(-x[0]) + 1, lambda x: 1 - exp(-((x[0] - 40) ** 2)), lambda x: 1 + 0 * x[0]],
+    [lambda x: exp(-x[0]), lambda x: -exp(-((x[0] - 40) ** 2)), lambda x: 0 * x[0]],
     ids=["asymptote", "far peak", "constant"],
 )
-def test_a_plateau_is_no_success(fun):
-    result = solve(fun, [1.0])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_plateau_is_no_success(fun, shift):
+    result = solve(lambda x: fun(x) + shift, [1.0])
+    assert result.nfev < 500
     assert (result.reason, result.success, result.status) == ("plateau", False, 2)
 
 
@@ -212,6 +214,51 @@ def test_a_tolerance_of_the_callers_ends_the_run_where_scipy_does():
         assert abs(result.jac).max() <= gtol
         assert result.nit <= optimize.minimize(**problem, method="L-BFGS-B").nit + 2
         assert (result.success, result.reason == "unconfirmed") == (success, not success)
+
+
+@pytest.mark.parametrize("variables", [4, 6, 20])
+@pytest.mark.parametrize(("gap", "noise"), [(1e-3, 0), (1e-4, 0.1)])
+def test_nearly_collinear_features(variables, gap, noise):
+    for rng in map(np.random.default_rng, range(10)):
+        a = rng.normal(size=(100, variables))
+        a[:, 1] = a[:, 0] + gap * a[:, 1]
+        b = a @ np.arange(1, variables + 1) + noise * rng.normal(size=100)
+        result = solve(lambda x, a=a, b=b: np.sum((a @ x - b) ** 2), np.zeros(variables))
+        assert result.success
+        assert_allclose(result.x, np.linalg.lstsq(a, b)[0], rtol=1e-2)
+
+
+@pytest.mark.parametrize("variables", [10, 40, 300])
+@pytest.mark.parametrize("options", [{}, {"gtol": 1e-4, "ftol": 1e-14}], ids=["default", "loose"])
+def test_a_result_is_a_success_as_a_start_too(variables, options):
+    rng = np.random.default_rng(0)
+    features, labels = rng.normal(size=(2000, variables)), rng.random(2000) < 0.5
+
+    def loss(w):
+        z = features @ w
+        return np.mean(np.logaddexp(0, z) - labels * z), (
+            1 / (1 + exp(-z)) - labels
+        ) @ features / 2000
+
+    start = np.zeros(variables)
+    for _ in range(2):
+        result = surefoot.minimize(loss, start, jac=True, options=options)
+        assert result.success
+        start = result.x
+
+
+@pytest.mark.parametrize(
+    ("fun", "x0"),
+    [
+        (lambda x: x[0] ** 2 + 100, [1]),
+        (lambda x: (x[0] - 0.01) ** 2 + 1e3, [0]),
+        (lambda x: np.linspace(1, 10, 50) @ x**2 + 1, np.ones(50)),
+    ],
+)
+def test_differences_find_a_minimum_near_zero(fun, x0):
+    result = surefoot.minimize(fun, x0)
+    assert result.success
+    assert result.nfev < 3000
 
 
 def test_many_variables_in_different_units_are_rescaled():

@@ -46,11 +46,13 @@ impl<'a> Flags<'a> {
 #[derive(Clone, Default)]
 pub struct NonFiniteGradients(Option<Arc<Findings>>);
 
+/// Flags that are still on their way, with the label of each.
+type Pending = (Box<dyn Download>, Vec<Label<String>>);
+
 #[derive(Default)]
 struct Findings {
     found: Vec<Label<String>>,
-    /// The flags that are still on their way, with the label of each.
-    pending: Mutex<Vec<(Box<dyn Download>, Vec<Label<String>>)>>,
+    pending: Mutex<Vec<Pending>>,
     names: OnceLock<Result<Vec<String>>>,
 }
 

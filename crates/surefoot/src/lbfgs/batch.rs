@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use surefoot_kernels::vector::Real;
-use surefoot_kernels::{ensure, error, pool};
+use surefoot_kernels::{ensure, error, pool, settings};
 
 use super::driver::Driver;
 use super::host::vector;
@@ -12,7 +12,7 @@ use super::options::Lbfgs;
 use super::solver::{Solver, widened};
 use crate::{Error, ErrorKind, Result};
 
-/// A thread takes problems with about this many variables in all at a time.
+/// Problems with fewer variables in all are not worth a thread.
 const TASK_VARIABLES: usize = 128;
 
 /// Minimisations of the same size that share each call of the objective. Each has the bits that it
@@ -105,7 +105,9 @@ impl<T: Real> Batch<T> {
         );
         let running = self.solvers.iter_mut().filter(|solver| solver.reason().is_none());
         let tasks = running.zip(values).zip(gradients.chunks(self.variables)).collect();
-        let at_a_time = TASK_VARIABLES.div_ceil(self.variables);
+        // One run of problems for each thread, which then tends to find them in its own cache.
+        let share = self.rows.len().div_ceil(settings::num_threads());
+        let at_a_time = share.max(TASK_VARIABLES.div_ceil(self.variables));
         let outcomes = pool::map(tasks, at_a_time, |((solver, &value), gradient)| {
             match solver.tell(value, gradient) {
                 Err(error) if error.kind() == ErrorKind::NonFinite => solver.driver.abandon(),

@@ -191,7 +191,7 @@ impl Lbfgs {
     }
 
     /// Whether a change of `f` from `value` is within the value tolerance.
-    pub(super) fn is_negligible(&self, change: f64, value: f64) -> bool {
+    pub(super) fn tolerates(&self, change: f64, value: f64) -> bool {
         let scale = if self.torch.is_some() { 1.0 } else { value.abs().max(1.0) };
         self.value_tolerance > 0.0 && change.abs() <= self.value_tolerance * scale
     }

@@ -15,28 +15,69 @@ use crate::lbfgs::limits::Limits;
 
 pub(super) const MAX_VARIABLES: usize = 16;
 
-/// Writes the free variables' flags, the others' way to their bounds, and the free ones' step.
-/// Returns the `t` of the Cauchy point, or `None` if rounding has ruined `B`.
-pub(super) fn minimize<T: Real>(
-    problem: (Model<'_>, &Limits),
-    at: &Point,
-    outputs: [&mut Buffer; 3],
-) -> Option<f64> {
-    match elements::<T>(&at.x).len() {
-        ..=4 => padded::<T, 4>(problem, at, outputs),
-        5..=6 => padded::<T, 6>(problem, at, outputs),
-        7..=10 => padded::<T, 10>(problem, at, outputs),
-        _ => padded::<T, MAX_VARIABLES>(problem, at, outputs),
+/// A copy of the pairs, padded and side by side. In a batch, fetching each from its own buffer would
+/// take longer than all the arithmetic.
+#[derive(Debug, Default)]
+pub(super) struct Explicit {
+    /// `s`, then `y`, of each pair from the oldest.
+    pairs: Vec<f64>,
+    /// `1 / s·y` of each.
+    weights: Vec<f64>,
+    /// How many pairs the ring had dropped when these were its pairs.
+    dropped: u64,
+}
+
+impl Explicit {
+    /// Writes the free variables' flags, the others' way to their bounds, and the free ones' step.
+    /// Returns the `t` of the Cauchy point, or `None` if rounding has ruined `B`.
+    pub fn minimize<T: Real>(
+        &mut self,
+        problem: (Model<'_>, &Limits),
+        at: &Point,
+        outputs: [&mut Buffer; 3],
+    ) -> Option<f64> {
+        let model = problem.0;
+        match elements::<T>(&at.x).len() {
+            ..=4 => minimize::<T, 4>(self.matrix::<T, _>(model), problem.1, at, outputs),
+            5..=6 => minimize::<T, 6>(self.matrix::<T, _>(model), problem.1, at, outputs),
+            7..=10 => minimize::<T, 10>(self.matrix::<T, _>(model), problem.1, at, outputs),
+            _ => minimize::<T, MAX_VARIABLES>(self.matrix::<T, _>(model), problem.1, at, outputs),
+        }
+    }
+
+    /// `θ I` under the update of BFGS by each pair.
+    fn matrix<T: Real, const N: usize>(&mut self, model: Model<'_>) -> [[f64; N]; N] {
+        let (ring, known) = (model.ring, self.weights.len() as u64);
+        let gone = ring.dropped.wrapping_sub(self.dropped).min(known) as usize;
+        self.pairs.drain(..2 * N * gone);
+        self.weights.drain(..gone);
+        self.dropped = ring.dropped;
+        for pair in self.weights.len()..model.pairs {
+            self.pairs.extend(ring.buffers(pair).iter().flat_map(load::<T, N>));
+            self.weights.push(1.0 / ring.curvature(pair).sy);
+        }
+
+        let mut b = from_fn(|i| from_fn(|j| if i == j { model.theta } else { 0.0 }));
+        let pairs = self.pairs.as_chunks::<N>().0.as_chunks().0;
+        for ([s, y], gained) in pairs.iter().zip(&self.weights) {
+            let bs = times(&b, s);
+            let lost = 1.0 / dot(s, &bs);
+            for (i, row) in b.iter_mut().enumerate() {
+                let (lost, gained) = (lost * bs[i], gained * y[i]);
+                *row = from_fn(|j| (row[j] - lost * bs[j]) + gained * y[j]);
+            }
+        }
+        b
     }
 }
 
-fn padded<T: Real, const N: usize>(
-    (model, limits): (Model<'_>, &Limits),
+fn minimize<T: Real, const N: usize>(
+    b: [[f64; N]; N],
+    limits: &Limits,
     at: &Point,
     [flags, fixed, out]: [&mut Buffer; 3],
 ) -> Option<f64> {
     let [x, g] = [&at.x, &at.gradient].map(load::<T, N>);
-    let b = matrix::<T, N>(model);
     // When each variable meets its bound, on the path `x − t g`.
     let bends = from_fn(|i| if g[i] == 0.0 { 0.0 } else { (x[i] - limits.bound(i, -g[i])) / g[i] });
     let time = cauchy_time(&b, &g, &bends)?;
@@ -54,22 +95,6 @@ fn padded<T: Real, const N: usize>(
         elements_mut::<T>(out).iter_mut().zip(step).for_each(|(out, it)| *out = T::from_double(it));
     }
     Some(time)
-}
-
-/// `θ I` under the update of BFGS by each pair.
-fn matrix<T: Real, const N: usize>(model: Model<'_>) -> [[f64; N]; N] {
-    let mut b = from_fn(|i| from_fn(|j| if i == j { model.theta } else { 0.0 }));
-    for pair in 0..model.pairs {
-        let [s, y] = model.ring.buffers(pair);
-        let (s, y) = (load::<T, N>(s), load::<T, N>(y));
-        let bs = times(&b, &s);
-        let (lost, gained) = (1.0 / dot(&s, &bs), 1.0 / model.ring.curvature(pair).sy);
-        for (i, row) in b.iter_mut().enumerate() {
-            let (lost, gained) = (lost * bs[i], gained * y[i]);
-            *row = from_fn(|j| (row[j] - lost * bs[j]) + gained * y[j]);
-        }
-    }
-    b
 }
 
 fn cauchy_time<const N: usize>(b: &[[f64; N]; N], g: &[f64; N], bends: &[f64; N]) -> Option<f64> {

@@ -23,6 +23,7 @@ use surefoot_kernels::vector::Real;
 use surefoot_kernels::vectors::Space;
 
 use cauchy::Cauchy;
+use explicit::Explicit;
 use model::Model;
 pub(super) use subspace::ActiveSet;
 use subspace::Subspace;
@@ -36,6 +37,7 @@ use crate::Result;
 #[derive(Debug)]
 pub(super) struct Bounded<T> {
     limits: Arc<Limits>,
+    explicit: Explicit,
     cauchy: Cauchy,
     subspace: Subspace,
     scratch: Buffer,
@@ -45,7 +47,8 @@ pub(super) struct Bounded<T> {
 impl<T: Real> Bounded<T> {
     pub fn new(space: &Space, limits: Arc<Limits>) -> Result<Self> {
         let (subspace, scratch) = (Subspace::new(space)?, space.zeros()?);
-        Ok(Self { limits, cauchy: Cauchy::default(), subspace, scratch, element: PhantomData })
+        let (explicit, cauchy) = Default::default();
+        Ok(Self { limits, explicit, cauchy, subspace, scratch, element: PhantomData })
     }
 
     /// With `B = I`, the minimiser is the projection of `x − g`.
@@ -72,7 +75,11 @@ impl<T: Real> Bounded<T> {
     ) -> Result<Option<f64>> {
         let (problem, v) = ((model, &*self.limits), &mut self.scratch);
         if space.extent().len <= explicit::MAX_VARIABLES {
-            return Ok(explicit::minimize::<T>(problem, at, [&mut self.subspace.set.free, v, out]));
+            return Ok(self.explicit.minimize::<T>(
+                problem,
+                at,
+                [&mut self.subspace.set.free, v, out],
+            ));
         }
         let Some(time) = self.cauchy.time::<T>(space, problem, at, v)? else { return Ok(None) };
         self.subspace.split::<T>(problem, at, time, v);

@@ -17,6 +17,8 @@ use crate::lbfgs::broyden::Broyden;
 pub const MAX_AUDITED: usize = 256;
 /// The longest first probe, relative to its variable.
 const MAX_REACH: f64 = 0.02;
+/// The least size that is guessed for a variable at 0.
+const LEAST_GUESS: f64 = 1e-20;
 /// What noise multiplies the length of the probes by.
 const COARSER: f64 = 300.0;
 
@@ -93,6 +95,14 @@ impl Audit {
             self.lowest = self.lowest.into_iter().chain(own).min_by(|a, b| a.2.total_cmp(&b.2));
             self.has_plateau |= shape == Shape::Plateau;
             self.hessian.columns[self.current].is_left_out = shape != Shape::Valley;
+        } else if is_usable
+            && self.shortens_guess(
+                site,
+                offset * rate(index) * offset,
+                change - offset * site.slopes[index],
+            )
+        {
+            return true;
         } else if is_usable {
             self.hessian.set(self.current, offset, rate);
         } else if !self.has_turned {
@@ -101,6 +111,20 @@ impl Audit {
         }
         (self.current, self.has_turned) = (self.current + 1, false);
         self.advance(site)
+    }
+
+    /// The size of a variable at 0 is a guess. It is too large if the probe has found no parabola,
+    /// on which the `rise` of `f` over its tangent would be half the `energy`.
+    fn shortens_guess(&mut self, site: &Site<'_>, energy: f64, rise: f64) -> bool {
+        let column = &mut self.hessian.columns[self.current];
+        let is_too_large = site.x[column.index] == 0.0
+            && column.size > LEAST_GUESS
+            && rise - 0.75 * energy > site.values.noise
+            && energy > 0.0;
+        if is_too_large {
+            column.size /= COARSER;
+        }
+        is_too_large
     }
 
     /// Finds the next column that needs a probe, and tells whether there is one.
@@ -130,7 +154,7 @@ impl Audit {
 
     /// What it has found, and the inverse Hessian to go on with.
     pub fn finish(self, site: &Site<'_>) -> Result<(Findings, Broyden)> {
-        let (mut findings, broyden) = self.hessian.analyse(site, self.has_plateau)?;
+        let (mut findings, broyden) = self.hessian.analyse(site, self.reach, self.has_plateau)?;
         if let Some((axis, offset, _)) = self.lowest {
             let step = (0..site.x.len()).map(|index| if index == axis { offset } else { 0.0 });
             findings.escape = Some(step.collect());

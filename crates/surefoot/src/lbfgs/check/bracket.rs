@@ -70,6 +70,8 @@ pub(super) struct Bracket {
     done: u32,
     tries: u32,
     has_effect: bool,
+    /// A side was level until `f` ceased to be finite, which is no valley's wall.
+    has_overflowed: bool,
 }
 
 impl Bracket {
@@ -77,7 +79,16 @@ impl Bracket {
     pub fn new(offset: f64, slope: f64, curvature: f64, least_rise: f64) -> Self {
         let (sides, shortest) = (Default::default(), offset.abs());
         let offset = longer(shortest, slope, curvature, least_rise).copysign(offset);
-        Self { offset, lowest: None, shortest, sides, done: 0, tries: 0, has_effect: false }
+        Self {
+            offset,
+            lowest: None,
+            shortest,
+            sides,
+            done: 0,
+            tries: 0,
+            has_effect: false,
+            has_overflowed: false,
+        }
     }
 
     /// Takes the probe at [`offset`](Self::offset). Gives the shape once no more are needed.
@@ -90,7 +101,10 @@ impl Bracket {
             self.lowest = Some((length.copysign(self.offset), change));
         }
         self.has_effect |= rises || -last * length >= least.by_slope || change < -least.by_value;
+        // A slope that has not changed at all is real, and the probe far too short for it.
+        self.has_effect |= last == first && last != 0.0;
         self.tries += 1;
+        self.has_overflowed |= change.is_nan() && self.tries > 1;
         let side = &mut self.sides[usize::from(self.offset > 0.0)];
         match (rises, is_at_bound && self.tries == 1) {
             (true, _) => side.end = End::Rise(length),
@@ -118,7 +132,7 @@ impl Bracket {
         if !self.has_effect {
             return Some(Shape::Unused);
         }
-        if self.sides.iter().all(|side| side.end != End::Open) {
+        if self.sides.iter().all(|side| side.end != End::Open) && !self.has_overflowed {
             return Some(Shape::Valley);
         }
         for (side, sign) in self.sides.iter().zip([-1.0, 1.0]) {
@@ -142,6 +156,9 @@ impl Bracket {
 /// The length at which a parabola has risen.
 fn longer(length: f64, slope: f64, curvature: f64, least_rise: f64) -> f64 {
     let enough = (2.0 * (least_rise / curvature).sqrt()).max(-4.0 * slope / curvature);
-    let growth = if curvature > 0.0 { enough / length } else { BLIND_GROWTH };
+    // Where the slope alone makes a change that counts.
+    let to_show =
+        if slope == 0.0 || curvature < 0.0 { 0.0 } else { least_rise / slope.abs() / length };
+    let growth = if curvature > 0.0 { enough / length } else { BLIND_GROWTH.max(to_show) };
     (length * growth.min(GROWTH[1]).max(GROWTH[0])).min(f64::MAX)
 }

@@ -18,7 +18,7 @@ const LEAST_EIGENVALUE: f64 = 1e-11;
 /// An audit holds for points within this distance, relative to the sizes of the variables.
 const VALID_WITHIN: f64 = 3e-3;
 /// The growth of a variable that shows a valley to have no end.
-const RUN_OFF: f64 = 30.0;
+const RUN_OFF: f64 = 1e3;
 /// The relative length of a step away from a saddle.
 const ESCAPE: f64 = 1e-2;
 
@@ -131,7 +131,12 @@ impl Hessian {
         self.scaled(&self.units()).1 > MAX_ERROR
     }
 
-    pub fn analyse(&self, site: &Site<'_>, has_plateau: bool) -> Result<(Findings, Broyden)> {
+    pub fn analyse(
+        &self,
+        site: &Site<'_>,
+        reach: f64,
+        has_plateau: bool,
+    ) -> Result<(Findings, Broyden)> {
         let units = self.units();
         let ((matrix, error), count, len) = (self.scaled(&units), units.len(), site.x.len());
         let (mut values, mut vectors) = (vec![0.0; count], vec![0.0; count * count]);
@@ -147,8 +152,8 @@ impl Hessian {
             escape: None,
             is_sound: is_solved && error <= MAX_ERROR && count == wanted,
             flat_directions: Vec::new(),
-            // Nothing is lower than 0 in the sums of squares and the like that have flat floors.
-            has_plateau: (has_plateau || wanted == 0) && site.values.now != 0.0,
+            // A flat floor at exactly 0, with a rise at its edge, is that of a hinge or a penalty.
+            has_plateau: if has_plateau { site.values.now != 0.0 } else { wanted == 0 },
         };
         // Row `i` of the root of the inverse, in which negative curvature counts as positive.
         let mut root = vec![Vec::new(); len];
@@ -163,7 +168,10 @@ impl Hessian {
         }
         for (k, value) in values.iter().enumerate() {
             if value.abs() <= (10.0 * error).max(LEAST_EIGENVALUE) {
-                let stretch = (value.abs() / LEAST_EIGENVALUE.max(1e-3 * error)).max(1.0).sqrt();
+                // Long probes mean noisy gradients, which have some slope in any direction.
+                let stretch = (value.abs() / LEAST_EIGENVALUE.max(error * (1e3 * reach).max(1e-3)))
+                    .max(1.0)
+                    .sqrt();
                 let direction = root.iter().map(|row| stretch * row.get(k).unwrap_or(&0.0));
                 findings.flat_directions.push(direction.collect());
             }

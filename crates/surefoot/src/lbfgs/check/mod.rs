@@ -2,15 +2,17 @@
 //!
 //! A tolerance assumes that `f` and `x` are near 1. So when one is met, the solver estimates what
 //! is [left to do](Remaining): from a Hessian that an [`Audit`] has measured, or for many variables
-//! from the [pairs].
+//! from the [pairs]. A [`Standard`] says how little is enough.
 
 mod audit;
 mod bracket;
 mod hessian;
 pub(super) mod pairs;
+mod standard;
 
 pub(super) use audit::{Audit, MAX_AUDITED};
 pub(super) use hessian::Findings;
+pub(super) use standard::Standard;
 
 use super::geometry::Point;
 use super::host;
@@ -39,6 +41,10 @@ pub(super) struct Values {
 }
 
 impl Values {
+    pub fn is_mostly_constant(self) -> bool {
+        self.now.abs() > 20.0 * self.fall
+    }
+
     /// The least fall that is worth having.
     pub fn least_gain(self) -> f64 {
         self.noise.max(1e-9 * self.scale())
@@ -104,47 +110,17 @@ impl Remaining {
         Self { gain: f64::INFINITY, distance: f64::INFINITY, nears_origin: false };
     pub const NOTHING: Self = Self { gain: 0.0, distance: 0.0, nears_origin: false };
 
+    /// Whether the gain is much of `f` itself, as when a sum of squares vanishes. Then no direction
+    /// that the estimate has missed can hold much more.
+    pub fn explains(self, value: f64) -> bool {
+        (0.0..=10.0 * self.gain).contains(&value)
+    }
+
     /// From a step, with `weight` to bring the variables to common units.
     fn nears_origin(x: &[f64], step: &[f64], weight: impl Fn(usize) -> f64) -> bool {
         let square = |length: f64| -> f64 {
             (0..x.len()).map(|i| weight(i) * (x[i] + length * step[i]).powi(2)).sum()
         };
         square(1.0) < 0.8 * square(0.0)
-    }
-
-    pub fn farther(self, factor: f64) -> Self {
-        Self { gain: factor * factor * self.gain, distance: factor * self.distance, ..self }
-    }
-
-    /// Whether the little that is left is much of `f` itself, as when a sum of squares vanishes. Then
-    /// no direction that the estimate has missed can hold much more.
-    pub fn is_vanishing(self, values: Values) -> bool {
-        (self.distance <= 1e-5 || self.nears_origin)
-            && (0.0..=4.0 * self.gain).contains(&values.now)
-    }
-
-    /// Whether a run that could go on has no need to. The margins are wide, since an estimate from
-    /// inexact curvature can be too small.
-    pub fn is_negligible(self, values: Values, epsilon: f64) -> bool {
-        let Self { gain, distance, nears_origin } = self;
-        (distance <= 1e-4_f64.max(epsilon.sqrt()) && gain <= 1e-7_f64.max(epsilon) * values.scale())
-            || distance <= 1e-6_f64.max(16.0 * epsilon)
-            || (nears_origin && gain <= (1e-12 * values.fall).min(1e-9 * values.now.abs().max(1.0)))
-    }
-
-    /// Whether a run that cannot go on has found the minimum, given an estimate that can be trusted.
-    pub fn is_small(self, values: Values, epsilon: f64) -> bool {
-        let (Self { gain, distance, nears_origin }, size) = (self, values.now.abs());
-        (distance <= 1e-3_f64.max(libm::cbrt(epsilon)) && gain <= 1e-5 * size.max(values.fall))
-            || (nears_origin
-                && gain <= 1e-9_f64.max(epsilon) * values.fall.min(1e3 * size.max(1.0)))
-    }
-
-    /// Whether it has come as near as the caller's own tolerance asks, which is relative to this
-    /// `unit` of `f`. The powers are those of Gill, Murray and Wright's "Practical Optimization".
-    pub fn is_within(self, tolerance: f64, unit: f64, values: Values) -> bool {
-        let accuracy = libm::cbrt(tolerance);
-        (self.nears_origin || self.distance <= 3.0 * accuracy)
-            && self.gain <= accuracy * accuracy * unit.min(values.fall)
     }
 }

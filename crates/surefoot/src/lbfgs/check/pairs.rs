@@ -123,6 +123,45 @@ pub fn estimate(site: &Site<'_>, ring: &Ring, step: &[f64]) -> Result<Estimate> 
     })
 }
 
+/// How much of the free variables' space the pairs have been through.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Coverage {
+    Whole,
+    /// All that the gradient points into, as when a symmetry keeps the run in a subspace.
+    Gradient,
+    /// Some of the slope may be that of a valley whose curvature no pair has seen.
+    Part,
+}
+
+/// By Gram–Schmidt on the changes of gradient, which takes time in the square of the pairs.
+pub fn coverage(site: &Site<'_>, ring: &Ring) -> Result<Coverage> {
+    /// A change adds a direction if this share of it is new.
+    const NEW: f64 = 1e-2;
+    /// The share of the gradient that rounding may leave outside those directions.
+    const STRAY: f64 = 1e-6;
+    let Sums { changes: curvatures, .. } = Sums::of(ring, site.x.len(), MAX_PAIRS)?;
+    let free: Vec<_> = (0..site.x.len()).filter(|&index| site.is_free(index)).collect();
+    let mut basis: Vec<Vec<f64>> = Vec::new();
+    let new_part = |vector: &[f64], basis: &[Vec<f64>], least: f64| {
+        let mut rest: Vec<_> = free.iter().map(|&i| vector[i] / curvatures[i].sqrt()).collect();
+        let whole = dot(&rest, &rest);
+        for direction in basis {
+            let part = dot(&rest, direction);
+            rest.iter_mut().zip(direction).for_each(|(rest, it)| *rest -= part * it);
+        }
+        let length = dot(&rest, &rest).sqrt();
+        (length > least * whole.sqrt()).then(|| rest.iter().map(|it| it / length).collect())
+    };
+    for [_, y] in ring.recent().skip(ring.recent().len().saturating_sub(MAX_PAIRS)) {
+        basis.extend(new_part(&host::read(y.tensor())?, &basis, NEW));
+    }
+    Ok(match new_part(&site.slopes, &basis, STRAY) {
+        _ if basis.len() >= free.len() => Coverage::Whole,
+        None => Coverage::Gradient,
+        Some(_) => Coverage::Part,
+    })
+}
+
 /// The inverse curvature of each variable, from so many pairs that have moved them all at random.
 ///
 /// A variable that moved too little sees mostly the others' moves, which makes its scale too small,

@@ -1,27 +1,22 @@
 //! The one place that decides whether a run has found a minimum, must give up, or goes on.
 //!
 //! Every exit but a limit comes here with its trigger: a tolerance that was met, or a search that is
-//! stuck. The decision rests on what is estimated to [remain](Remaining), never on the trigger.
+//! stuck. The decision rests on what is estimated to [remain](Assessment), never on the trigger.
 
 use serde::{Deserialize, Serialize};
 
 use super::Driver;
+use super::assessment::{Assessment, Evidence};
 use super::detour::Minimum;
 use super::probes::Probing;
 use crate::Result;
-use crate::lbfgs::check::{Findings, MAX_AUDITED, Remaining, Site, Values, pairs};
-use crate::lbfgs::host;
-use crate::lbfgs::inverse_hessian::Form;
+use crate::lbfgs::check::{Findings, MAX_AUDITED};
 use crate::lbfgs::options::{Method, Reason};
 
-/// So few variables are always audited.
-const FEW_VARIABLES: usize = 4;
-/// So many are if they are ill-conditioned, and more once that adds only half to the run.
-const SOME_VARIABLES: usize = 32;
 /// A tolerance that is met this far from the minimum points to variables in very different units.
 const FAR: f64 = 1e-2;
-/// `f` is mostly a constant if it is this many times its fall.
-const MOSTLY_CONSTANT: f64 = 20.0;
+/// The fewest iterations between two rounds of probes that only such a distance calls for.
+const PAUSE: u64 = 20;
 /// The most rounds of probes in a row that show no progress.
 const MAX_FRUITLESS: u32 = 3;
 
@@ -65,22 +60,6 @@ impl Check {
     }
 }
 
-/// What an estimate of the remainder rests on.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Evidence {
-    /// Bounds and kinks hold every variable.
-    Corner,
-    Audit,
-    /// An audit of a point that the run has left.
-    OldAudit,
-    /// With the spread of their curvatures, as far as that casts doubt on them.
-    Pairs {
-        wants_audit: bool,
-        spread: f64,
-    },
-    Nothing,
-}
-
 enum Decision {
     End(Reason),
     /// End with this success, unless a flat valley leads lower.
@@ -104,7 +83,8 @@ impl Driver {
     /// Goes on after a round of probes. What they have taught may free a search that was stuck.
     pub(super) fn conclude_round(&mut self) -> Result<()> {
         let (assessment, values) = (self.assess()?, self.values());
-        let (gain, iterations) = (assessment.0.gain.min(f64::MAX), self.progress.iterations);
+        let (gain, iterations) =
+            (assessment.remaining.gain.min(f64::MAX), self.progress.iterations);
         let check = &mut self.progress.check;
         let level = check.last_round.filter(|last| values.now >= last.value - values.least_gain());
         let is_fruitless = level.is_some_and(|last| gain >= 0.25 * last.gain);
@@ -114,8 +94,8 @@ impl Driver {
         if let Some(findings) = check.findings.as_ref().filter(|_| check.first_sizes.is_empty()) {
             check.first_sizes.clone_from(&findings.sizes);
         }
-        self.progress.records.1 = 0;
-        match check.trigger {
+        self.reset_patience();
+        match self.progress.check.trigger {
             Some(trigger) => self.act(self.decide(trigger, false, assessment), trigger),
             None => self.start_search(),
         }
@@ -129,28 +109,37 @@ impl Driver {
             Decision::Escape => self.try_escape(trigger),
             Decision::Search => self.start_search(),
             Decision::SearchBySlopes => {
-                (self.progress.check.goes_by_slopes, self.progress.records.1) = (true, 0);
+                self.progress.check.goes_by_slopes = true;
+                self.reset_patience();
                 self.start_search()
             }
         }
     }
 
-    fn decide(&self, trigger: Reason, is_stuck: bool, assessed: (Remaining, Evidence)) -> Decision {
-        let (Self { options, progress, .. }, (remaining, evidence)) = (self, assessed);
+    fn decide(&self, trigger: Reason, is_stuck: bool, found: Assessment) -> Decision {
+        let (Self { options, progress, .. }, Assessment { remaining, evidence, .. }) =
+            (self, found);
         let (check, values) = (&progress.check, self.values());
-        let must_end = options.ends_at(trigger) || check.fruitless >= MAX_FRUITLESS;
-        let is_near = self.is_near(trigger, is_stuck || must_end, assessed);
+        // Such as `exp(−x)`, which could go on falling until it underflows.
+        let has_died_away = values.now.abs() < self.epsilon().powi(2) * values.fall.min(1.0);
+        let is_hopeless = check.fruitless >= MAX_FRUITLESS
+            || (has_died_away && values.now != 0.0 && evidence == Evidence::Audit);
+        let must_end = options.ends_at(trigger) || is_hopeless;
+        let is_near = self.is_near(found, trigger, is_stuck || must_end);
+        let since_round = self.iterations_since_round();
+        let can_probe = options.torch.is_none() && since_round != Some(0) && !is_hopeless;
+
         // A stuck run has met the value tolerance if it has one, and can go on to make sure.
         let counts_as_flat = options.value_tolerance > 0.0 && options.torch.is_none();
         let success =
             if !trigger.converged() && counts_as_flat { Reason::ValueTolerance } else { trigger };
-        let failure = if trigger.converged() { Reason::Unconfirmed } else { trigger };
-        let since_round = self.iterations_since_round();
-        let can_probe =
-            options.torch.is_none() && since_round != Some(0) && check.fruitless < MAX_FRUITLESS;
         let has_run_off =
             check.findings.as_ref().is_some_and(|it| it.has_run_off(&check.first_sizes));
-        let failure = if has_run_off { Reason::Plateau } else { failure };
+        let failure = match trigger.converged() {
+            _ if has_run_off || (has_died_away && is_hopeless) => Reason::Plateau,
+            true => Reason::Unconfirmed,
+            false => trigger,
+        };
 
         let wants_probes = match (evidence, &check.findings) {
             (Evidence::Corner, _) => return Decision::End(success),
@@ -162,14 +151,12 @@ impl Driver {
                     Findings { escape: Some(_), .. } => Decision::Escape,
                     Findings { has_plateau: true, .. } => Decision::End(Reason::Plateau),
                     _ if has_run_off => Decision::End(failure),
-                    _ if must_end || remaining.is_vanishing(values) => Decision::End(success),
+                    _ if must_end || found.is_vanishing => Decision::End(success),
                     _ => Decision::Detour(success),
                 };
             }
             (Evidence::Audit, _) => false,
-            (Evidence::OldAudit, _)
-                if is_near && remaining.is_vanishing(values) && !has_run_off =>
-            {
+            (Evidence::OldAudit, _) if is_near && found.is_vanishing && !has_run_off => {
                 return Decision::End(success);
             }
             (Evidence::OldAudit, _) => is_near || must_end,
@@ -177,10 +164,15 @@ impl Driver {
                 return Decision::End(success);
             }
             (Evidence::Pairs { wants_audit, .. }, _) => {
-                let is_far = remaining.distance > FAR && since_round.is_none_or(|it| it >= 20);
+                let is_far = remaining.distance > FAR
+                    && !remaining.nears_origin
+                    && since_round.is_none_or(|it| it >= PAUSE);
                 must_end || wants_audit || is_far
             }
-            (Evidence::Nothing, _) if options.torch.is_some() && progress.stationarity == 0.0 => {
+            // Without probes, this is all that can show a start to be a minimum already.
+            (Evidence::Nothing, _)
+                if options.torch.is_some() && [progress.stationarity, values.now] == [0.0; 2] =>
+            {
                 return Decision::End(success);
             }
             (Evidence::Nothing, _) => true,
@@ -200,77 +192,6 @@ impl Driver {
         }
     }
 
-    /// The standard is high while the run can go on, and lower once it cannot or need not.
-    fn is_near(
-        &self,
-        trigger: Reason,
-        is_last_word: bool,
-        assessed: (Remaining, Evidence),
-    ) -> bool {
-        let (options, (remaining, evidence)) = (&self.options, assessed);
-        let (values, epsilon) = (self.values(), self.epsilon());
-        let (spread, is_trusted) = match evidence {
-            // Where `f` is mostly a constant, flat steps do not bear the pairs out.
-            Evidence::Pairs { spread, .. } => {
-                (spread, values.now.abs() <= MOSTLY_CONSTANT * values.fall)
-            }
-            _ => (1.0, true),
-        };
-        // A valley that the pairs have missed would put the minimum further off than they say.
-        let doubted = |from: f64| remaining.farther((10.0 * spread / from).min(10.0).max(1.0));
-        if doubted(10.0 * pairs::ILL_CONDITIONED).is_negligible(values, epsilon)
-            && (is_trusted || remaining.distance <= 1e-6)
-        {
-            return true;
-        }
-        let (tolerance, unit) = options.given_tolerance(trigger, values.now);
-        let cautious = doubted(0.1 * pairs::ILL_CONDITIONED);
-        // PyTorch's tolerances are mostly its defaults, and no probe can follow. So a long fall is
-        // no excuse for a gain that leaves the rest of `f` unexplained.
-        let (for_tolerance, values) = match options.torch {
-            Some(_) if remaining.gain >= 0.03 * values.now.abs() => (cautious, values),
-            Some(_) => (cautious, Values { fall: values.scale(), ..values }),
-            None => (remaining, values),
-        };
-        (is_last_word || options.is_given(trigger))
-            && ((is_trusted && cautious.is_small(values, epsilon))
-                || for_tolerance.is_within(tolerance, unit, values))
-    }
-
-    fn assess(&mut self) -> Result<(Remaining, Evidence)> {
-        let limits = self.limits.clone();
-        let site = Site::new(&self.accepted, &limits, self.values())?;
-        if !(0..site.x.len()).any(|index| site.is_free(index)) {
-            return Ok((Remaining::NOTHING, Evidence::Corner));
-        }
-        if let (Some(findings), Form::Dense(broyden)) =
-            (&self.progress.check.findings, &mut self.estimate.form)
-        {
-            let remaining =
-                findings.remaining(&site, broyden.direction(host::vector(&site.slopes)?)?);
-            let evidence =
-                if findings.hold_at(&site) { Evidence::Audit } else { Evidence::OldAudit };
-            return Ok((remaining, evidence));
-        }
-        if self.estimate.ring.recent().len() == 0 {
-            return Ok((Remaining::UNKNOWN, Evidence::Nothing));
-        }
-        let step = match self.estimate.has_scale() && self.ray()?.is_some() {
-            true => host::read(self.direction.tensor())?,
-            false => host::zeros(site.x.len())?,
-        };
-        let (found, variables) =
-            (pairs::estimate(&site, &self.estimate.ring, &step)?, site.x.len());
-        let affordable =
-            MAX_AUDITED.min(SOME_VARIABLES.max(self.progress.evaluations as usize / 2));
-        let is_doubtful = variables <= FEW_VARIABLES
-            || (variables <= affordable && found.spread >= pairs::ILL_CONDITIONED);
-        let is_vanishing = found.covers_all && found.remaining.is_vanishing(site.values);
-        let spread = if is_vanishing { 1.0 } else { found.spread };
-        let wants_audit = is_doubtful && !is_vanishing;
-        Ok((found.remaining, Evidence::Pairs { wants_audit, spread }))
-    }
-
     /// Whether the run has been so long that its estimate of the curvature is in doubt.
     pub(super) fn are_probes_overdue(&self) -> bool {
         let Self { options, progress, space, .. } = self;
@@ -288,10 +209,5 @@ impl Driver {
     fn iterations_since_round(&self) -> Option<u64> {
         let round = self.progress.check.last_round;
         round.map(|round| self.progress.iterations.saturating_sub(round.iterations))
-    }
-
-    pub(super) fn values(&self) -> Values {
-        let now = self.progress.value;
-        Values { now, fall: (self.highest_start_value() - now).max(0.0), noise: self.noise() }
     }
 }

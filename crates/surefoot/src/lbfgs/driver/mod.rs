@@ -3,6 +3,7 @@
 //! It holds six vectors besides the pairs, and none of them is copied to make a pair or to accept a
 //! point: buffers change roles.
 
+mod assessment;
 mod conclusion;
 mod detour;
 mod probes;
@@ -297,13 +298,15 @@ impl Driver {
         self.progress.evaluations += 1;
         (self.progress.start_value, self.progress.records) = (value, ([f64::MAX; 2], 0));
         self.move_to_trial(value, gradient.max);
+        self.choose_reach()?;
         self.iterate(None)
     }
 
     /// Goes on from the accepted point. The step that led there may have `met` a tolerance.
     fn iterate(&mut self, met: Option<Reason>) -> Result<()> {
         let Self { options, progress, .. } = &*self;
-        let is_idle = options.searches() && progress.records.1 > PATIENCE;
+        let (_, idle) = progress.records;
+        let is_idle = options.searches() && idle > PATIENCE;
         let trigger = (progress.stationarity <= options.gradient_tolerance)
             .then_some(Reason::GradientTolerance)
             .or(met)
@@ -332,7 +335,7 @@ impl Driver {
             return self.start_probes(None);
         }
         let Some(ray) = self.descent()? else { return self.conclude(Reason::Stalled) };
-        if self.options.torch.is_some() && self.options.is_negligible(ray.slope, 0.0) {
+        if self.options.torch.is_some() && self.options.tolerates(ray.slope, 0.0) {
             if !(self.estimate.has_scale() && self.is_steep()) {
                 return self.conclude(Reason::ValueTolerance);
             }
@@ -406,8 +409,14 @@ impl Driver {
 
     /// Whether there is a value tolerance, and a change is within it or too small to be seen.
     fn is_slight(&self, change: f64) -> bool {
-        self.options.is_negligible(change, self.progress.value)
+        self.options.tolerates(change, self.progress.value)
             || (self.options.value_tolerance > 0.0 && change.abs() <= self.noise())
+    }
+
+    /// Gives a run that was stuck the whole of its patience again.
+    fn reset_patience(&mut self) {
+        let (_, idle) = &mut self.progress.records;
+        *idle = 0;
     }
 
     fn highest_start_value(&self) -> f64 {

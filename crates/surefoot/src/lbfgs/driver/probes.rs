@@ -9,7 +9,7 @@ use surefoot_kernels::vectors::Operand;
 
 use super::{Driver, Phase};
 use crate::Result;
-use crate::lbfgs::check::{Audit, MAX_AUDITED, Site, pairs};
+use crate::lbfgs::check::{Audit, Site, pairs};
 use crate::lbfgs::compact::Curvature;
 use crate::lbfgs::host::{self, dot};
 use crate::lbfgs::inverse_hessian::Form;
@@ -49,18 +49,33 @@ impl Driver {
         self.progress.check.is_refined
     }
 
+    /// Lengthens the probes if the first gradient has the digits of `f32` in a wider type. Later ones
+    /// cannot tell, since they lose digits to cancellation.
+    pub(super) fn choose_reach(&mut self) -> Result<()> {
+        if self.options.torch.is_none() && self.can_audit() {
+            let gradient = host::read(self.accepted.gradient.tensor())?;
+            let narrow = gradient.iter().map(|&slope| (slope as f32, slope));
+            let is_single = narrow.clone().all(|(narrow, wide)| f64::from(narrow) == wide)
+                && narrow.clone().any(|(narrow, _)| narrow.to_bits() & 0xf != 0);
+            if is_single {
+                self.progress.check.reach = f64::from(f32::EPSILON).sqrt();
+            }
+        }
+        Ok(())
+    }
+
     /// Begins a round, after which the `trigger` is judged again.
     pub(super) fn start_probes(&mut self, trigger: Option<Reason>) -> Result<()> {
         let (epsilon, check) = (self.epsilon(), &mut self.progress.check);
         check.trigger = trigger;
         if self.options.has_rough_gradients && !check.is_refined {
             // The step of central differences, which is also about the least that they resolve.
-            (check.is_refined, check.reach) = (true, libm::cbrt(epsilon));
+            (check.is_refined, check.reach) = (true, check.reach.max(libm::cbrt(epsilon)));
             return self.ask_for(Probing::Refinement, |_| 0.0);
         }
         let limits = Arc::clone(&self.limits);
         let site = Site::new(&self.accepted, &limits, self.values())?;
-        if site.x.len() > MAX_AUDITED {
+        if !self.can_audit() {
             return self.ask_at_random(&site, (0, 0));
         }
         if !(0..site.x.len()).any(|index| site.is_free(index)) {

@@ -17,7 +17,7 @@ impl Driver {
             return self.take_step_like_torch(value, whole);
         }
         let before = self.progress.value;
-        let is_flat = whole && self.options.is_negligible(value - before, before);
+        let is_flat = whole && self.options.tolerates(value - before, before);
         self.accept(value)?;
         self.progress.iterations += 1;
         self.iterate(is_flat.then_some(Reason::ValueTolerance))

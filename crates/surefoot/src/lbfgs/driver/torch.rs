@@ -39,7 +39,7 @@ impl Driver {
     /// As [`take_step`](Self::take_step).
     pub(super) fn take_step_like_torch(&mut self, value: f64, whole: bool) -> Result<()> {
         let Self { options, progress, .. } = &*self;
-        let flat = options.is_negligible(value - progress.value, progress.value);
+        let flat = options.tolerates(value - progress.value, progress.value);
         // A fixed step can also be flat by jumping across a valley, and any step short by scale.
         let (searched, Search { step, slope, .. }) = (self.searches(), &progress.search);
         let promised = 0.5 * slope * if searched { *step } else { step.max(1.0) };
@@ -51,7 +51,7 @@ impl Driver {
 
         let longest = self.accept(value)?;
         self.progress.iterations += 1;
-        let short = self.options.is_negligible(longest, 0.0);
+        let short = self.options.tolerates(longest, 0.0);
         let met = short.then_some(Reason::StepTolerance).or(flat.then_some(Reason::ValueTolerance));
         if met.is_none() || !whole {
             self.iterate(None)

@@ -107,11 +107,11 @@ impl Driver {
         let Progress { search, value, carried, .. } = &self.progress;
         let (blocked, before) = (search.met_non_finite(), *value);
         let modelled = !blocked && self.estimate.has_scale();
-        let little_left = modelled && self.options.is_negligible(search.slope, before);
+        let little_left = modelled && self.options.tolerates(search.slope, before);
         let confirmed = carried.confirming && self.is_slight(search.most_to_gain());
         let is_audited = self.progress.check.findings.is_some();
         match self.return_to_lowest()? {
-            Some(value) if little_left && self.options.is_negligible(value - before, before) => {
+            Some(value) if little_left && self.options.tolerates(value - before, before) => {
                 self.accept(value)?;
                 self.progress.iterations += 1;
                 self.end_with_little_left()
