@@ -14,8 +14,13 @@ const BASE_BYTES: usize = 33 << 20;
 /// A stack and a packing buffer, both in our pool and in a framework's.
 const THREAD_BYTES: usize = 12 << 20;
 
+/// The check that a step of these tasks needs.
+pub(super) fn check_for(tasks: &[Task<'_>]) -> fn() -> Result<()> {
+    if is_needed(tasks) { check } else { || Ok(()) }
+}
+
 /// Whether a step packs matrices. An element-wise one makes next to no such allocations.
-pub(super) fn is_needed(tasks: &[Task<'_>]) -> bool {
+fn is_needed(tasks: &[Task<'_>]) -> bool {
     tasks.iter().any(|task| {
         task.layer.is_some()
             || matches!(task.algorithm.reach(task.weight.shape()), Reach::Whole { .. })
@@ -23,7 +28,7 @@ pub(super) fn is_needed(tasks: &[Task<'_>]) -> bool {
 }
 
 /// The memory is never touched, so this takes microseconds.
-pub(super) fn check() -> Result<()> {
+fn check() -> Result<()> {
     let (bytes, mut block) = (BASE_BYTES + THREAD_BYTES * num_threads(), Vec::<u8>::new());
     let reserved = block.try_reserve_exact(bytes);
     // Otherwise the compiler may leave out an allocation that nothing uses.

@@ -160,5 +160,6 @@ fn longer(length: f64, slope: f64, curvature: f64, least_rise: f64) -> f64 {
     let to_show =
         if slope == 0.0 || curvature < 0.0 { 0.0 } else { least_rise / slope.abs() / length };
     let growth = if curvature > 0.0 { enough / length } else { BLIND_GROWTH.max(to_show) };
-    (length * growth.min(GROWTH[1]).max(GROWTH[0])).min(f64::MAX)
+    let growth = if growth.is_nan() { BLIND_GROWTH } else { growth.clamp(GROWTH[0], GROWTH[1]) };
+    (length * growth).min(f64::MAX)
 }

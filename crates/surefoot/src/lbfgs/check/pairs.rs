@@ -73,6 +73,9 @@ pub struct Estimate {
     pub remaining: Remaining,
     /// Whether every free variable has shown some curvature.
     pub covers_all: bool,
+    /// Whether the last step was short. A long one may have crossed a wall that is far steeper than
+    /// anything here.
+    pub is_local: bool,
     /// The largest ratio of two curvatures, among the free variables or along the pairs. The larger
     /// it is, the likelier is a shallow valley that no pair has met.
     pub spread: f64,
@@ -119,6 +122,7 @@ pub fn estimate(site: &Site<'_>, ring: &Ring, step: &[f64]) -> Result<Estimate> 
     Ok(Estimate {
         remaining,
         covers_all: free.least > 0.0,
+        is_local: square(&old_step) <= size || remaining.nears_origin,
         spread: free.spread().max(extremes.spread()),
     })
 }

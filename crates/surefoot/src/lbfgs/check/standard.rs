@@ -47,8 +47,7 @@ impl Standard {
     /// Whether a run that cannot go on has found the minimum.
     pub fn is_met_at_least(self, remaining: Remaining) -> bool {
         let (Self { values, epsilon, .. }, size) = (self, self.values.now.abs());
-        let Remaining { gain, distance, nears_origin } =
-            self.doubt(remaining, 0.1 * ILL_CONDITIONED);
+        let Remaining { gain, distance, nears_origin } = remaining;
         let scale = size.max(values.fall);
         let is_close =
             distance <= AT_LEAST.0.max(libm::cbrt(epsilon)) && gain <= AT_LEAST.1 * scale;

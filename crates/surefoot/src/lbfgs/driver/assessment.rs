@@ -72,10 +72,17 @@ impl Driver {
             true => host::read(self.direction.tensor())?,
             false => host::zeros(site.x.len())?,
         };
-        let pairs::Estimate { remaining, covers_all, spread } =
+        let pairs::Estimate { remaining, covers_all, is_local, spread } =
             pairs::estimate(&site, &self.estimate.ring, &step)?;
         if covers_all && vanishes(remaining) {
             return Ok(of(remaining, Evidence::Pairs { wants_audit: false, spread: 1.0 }));
+        }
+        let is_steep = self.progress.stationarity > self.options.gradient_tolerance;
+        if !is_local
+            && self.options.torch.is_none()
+            && (is_steep || step.len() <= VERY_FEW_VARIABLES)
+        {
+            return Ok(of(Remaining::UNKNOWN, Evidence::Nothing));
         }
         let (variables, is_ill_conditioned) = (site.x.len(), spread >= pairs::ILL_CONDITIONED);
         let wants_audit = if variables > FEW_VARIABLES {
@@ -133,9 +140,8 @@ impl Driver {
         let is_explained = remaining.gain >= 0.03 * values.now.abs();
         let fall = if is_explained { values.fall } else { values.scale() };
         let standard = Standard { values: Values { fall, ..values }, ..standard };
-        standard.is_met_at_least(remaining)
-            || standard
-                .is_met_for(standard.doubt(remaining, 0.1 * pairs::ILL_CONDITIONED), tolerance)
+        let doubted = standard.doubt(remaining, 0.1 * pairs::ILL_CONDITIONED);
+        standard.is_met_at_least(doubted) || standard.is_met_for(doubted, tolerance)
     }
 
     pub(super) fn values(&self) -> Values {

@@ -23,7 +23,7 @@ const RANDOM_PROBES: usize = 8;
 pub(super) enum Probing {
     /// The accepted point again, for a better gradient.
     Refinement,
-    Audit(Audit),
+    Audit(Box<Audit>),
     /// A random move of every variable. So many have come before it, and so many gave pairs.
     Random {
         tried: usize,
@@ -81,7 +81,7 @@ impl Driver {
         if !(0..site.x.len()).any(|index| site.is_free(index)) {
             return self.conclude(Reason::GradientTolerance);
         }
-        let audit = Audit::new(&site, epsilon, self.progress.check.reach);
+        let audit = Box::new(Audit::new(&site, epsilon, self.progress.check.reach));
         self.ask_along_axis(audit, &site)
     }
 
@@ -127,7 +127,7 @@ impl Driver {
         }
     }
 
-    fn continue_audit(&mut self, mut audit: Audit, site: &Site<'_>, value: f64) -> Result<()> {
+    fn continue_audit(&mut self, mut audit: Box<Audit>, site: &Site<'_>, value: f64) -> Result<()> {
         let [x, gradient] = [&self.trial.x, &self.trial.gradient].map(|it| host::read(it.tensor()));
         if audit.take(site, &x?, value, &gradient?) {
             return self.ask_along_axis(audit, site);
@@ -206,7 +206,7 @@ impl Driver {
         })
     }
 
-    fn ask_along_axis(&mut self, audit: Audit, site: &Site<'_>) -> Result<()> {
+    fn ask_along_axis(&mut self, audit: Box<Audit>, site: &Site<'_>) -> Result<()> {
         let (axis, offset) = audit.probe(site);
         self.ask_for(Probing::Audit(audit), |index| if index == axis { offset } else { 0.0 })
     }

@@ -17,6 +17,7 @@ impl Driver {
             return self.take_step_like_torch(value, whole);
         }
         let before = self.progress.value;
+        self.progress.check.goes_by_slopes &= before - value <= self.noise();
         let is_flat = whole && self.options.tolerates(value - before, before);
         self.accept(value)?;
         self.progress.iterations += 1;
