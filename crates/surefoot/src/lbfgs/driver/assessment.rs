@@ -99,9 +99,10 @@ impl Driver {
                     }
                     _ if variables <= VERY_FEW_VARIABLES => true,
                     Coverage::Gradient => false,
-                    // The caller's own tolerance does not ask about so slight a slope.
+                    // Noise hides so slight a slope, and the caller's own tolerance does not ask about it.
                     Coverage::Part => {
                         remaining.distance > Standard::EXACT
+                            && self.gradient_epsilon() < 0.5 * f64::from(f32::EPSILON)
                             && !self.options.is_given(Reason::GradientTolerance)
                     }
                 }
@@ -123,7 +124,7 @@ impl Driver {
         let (options, values, remaining) = (&self.options, self.values(), found.remaining);
         let spread =
             if let Evidence::Pairs { spread, .. } = found.evidence { Some(spread) } else { None };
-        let standard = Standard { values, epsilon: self.epsilon(), spread };
+        let standard = Standard { values, epsilon: self.gradient_epsilon(), spread };
         if standard.is_met_in_full(remaining) {
             return true;
         }
@@ -142,6 +143,11 @@ impl Driver {
         let standard = Standard { values: Values { fall, ..values }, ..standard };
         let doubted = standard.doubt(remaining, 0.1 * pairs::ILL_CONDITIONED);
         standard.is_met_at_least(doubted) || standard.is_met_for(doubted, tolerance)
+    }
+
+    /// The dtype's precision, or that of `f32` if the probes have had to allow for as much noise.
+    fn gradient_epsilon(&self) -> f64 {
+        self.epsilon().max(self.progress.check.reach.powi(2).min(f32::EPSILON.into()))
     }
 
     pub(super) fn values(&self) -> Values {

@@ -36,8 +36,10 @@ pub struct Check {
     first_sizes: Vec<f64>,
     last_round: Option<Round>,
     fruitless: u32,
-    /// Steps are taken even where changes of `f` drown in rounding.
+    /// A step that the slopes vouch for is taken even if `f` does not change.
     pub(super) goes_by_slopes: bool,
+    /// And even if it rises by its rounding, since probes have shown that the minimum is further on.
+    pub(super) may_rise: bool,
     /// The caller has been asked for its best gradients.
     pub(super) is_refined: bool,
 }
@@ -94,8 +96,15 @@ impl Driver {
         if let Some(findings) = check.findings.as_ref().filter(|_| check.first_sizes.is_empty()) {
             check.first_sizes.clone_from(&findings.sizes);
         }
+        check.may_rise = check.goes_by_slopes;
         self.reset_patience();
         match self.progress.check.trigger {
+            // Values can take it no nearer, so it need not meet the standard in full.
+            Some(trigger)
+                if self.progress.check.may_rise && self.is_near(assessment, trigger, true) =>
+            {
+                self.act(self.decide(trigger, true, assessment), trigger)
+            }
             Some(trigger) => self.act(self.decide(trigger, false, assessment), trigger),
             None => self.start_search(),
         }

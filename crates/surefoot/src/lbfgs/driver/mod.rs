@@ -298,7 +298,7 @@ impl Driver {
         self.progress.evaluations += 1;
         (self.progress.start_value, self.progress.records) = (value, ([f64::MAX; 2], 0));
         self.move_to_trial(value, gradient.max);
-        self.choose_reach()?;
+        self.choose_reach();
         self.iterate(None)
     }
 

@@ -51,9 +51,9 @@ impl Driver {
 
     /// Lengthens the probes if the first gradient has the digits of `f32` in a wider type. Later ones
     /// cannot tell, since they lose digits to cancellation.
-    pub(super) fn choose_reach(&mut self) -> Result<()> {
-        if self.options.torch.is_none() && self.can_audit() {
-            let gradient = host::read(self.accepted.gradient.tensor())?;
+    pub(super) fn choose_reach(&mut self) {
+        if self.options.torch.is_none() {
+            let gradient = self.accepted.gradient.as_slice::<f64>().unwrap_or_default();
             let narrow = gradient.iter().map(|&slope| (slope as f32, slope));
             let is_single = narrow.clone().all(|(narrow, wide)| f64::from(narrow) == wide)
                 && narrow.clone().any(|(narrow, _)| narrow.to_bits() & 0xf != 0);
@@ -61,7 +61,6 @@ impl Driver {
                 self.progress.check.reach = f64::from(f32::EPSILON).sqrt();
             }
         }
-        Ok(())
     }
 
     /// Begins a round, after which the `trigger` is judged again.

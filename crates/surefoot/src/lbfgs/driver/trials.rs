@@ -59,13 +59,15 @@ impl Driver {
             let estimate = step * search.slope.midpoint(slope);
             let (first, last) = (step * search.slope, step * slope);
             let is_credible = first.min(last) <= change && change <= first.max(last);
+            let own_noise = noise;
             let noise = if is_credible { noise } else { noise.max(hidden_noise) };
             let drowned = change.abs() <= noise && estimate.abs() <= noise;
             let verdict = search.advance(if drowned { estimate } else { change }, slope);
 
-            let by_slopes = self.options.value_tolerance == 0.0 || progress.check.goes_by_slopes;
-            let may_rise =
-                by_slopes && value <= progress.start_value + if is_torch { 0.0 } else { noise };
+            // A function that is noisier than its dtype leaves no other way to go on.
+            let may_rise = (self.options.value_tolerance == 0.0 && value <= progress.start_value)
+                || (progress.check.goes_by_slopes
+                    && (change == 0.0 || change > own_noise || progress.check.may_rise));
             if verdict == Verdict::Wolfe && (change < 0.0 || may_rise) {
                 return self.take_step(value, true);
             }
