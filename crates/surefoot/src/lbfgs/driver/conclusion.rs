@@ -22,6 +22,7 @@ const MAX_FRUITLESS: u32 = 3;
 
 /// The state of the check, from one trigger to the next.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Check {
     /// What the probes are for, unless the run has only been long.
     pub(super) trigger: Option<Reason>,
