@@ -101,7 +101,7 @@ class Differences:
             # A variable that has come near 0 may be any number of times smaller than its scale.
             wanted = np.where(bends == 0, np.maximum(wanted, epsilon**0.5 * longest), wanted)
             wanted = np.minimum(wanted, longest)
-            # A step that does not come from the variable's own size is a guess, and may be too long.
+            # A step that is not from the variable's own size is a guess, and may be too long.
             is_too_long = (
                 (steps > 100 * abs(x)) & (wanted > 0) & (30 * wanted < steps) & (values != 0)
             )
