@@ -1,8 +1,11 @@
 """Which parameters `Muon.for_model` orthogonalises, and which of them decay."""
 
+import argparse
 import copy
+import inspect
 import math
 import re
+from pathlib import Path
 
 import peft
 import pytest
@@ -215,3 +218,24 @@ def test_printing_shows_the_routing():
     assert "Muon at lr=0.02, weight_decay=0.1:\n        *.weight (x40)\n" in printed
     assert "AdamW at lr=0.003, weight_decay=0:\n        *.bias (x41)\n" in printed
     assert "AdamW at lr=0.003, weight_decay=0.1:\n        40.weight\n" in printed
+
+
+def test_for_models_default_rates_beat_adamw_on_a_small_gpt():
+    windows = torch.tensor([*Path(inspect.getfile(argparse)).read_bytes()]).unfold(0, 32, 32)
+
+    def loss_after_training(make):
+        torch.manual_seed(0)
+        sizes = dict(vocab_size=256, n_positions=32, n_embd=64, n_layer=2, n_head=2)
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
+        optimizer, (held_out, seen) = make(model), (windows[::10], windows[1::2])
+        for _ in range(100):
+            batch = seen[torch.randint(len(seen), (16,))]
+            optimizer.zero_grad()
+            model(batch, labels=batch).loss.backward()
+            optimizer.step()
+        return model(held_out, labels=held_out).loss.item()
+
+    rivals = [lambda it, lr=lr: optim.AdamW(it.parameters(), lr) for lr in (1e-3, 3e-3, 1e-2)]
+    ours, *theirs = map(loss_after_training, [optim.Muon.for_model, *rivals])
+    print(ours, theirs)
+    assert ours < min(theirs)
