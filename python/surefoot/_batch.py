@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from surefoot._arrays import Vector, real, vector
-from surefoot._checks import require_callable
 from surefoot._differences import Differences, Mask, Rows
 from surefoot._inverse_hessian import Source, inverse_hessian
 from surefoot._native.lbfgs import Batch
-from surefoot._objective import unpack
+from surefoot._objective import require_functions, unpack
 from surefoot._result import DROWNED, SPENT, Ending, OptimizeResult
 from surefoot._solver_settings import Settings, is_dense, read_bounds
 
@@ -55,9 +54,7 @@ def minimize_batch(
         The fields of `minimize`'s result, as arrays with the problems along their first axis.
     """
     dense, settings = is_dense(method), Settings.read(options, tol)
-    require_callable("fun", fun)
-    if not isinstance(jac, int | np.bool_ | str | None):
-        require_callable("jac", jac)
+    require_functions(fun, jac)
     if settings.workers is not None:
         raise ValueError("workers does not apply to a batch, since fun gets all problems at once")
     x0 = real("x0", x0, ndim=2)
@@ -65,6 +62,7 @@ def minimize_batch(
     objective = _Objective(fun, args if isinstance(args, tuple) else (args,), jac, x0.shape)
     if not jac or isinstance(jac, str):
         objective.differences = Differences(jac or None, x0, limits, settings, objective.probe)
+        objective.nfev = objective.differences.nfev
     is_rough = objective.differences is not None and objective.differences.is_rough
 
     native = settings.native(is_dense=dense, has_rough_gradients=is_rough)
@@ -103,7 +101,6 @@ class _Objective:
         is_checking, is_live = batch.is_checking()[rows], np.ones(len(x), bool)
         if self.differences is not None:
             is_live = self.differences.admit(rows, is_checking)
-            self.differences.nfev[rows[is_live]] += 1
         self.nfev[rows[is_live]] += 1
         if is_live.any():
             values[is_live] = found = self.values(x[is_live], rows[is_live])
@@ -158,10 +155,8 @@ def _result(batch: Batch, objective: _Objective, dense: bool) -> OptimizeResult:
         positions[differences.is_spent] = endings.index(SPENT)
     x, values = batch.x().reshape(problems, variables), batch.values()
     if differences is not None and (unseen := differences.is_spent & (differences.nfev == 0)).any():
-        values[unseen], differences.nfev[unseen] = (
-            objective.values(x[unseen], unseen.nonzero()[0]),
-            1,
-        )
+        values[unseen] = objective.values(x[unseen], unseen.nonzero()[0])
+        objective.nfev[unseen] = 1
     operators = np.empty(problems, object)
     for row in range(problems):
         product = partial(batch.dense_product, row) if dense else None
@@ -175,7 +170,7 @@ def _result(batch: Batch, objective: _Objective, dense: bool) -> OptimizeResult:
         x=x,
         nit=batch.iterations(),
         jac=batch.gradients().reshape(problems, variables),
-        nfev=objective.nfev if differences is None else differences.nfev,
+        nfev=objective.nfev,
         njev=objective.njev,
         hess_inv=operators,
     )

@@ -17,7 +17,7 @@ from surefoot._checks import require_callable
 from surefoot._differences import Differences
 from surefoot._inverse_hessian import Source, inverse_hessian
 from surefoot._native.lbfgs import Solver
-from surefoot._objective import Function, Objective
+from surefoot._objective import Function, Objective, require_functions
 from surefoot._result import DROWNED, SPENT, Ending, OptimizeResult
 from surefoot._solver_settings import Map, Settings, is_dense, per_variable, read_bounds
 
@@ -77,9 +77,7 @@ def minimize(
         raise ValueError("the solver takes bounds but no constraints")
     if hess is not None or hessp is not None:
         warnings.warn("the solver does not use hess or hessp", RuntimeWarning, stacklevel=2)
-    require_callable("fun", fun)
-    if not isinstance(jac, int | np.bool_ | str | None):
-        require_callable("jac", jac)
+    require_functions(fun, jac)
     x0 = real("x0", np.atleast_1d(x0), ndim=1)
     settings = Settings.read(options, tol)
     limits = [*read_bounds(bounds, x0.shape), per_variable("l1", l1, x0.shape)]

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from surefoot._arrays import Vector, vector
+from surefoot._checks import require_callable
 from surefoot._differences import Differences, Mask, Rows
 from surefoot._solver_settings import Map
 
@@ -23,6 +24,12 @@ def _scalar(value: Any) -> Any:
     if np.size(value) != 1:
         raise ValueError(f"fun must return one number, not an array of shape {np.shape(value)}")
     return np.asarray(value).flat[0]
+
+
+def require_functions(fun: object, jac: object) -> None:
+    require_callable("fun", fun)
+    if not isinstance(jac, int | np.bool_ | str | None):
+        require_callable("jac", jac)
 
 
 def unpack(both: Any) -> tuple[Any, Any]:

@@ -41,6 +41,7 @@ mod precision;
 mod report;
 mod rules;
 mod schedule;
+mod slices;
 
 pub use surefoot_kernels::dtype::{Dtype, Element, bf16, f16};
 pub use surefoot_kernels::settings::set_num_threads;

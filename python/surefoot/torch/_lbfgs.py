@@ -65,6 +65,9 @@ class _Minimiser(torch.optim.Optimizer):
     _is_dense = False
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+        if defaults["max_eval"] is None:
+            least = 2 if self._is_dense or defaults["line_search_fn"] else 1
+            defaults["max_eval"] = max(count("max_iter", defaults["max_iter"], 0) * 5 // 4, least)
         self._start()
         super().__init__(params, defaults)
         group = self.param_groups[0]
@@ -233,8 +236,6 @@ class LBFGS(_Minimiser):
         maximize: bool = False,
         bounds: _Pair | list[_Pair | None] | None = None,
     ) -> None:
-        if max_eval is None:
-            max_eval = max(count("max_iter", max_iter, 0) * 5 // 4, 2 if line_search_fn else 1)
         defaults = {
             "lr": lr,
             "max_iter": max_iter,
@@ -278,8 +279,6 @@ class SSBroyden(_Minimiser):
         maximize: bool = False,
         bounds: _Pair | list[_Pair | None] | None = None,
     ) -> None:
-        if max_eval is None:
-            max_eval = max(count("max_iter", max_iter, 0) * 5 // 4, 2)
         defaults = {
             "lr": lr,
             "max_iter": max_iter,

@@ -134,7 +134,8 @@ impl Engine {
             Action::Step => self.check_supplied(&tasks)?,
             _ => {}
         }
-        headroom::check_for(&tasks)()?;
+        let check_room = headroom::check_for(&tasks);
+        check_room()?;
         let agreed = job.as_mut().map(|job| job.agree()).transpose()?;
         let stats = agreed.as_ref().or(stats);
 
@@ -150,7 +151,7 @@ impl Engine {
         if !report.skipped() {
             let scale =
                 GradientScale { unscale: 1.0 / loss_scale, clip: report.clip().unwrap_or(1.0) };
-            self.apply(tasks, action, scale, lr_scale, job, &mut report)?;
+            self.apply(tasks, action, (scale, lr_scale), job, check_room, &mut report)?;
         }
         if action == Action::Step && guard.is_none() {
             // This process has found only its own part of what the job has.
@@ -170,12 +171,11 @@ impl Engine {
         &mut self,
         mut tasks: Vec<Task<'_>>,
         action: Action,
-        scale: GradientScale<f64>,
-        lr_scale: f64,
+        (scale, lr_scale): (GradientScale<f64>, f64),
         mut job: Option<&mut dyn Collective>,
+        check_room: fn() -> Result<()>,
         report: &mut Report,
     ) -> Result<()> {
-        let check_room = headroom::check_for(&tasks);
         let (mut of_layers, layers) = layers::record(layers::take(&mut tasks), scale, lr_scale);
         let mut recorded = pool::map(tasks, RECORDING_BATCH, |task| {
             let (step, counters) = record(task, action, scale, lr_scale);

@@ -6,6 +6,7 @@
 
 use super::{Kfac, OBSERVATIONS, UNIT};
 use crate::engine::Counters;
+use crate::slices;
 
 /// An observation is an outlier if its trace is this many times that of its factor.
 const OUTLIER: f64 = 16.0;
@@ -59,7 +60,8 @@ pub(crate) fn intakes(mut layers: Vec<Prior<'_>>) -> Vec<Option<Intake>> {
 
     let (each, has_unit) = (|| layers.iter(), settled.is_some());
     let continues = |it: &Prior| {
-        it.is_settled() || (it.is_confirmed() && (has_unit || agree(largest, it.unit().powi(2))))
+        it.is_settled()
+            || (it.is_confirmed() && (has_unit || agree(largest, slices::square(it.unit()))))
     };
     let unit = if is_legacy {
         0.0
@@ -107,7 +109,10 @@ impl<'a> Prior<'a> {
     /// The traces of this step's factors and of the averaged ones, both without the unit.
     fn sizes(&self) -> Option<([f64; 2], [f64; 2])> {
         let (Traces { sums, factors: [inputs, outputs] }, multipliers) = self.observed?;
-        Some(([0, 1].map(|i| sums[i] * multipliers[i]), [inputs, outputs * self.unit().powi(2)]))
+        Some((
+            [0, 1].map(|i| sums[i] * multipliers[i]),
+            [inputs, outputs * slices::square(self.unit())],
+        ))
     }
 
     /// Its unit, raised if output gradients that began small have outgrown it.
@@ -118,7 +123,7 @@ impl<'a> Prior<'a> {
 
     fn intake(&self, continues: bool, unit: f64) -> Option<Intake> {
         let ((seen, held), (_, multipliers)) = (self.sizes()?, self.observed?);
-        let (square, decay) = (unit_of(unit).powi(2), self.options.factor_decay);
+        let (square, decay) = (slices::square(unit_of(unit)), self.options.factor_decay);
         let observations = if continues { self.observations + 1.0 } else { 1.0 };
         // This rate keeps the average free of its start at zero.
         let rate = (1.0 - decay) / (1.0 - libm::pow(decay, observations));
@@ -129,7 +134,7 @@ impl<'a> Prior<'a> {
             let share = if continues && seen[i] > limit { limit / seen[i] } else { 1.0 };
             rate * share * multipliers[i] / [1.0, square][i]
         });
-        let keep = [1.0 - rate, (1.0 - rate) * self.unit().powi(2) / square];
+        let keep = [1.0 - rate, (1.0 - rate) * slices::square(self.unit()) / square];
         Some(Intake { keep, add, observations, unit })
     }
 }

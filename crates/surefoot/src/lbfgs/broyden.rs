@@ -15,8 +15,9 @@ use surefoot_kernels::ensure;
 use surefoot_kernels::linalg::packed::{Update, packed_len, scratch_len, update_and_multiply};
 use surefoot_kernels::vectors::Space;
 
-use super::host::{self, dot};
+use super::host;
 use super::options::Method;
+use crate::slices::{dot, zeros};
 use crate::{Result, Tensor};
 
 /// Where `y` is parallel to `H⁻¹ s` within this, the parameters are those of BFGS.
@@ -61,7 +62,7 @@ impl Broyden {
     fn allocate(variables: usize) -> Result<Self> {
         let [triangle, vectors, products, scratch] =
             [packed_len(variables), 6 * variables, 3 * variables, scratch_len(variables)]
-                .map(host::zeros);
+                .map(zeros);
         let (triangle, vectors, products, scratch) = (triangle?, vectors?, products?, scratch?);
         Ok(Self { state: State::default(), triangle, vectors, products, scratch })
     }

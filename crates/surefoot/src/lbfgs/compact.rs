@@ -32,18 +32,21 @@ pub(super) struct Curvature {
 
 impl Curvature {
     /// `None` unless `s·y` is positive by more than rounding could explain, at any scale.
-    pub fn of(space: &mut Space, [s, y]: &Pair<'_>) -> Result<Option<Self>> {
-        let epsilon = space.extent().dtype.limits().epsilon;
-        let products = space.dots([s.share(), y.share()], [s.share(), y.share()])?;
-        Ok(Self::from_products(products, epsilon))
+    pub fn of(space: &mut Space, pair: &Pair<'_>) -> Result<Option<Self>> {
+        Self::with_least_cosine(space, pair, space.extent().dtype.limits().epsilon)
     }
 
-    /// `None` unless `s·y` is positive. In badly matched units, `s` and `y` are nearly orthogonal.
-    pub fn of_any_angle(space: &mut Space, [s, y]: &Pair<'_>) -> Result<Option<Self>> {
-        Ok(Self::from_products(space.dots([s.share(), y.share()], [s.share(), y.share()])?, 0.0))
+    /// `None` unless the cosine between `s` and `y` is above `least`. In badly matched units they
+    /// are nearly orthogonal, so there it is 0.
+    pub fn with_least_cosine(
+        space: &mut Space,
+        [s, y]: &Pair<'_>,
+        least: f64,
+    ) -> Result<Option<Self>> {
+        Ok(Self::from_products(space.dots([s.share(), y.share()], [s.share(), y.share()])?, least))
     }
 
-    /// As [`of`](Self::of), given the dot products of `[s, y]` with `[s, y]`.
+    /// The same, given the dot products of `[s, y]` with `[s, y]`.
     pub fn from_products(products: &[f64], epsilon: f64) -> Option<Self> {
         let (ss, sy, yy) = (products[0], products[1], products[3]);
         let positive = sy > epsilon * ss.sqrt() * yy.sqrt();

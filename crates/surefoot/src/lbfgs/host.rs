@@ -2,8 +2,9 @@
 
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::vector::Real;
-use surefoot_kernels::{error, vectors};
+use surefoot_kernels::vectors;
 
+use crate::slices::zeros;
 use crate::{Dtype, Result, Tensor};
 
 const ON_THE_CPU: &str = "the place and the dtype were checked at the start";
@@ -27,11 +28,6 @@ pub(super) fn zip<'a, T: Real>(
 ) -> impl Iterator<Item = (usize, f64, f64)> + 'a {
     let both = elements::<T>(left).iter().zip(elements::<T>(right));
     both.enumerate().map(|(index, (left, right))| (index, left.to_double(), right.to_double()))
-}
-
-pub(super) fn zeros(len: usize) -> Result<Vec<f64>> {
-    let zeros = bytemuck::allocation::try_zeroed_vec(len);
-    zeros.map_err(|()| error!(OutOfMemory, "cannot allocate {len} numbers for the minimiser"))
 }
 
 /// A copy of a vector of any device.
@@ -64,8 +60,4 @@ pub(super) fn edit(vector: &mut Buffer, mut new: impl FnMut(usize, f64) -> f64) 
         Dtype::F32 => typed::<f32>(vector, &mut new),
         _ => typed::<f64>(vector, &mut new),
     }
-}
-
-pub(super) fn dot(left: &[f64], right: &[f64]) -> f64 {
-    left.iter().zip(right).map(|(left, right)| left * right).sum()
 }

@@ -7,6 +7,7 @@ use super::broyden::Broyden;
 use super::host;
 use super::ring::Ring;
 use crate::Result;
+use crate::slices::zeros;
 
 #[derive(Debug)]
 pub(super) struct InverseHessian {
@@ -80,7 +81,7 @@ fn two_loop(
     }
 
     space.combine(out.tensor_mut(), [(-1.0, gradient.tensor())])?;
-    let mut shares = host::zeros(ring.len())?;
+    let mut shares = zeros::<f64>(ring.len())?;
     for (index, share) in shares.iter_mut().enumerate().rev() {
         let [s, y] = ring.buffers(index);
         *share = space.dot(s.tensor(), out.tensor())? / ring.curvature(index).sy;

@@ -26,6 +26,7 @@ use super::inverse_hessian::{Form, InverseHessian};
 use super::limits::Limits;
 use super::walk;
 use crate::Result;
+use crate::slices::dot;
 
 /// A projected direction descends well if it keeps this much of its slope.
 const KEPT_SLOPE: f64 = 0.1;
@@ -91,7 +92,7 @@ impl<T: Real + std::fmt::Debug> Geometry for Orthant<T> {
                 let (x, slopes) = (host::read(at.x.tensor())?, host::read(pseudo.tensor())?);
                 let step = walk::step(broyden, limits, &x, &slopes)?;
                 host::edit(out, |index, _| step[index]);
-                host::dot(&step, &slopes)
+                dot(&step, &slopes)
             }
             _ => estimate.descend(space, pseudo, out)?,
         };

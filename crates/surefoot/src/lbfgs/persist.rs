@@ -13,11 +13,12 @@ use surefoot_kernels::{ensure, error};
 use super::broyden::{self, Broyden};
 use super::compact::Curvature;
 use super::driver::{Driver, Progress};
-use super::host::{self, elements, vector};
+use super::host::{elements, vector};
 use super::inverse_hessian::Form;
 use super::limits::Limits;
 use super::options::{Lbfgs, Method};
 use super::triangle::{Triangle, entries_in};
+use crate::slices::zeros;
 use crate::{Dtype, Result, Tensor};
 use surefoot_kernels::cpu::cpu;
 use surefoot_kernels::tensor::Buffer;
@@ -157,7 +158,7 @@ impl Driver {
         driver.estimate.form = match form {
             SavedForm::Pairs => Form::Pairs,
             SavedForm::ScaledPairs => {
-                let mut scales = host::zeros(variables)?;
+                let mut scales = zeros(variables)?;
                 fill("scales", &mut scales).map(|()| Form::ScaledPairs(scales))?
             }
             SavedForm::Dense(state) => {
@@ -178,8 +179,11 @@ impl Driver {
         for (index, [s, y]) in (0..pairs).map(pair_names).enumerate() {
             read(&s, direction.tensor_mut())?;
             read(&y, lowest_gradient.tensor_mut())?;
-            let curvature =
-                Curvature::of_any_angle(space, &[direction.tensor(), lowest_gradient.tensor()])?;
+            let curvature = Curvature::with_least_cosine(
+                space,
+                &[direction.tensor(), lowest_gradient.tensor()],
+                0.0,
+            )?;
             let damaged = || error!(BadCheckpoint, "the saved L-BFGS pairs are damaged");
             ring.trade(space, [direction, lowest_gradient], curvature.ok_or_else(damaged)?)?;
             if index < retired {

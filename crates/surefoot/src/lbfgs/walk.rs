@@ -6,9 +6,10 @@
 //! `Hᵢ Hᵢ' / Hᵢᵢ` from the inverse Hessian, so each costs only a column.
 
 use super::broyden::Broyden;
-use super::host::{self, vector};
+use super::host::vector;
 use super::limits::Limits;
 use crate::Result;
+use crate::slices::zeros;
 
 /// The step from `x`, given the pseudo-gradient.
 pub(super) fn step(
@@ -18,7 +19,7 @@ pub(super) fn step(
     slopes: &[f64],
 ) -> Result<Vec<f64>> {
     let mut target = broyden.direction(vector(slopes)?)?.to_vec();
-    let mut step = host::zeros(x.len())?;
+    let mut step = zeros::<f64>(x.len())?;
     // A variable at a kink may only go downhill.
     let wall = |index: usize, side: f64| match limits.is_at_kink(index, x[index]) {
         true if side * slopes[index] >= 0.0 => 0.0,

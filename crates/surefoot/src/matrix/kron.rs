@@ -20,10 +20,9 @@ use super::blocking::{Blocking, Factors, Policy};
 use super::blocks::{Blocks, Factor, diagonals, set_identities};
 use super::newton_schulz::largest_magnitude;
 use super::prelude::*;
-use super::refresh::{
-    dot, each_factor, fallbacks, is_due, is_first, largest_on_diagonal, scale, zeros,
-};
+use super::refresh::{each_factor, fallbacks, is_due, is_first, largest_on_diagonal, scale};
 use super::sweeps::{flush, load_gradient, multiply};
+use crate::slices::{dot, zeros};
 
 /// The damping, as a fraction of the momentum's root mean square: about the root of `f32`'s epsilon.
 const RELATIVE_DAMPING: f64 = 1.0 / 8192.0;

@@ -28,9 +28,9 @@ use surefoot_kernels::linalg::copy;
 use surefoot_kernels::program::Runner;
 
 use super::prelude::*;
-use super::refresh::zeros;
 use super::sweeps::{add, multiply, ratio_of_roots, squared_norms};
 use crate::Tensor;
+use crate::slices::zeros;
 
 type Polynomial = (f64, f64, f64);
 

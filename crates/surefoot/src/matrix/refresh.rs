@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use surefoot_kernels::{error, pool};
+use surefoot_kernels::pool;
 
 use super::blocking::{Blocking, Factors};
 use super::prelude::*;
@@ -52,17 +52,6 @@ pub(super) fn decompositions(
 /// How many refreshes failed.
 pub(super) fn fallbacks<R>(outcomes: &Outcomes<R>) -> usize {
     outcomes.iter().filter(|(_, result)| result.is_none()).count()
-}
-
-/// Zeros on the host.
-pub(super) fn zeros<T: Real>(len: usize) -> Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(len)
-        .map_err(|()| error!(OutOfMemory, "cannot allocate {len} elements of {}", T::DTYPE))
-}
-
-/// The inner product, summed in order in `f64`.
-pub(super) fn dot<T: Real>(left: &[T], right: &[T]) -> f64 {
-    left.iter().zip(right).map(|(left, right)| left.to_double() * right.to_double()).sum()
 }
 
 /// Multiplies every value, rounding once.

@@ -19,8 +19,9 @@ use surefoot_kernels::linalg::{eigh, orthonormalize_in_order};
 use super::blocking::{Blocking, Factors, Policy};
 use super::blocks::{Blocks, Factor, set_identities};
 use super::prelude::*;
-use super::refresh::{decompositions, dot, each_factor, fallbacks, is_due, is_first, zeros};
+use super::refresh::{decompositions, each_factor, fallbacks, is_due, is_first};
 use super::sweeps::{Divisor, adapt, flush, hold, load_gradient, move_weight};
+use crate::slices::{dot, zeros};
 
 options! {
     /// Adam in a basis that follows the gradient's covariance along each axis. A parameter's first

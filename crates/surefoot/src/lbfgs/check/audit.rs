@@ -42,7 +42,7 @@ pub struct Audit {
 impl Audit {
     /// `reach` is that of an earlier audit, or a guess at the noise of the gradients.
     pub fn new(site: &Site<'_>, epsilon: f64, reach: f64) -> Self {
-        let free = (0..site.x.len()).filter(|&index| site.is_free(index));
+        let free = site.free();
         let hessian =
             Hessian::new(free.map(|index| Column::new(index, site.size(index))).collect());
         let reach = reach.max(4.0 * epsilon.sqrt());

@@ -6,7 +6,7 @@ use surefoot_kernels::linalg::{MatMut, MatRef, Workspace, eigh};
 use super::{Remaining, Site};
 use crate::Result;
 use crate::lbfgs::broyden::Broyden;
-use crate::lbfgs::host::dot;
+use crate::slices::{dot, square};
 
 /// A variable is faint if its magnitude is below this share of the move that would change `f` as
 /// much as the strongest variable's magnitude does. That share is then its size.
@@ -72,7 +72,7 @@ impl Hessian {
 
     /// Twice the change of `f` that the curvature made over a column's probe.
     pub fn energy(&self, column: usize) -> f64 {
-        self.at(column, column).abs() * self.columns[column].offset.powi(2)
+        self.at(column, column).abs() * square(self.columns[column].offset)
     }
 
     /// The energy of the strongest variable's first probe, which the faint ones must reach too.

@@ -18,6 +18,7 @@ use super::geometry::Point;
 use super::host;
 use super::limits::Limits;
 use crate::Result;
+use crate::slices::{square, zeros};
 
 /// The accepted point, on the host.
 pub(super) struct Site<'a> {
@@ -59,7 +60,7 @@ impl Values {
 impl<'a> Site<'a> {
     pub fn new(at: &Point, limits: &'a Limits, values: Values) -> Result<Self> {
         let (x, gradient) = (host::read(at.x.tensor())?, host::read(at.gradient.tensor())?);
-        let mut slopes = host::zeros(x.len())?;
+        let mut slopes = zeros(x.len())?;
         for (index, slope) in slopes.iter_mut().enumerate() {
             *slope = limits.pseudo_gradient((index, x[index], gradient[index]));
         }
@@ -74,6 +75,10 @@ impl<'a> Site<'a> {
             && (is_level
                 || self.slopes[index] != 0.0
                 || !self.limits.is_at_kink(index, self.x[index]))
+    }
+
+    pub fn free(&self) -> impl Iterator<Item = usize> {
+        (0..self.x.len()).filter(|&index| self.is_free(index))
     }
 
     /// The distance to the bound on one side.
@@ -118,9 +123,9 @@ impl Remaining {
 
     /// From a step, with `weight` to bring the variables to common units.
     fn nears_origin(x: &[f64], step: &[f64], weight: impl Fn(usize) -> f64) -> bool {
-        let square = |length: f64| -> f64 {
-            (0..x.len()).map(|i| weight(i) * (x[i] + length * step[i]).powi(2)).sum()
+        let norm = |length: f64| -> f64 {
+            (0..x.len()).map(|i| weight(i) * square(x[i] + length * step[i])).sum()
         };
-        square(1.0) < 0.8 * square(0.0)
+        norm(1.0) < 0.8 * norm(0.0)
     }
 }

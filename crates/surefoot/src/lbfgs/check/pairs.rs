@@ -6,8 +6,9 @@
 
 use super::{Remaining, Site};
 use crate::Result;
-use crate::lbfgs::host::{self, dot};
+use crate::lbfgs::host;
 use crate::lbfgs::ring::Ring;
+use crate::slices::{dot, zeros};
 
 /// Older pairs come from too far away.
 const MAX_PAIRS: usize = 10;
@@ -28,7 +29,7 @@ struct Sums {
 
 impl Sums {
     fn of(ring: &Ring, len: usize, count: usize) -> Result<Self> {
-        let [steps, changes, s, y] = [len; 4].map(host::zeros);
+        let [steps, changes, s, y] = [len; 4].map(zeros);
         let mut sums = Self { steps: steps?, changes: changes?, extremes: Extremes::default() };
         let (mut s, mut y) = (s?, y?);
         for pair in ring.recent().skip(ring.recent().len().saturating_sub(count)) {
@@ -144,7 +145,7 @@ pub fn coverage(site: &Site<'_>, ring: &Ring) -> Result<Coverage> {
     /// The share of the gradient that rounding may leave outside those directions.
     const STRAY: f64 = 1e-6;
     let Sums { changes: curvatures, .. } = Sums::of(ring, site.x.len(), MAX_PAIRS)?;
-    let free: Vec<_> = (0..site.x.len()).filter(|&index| site.is_free(index)).collect();
+    let free: Vec<_> = site.free().collect();
     let mut basis: Vec<Vec<f64>> = Vec::new();
     let new_part = |vector: &[f64], basis: &[Vec<f64>], least: f64| {
         let mut rest: Vec<_> = free.iter().map(|&i| vector[i] / curvatures[i].sqrt()).collect();

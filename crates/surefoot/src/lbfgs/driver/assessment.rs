@@ -7,6 +7,7 @@ use crate::lbfgs::check::{MAX_AUDITED, Remaining, Site, Standard, Values, pairs}
 use crate::lbfgs::host;
 use crate::lbfgs::inverse_hessian::Form;
 use crate::lbfgs::options::Reason;
+use crate::slices::{square, zeros};
 
 /// So many variables are audited whenever the pairs give cause.
 const FEW_VARIABLES: usize = 32;
@@ -53,7 +54,7 @@ impl Driver {
             evidence,
             is_vanishing: vanishes(remaining),
         };
-        if !(0..site.x.len()).any(|index| site.is_free(index)) {
+        if site.free().next().is_none() {
             return Ok(of(Remaining::NOTHING, Evidence::Corner));
         }
         if let (Some(findings), Form::Dense(broyden)) =
@@ -70,7 +71,7 @@ impl Driver {
 
         let step = match self.estimate.has_scale() && self.ray()?.is_some() {
             true => host::read(self.direction.tensor())?,
-            false => host::zeros(site.x.len())?,
+            false => zeros(site.x.len())?,
         };
         let pairs::Estimate { remaining, covers_all, is_local, spread } =
             pairs::estimate(&site, &self.estimate.ring, &step)?;
@@ -147,7 +148,7 @@ impl Driver {
 
     /// The dtype's precision, or that of `f32` if the probes have had to allow for as much noise.
     fn gradient_epsilon(&self) -> f64 {
-        self.epsilon().max(self.progress.check.reach.powi(2).min(f32::EPSILON.into()))
+        self.epsilon().max(square(self.progress.check.reach).min(f32::EPSILON.into()))
     }
 
     pub(super) fn values(&self) -> Values {

@@ -12,6 +12,7 @@ use super::probes::Probing;
 use crate::Result;
 use crate::lbfgs::check::{Findings, MAX_AUDITED};
 use crate::lbfgs::options::{Method, Reason};
+use crate::slices::square;
 
 /// A tolerance that is met this far from the minimum points to variables in very different units.
 const FAR: f64 = 1e-2;
@@ -99,16 +100,10 @@ impl Driver {
         }
         check.may_rise = check.goes_by_slopes;
         self.reset_patience();
-        match self.progress.check.trigger {
-            // Values can take it no nearer, so it need not meet the standard in full.
-            Some(trigger)
-                if self.progress.check.may_rise && self.is_near(assessment, trigger, true) =>
-            {
-                self.act(self.decide(trigger, true, assessment), trigger)
-            }
-            Some(trigger) => self.act(self.decide(trigger, false, assessment), trigger),
-            None => self.start_search(),
-        }
+        let Some(trigger) = self.progress.check.trigger else { return self.start_search() };
+        // Where values can take it no nearer, it need not meet the standard in full.
+        let is_stuck = self.progress.check.may_rise && self.is_near(assessment, trigger, true);
+        self.act(self.decide(trigger, is_stuck, assessment), trigger)
     }
 
     fn act(&mut self, decision: Decision, trigger: Reason) -> Result<()> {
@@ -131,7 +126,7 @@ impl Driver {
             (self, found);
         let (check, values) = (&progress.check, self.values());
         // Such as `exp(−x)`, which could go on falling until it underflows.
-        let has_died_away = values.now.abs() < self.epsilon().powi(2) * values.fall.min(1.0);
+        let has_died_away = values.now.abs() < square(self.epsilon()) * values.fall.min(1.0);
         let is_hopeless = check.fruitless >= MAX_FRUITLESS
             || (has_died_away && values.now != 0.0 && evidence == Evidence::Audit);
         let must_end = options.ends_at(trigger) || is_hopeless;

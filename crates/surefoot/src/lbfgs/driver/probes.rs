@@ -11,9 +11,10 @@ use super::{Driver, Phase};
 use crate::Result;
 use crate::lbfgs::check::{Audit, Site, pairs};
 use crate::lbfgs::compact::Curvature;
-use crate::lbfgs::host::{self, dot};
+use crate::lbfgs::host;
 use crate::lbfgs::inverse_hessian::Form;
 use crate::lbfgs::options::Reason;
+use crate::slices::dot;
 
 /// How many probes move all the variables at once, where there are too many for an audit.
 const RANDOM_PROBES: usize = 8;
@@ -77,7 +78,7 @@ impl Driver {
         if !self.can_audit() {
             return self.ask_at_random(&site, (0, 0));
         }
-        if !(0..site.x.len()).any(|index| site.is_free(index)) {
+        if site.free().next().is_none() {
             return self.conclude(Reason::GradientTolerance);
         }
         let audit = Box::new(Audit::new(&site, epsilon, self.progress.check.reach));
@@ -146,7 +147,7 @@ impl Driver {
             space.pass().combine(new, [(1.0, new), (-1.0, old.tensor().into())]).run()?;
         }
         if let Some(curvature) =
-            Curvature::of_any_angle(space, &[trial.x.tensor(), trial.gradient.tensor()])?
+            Curvature::with_least_cosine(space, &[trial.x.tensor(), trial.gradient.tensor()], 0.0)?
         {
             estimate.ring.trade(space, [&mut trial.x, &mut trial.gradient], curvature)?;
             kept = kept.saturating_add(1);

@@ -31,9 +31,9 @@ impl Driver {
         let carried = &mut self.progress.carried;
         (carried.under_way, carried.backing_off, carried.confirming) = (true, false, false);
 
-        // The pair overwrites the old point while that is in the cache.
         // Once the estimate has its own units, the angle between `s` and `y` says nothing.
         let epsilon = if matches!(self.estimate.form, Form::Pairs) { self.epsilon() } else { 0.0 };
+        // The pair overwrites the old point while that is in the cache.
         let Self { space, accepted: old, trial: new, .. } = self;
         let [s, y] = [&mut old.x, &mut old.gradient].map(|old| Operand::from(old.tensor_mut()));
         let [x, g] = [&new.x, &new.gradient].map(|new| Operand::from(new.tensor()));
@@ -46,8 +46,8 @@ impl Driver {
 
         let (s, y) = (&mut self.trial.x, &mut self.trial.gradient);
         if self.geometry.edit_pair(&self.accepted.x, s, y) {
-            let pair = || [s.tensor(), y.tensor()];
-            curvature = Curvature::from_products(self.space.dots(pair(), pair())?, epsilon);
+            curvature =
+                Curvature::with_least_cosine(&mut self.space, &[s.tensor(), y.tensor()], epsilon)?;
         }
         if let Some(curvature) = curvature {
             if let Form::Dense(broyden) = &mut self.estimate.form {
