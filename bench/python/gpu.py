@@ -11,7 +11,6 @@ from torch import Tensor, nn
 import surefoot.torch as optim
 from _stopwatch import medians, row, selection
 from first_order import GPT2, Make, Shapes, clipped_fused, gpt2_shapes, guarded, plain
-from surefoot._native.lbfgs import History
 
 Work = Callable[[], object]
 CHOSEN = selection(__doc__, rounds=5)
@@ -68,29 +67,24 @@ def rule(name: str, target: float | None) -> None:
 
 
 def lbfgs() -> None:
-    grad, *steps = (torch.randn(2**24, device="cuda") for _ in range(11))
-    pairs = [(s, 2 * s + 0.1 * grad) for s in steps]
-    history, out = History(grad, len(pairs)), torch.empty_like(grad)
-    assert all(history.push(s, y) for s, y in pairs)
-    # As torch.optim.LBFGS keeps them from one iteration to the next.
-    rhos = [1 / s.dot(y) for s, y in pairs]
-    gamma = 1 / (rhos[-1] * pairs[-1][1].dot(pairs[-1][1]))
+    curvatures = torch.logspace(-6, 0, 2**24, device="cuda")
 
-    def two_loop() -> Tensor:
-        """With its scalars on the GPU, so that unlike torch.optim.LBFGS it never waits."""
-        q, alphas = grad.neg(), []
-        for (s, y), rho in zip(pairs[::-1], rhos[::-1], strict=True):
-            alphas.append(rho * s.dot(q))
-            q.addcmul_(y, alphas[-1], value=-1)
-        q.mul_(gamma)
-        for (s, y), rho, alpha in zip(pairs, rhos, alphas[::-1], strict=True):
-            q.addcmul_(s, alpha - rho * y.dot(q))
-        return q
+    def iterations(cls: Callable[..., torch.optim.Optimizer]) -> Work:
+        x = nn.Parameter(torch.empty_like(curvatures))
 
-    history.direction(grad, out)
-    torch.testing.assert_close(out, two_loop(), atol=1e-3, rtol=1e-3)
-    work = "L-BFGS direction, m = 10, 2^24 variables"
-    compare(work, partial(history.direction, grad, out), ("two-loop in torch", two_loop, 1.8))
+        def closure() -> Tensor:
+            x.grad = curvatures * x.detach()
+            return x.grad.dot(x.detach()) / 2
+
+        def solve() -> None:
+            x.data.fill_(1)
+            limits = {"max_iter": 30, "tolerance_grad": 0, "tolerance_change": 0}
+            cls([x], history_size=10, **limits).step(closure)
+
+        return solve
+
+    peer = ("torch.optim.LBFGS", iterations(torch.optim.LBFGS), 1.8)
+    compare("L-BFGS, 30 iterations, m = 10, 2^24 variables", iterations(optim.LBFGS), peer, calls=1)
 
 
 def inverse(count: int, n: int, target: float | None) -> None:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 import surefoot
 import surefoot.torch as optim
-from surefoot._native.lbfgs import History
 
 Make = Callable[..., optim.Optimizer]
 
@@ -226,16 +225,20 @@ def kfac_follows_the_cpu_and_resumes() -> None:
 
 
 def lbfgs_has_the_bits_of_the_cpu_and_resumes() -> None:
+    def iterate(device: str, dtype: torch.dtype) -> Tensor:
+        curvatures = noise([100_003], 0, dtype).abs()
+        point = nn.Parameter(noise([100_003], 1, dtype).to(device))
+
+        def on_the_cpu() -> Tensor:
+            grad = curvatures * (at := point.detach().cpu())
+            point.grad = grad.to(device)
+            return grad.dot(at) / 2
+
+        optim.LBFGS([point], history_size=10, max_iter=13).step(on_the_cpu)
+        return point.detach()
+
     for dtype in (torch.float32, torch.float64):
-        outs = []
-        for device in ("cpu", "cuda"):
-            grad, *steps = (noise([100_003], seed, dtype).to(device) for seed in range(13))
-            history = History(grad, 10)
-            for step in steps:
-                assert history.push(step, step * 2 + grad)
-            history.direction(grad, out := torch.empty_like(grad))
-            outs.append(out)
-        assert_same_bits(outs[1:], outs[:1], dtype)
+        assert_same_bits([iterate("cuda", dtype)], [iterate("cpu", dtype)], dtype)
 
     x = nn.Parameter(torch.zeros(50, dtype=torch.float64, device="cuda"))
 

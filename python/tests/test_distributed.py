@@ -30,45 +30,44 @@ from support import FAMILY, assert_same, maker, randoms, weights
 from surefoot import Guard
 
 STEPS = range(5)
-SUMMING = [optim.Lamb, optim.Adafactor, optim.MARS]
 MATRIX = [optim.Muon, soap, optim.Shampoo, optim.Kron, optim.Stiefel]
-NO_CLIP = Guard(max_norm=None)
+CLIP = Guard(max_norm=0.5)
 
 
 def assert_near(actual, expected):
     assert_close(actual, expected, rtol=1e-6, atol=1e-6)
 
 
-def compare(make, spread_params, check=assert_same, dtype=torch.float32, **options):
+def compare(make, make_params, check=assert_same, dtype=torch.float32, **options):
     alone = make(weights(dtype, SHAPES), **options)
-    together = make(spread_params(dtype), **options)
+    together = make(make_params(dtype), **options)
     check(train(together, STEPS), train(alone, STEPS))
     if "guard" in options:
-        assert together.last_step.grad_norm == pytest.approx(alone.last_step.grad_norm, rel=1e-12)
-        assert len(set(everyone(together.last_step.grad_norm))) == 1
+        assert together.last_step.grad_norm == alone.last_step.grad_norm
     return together
 
 
-def compare_all(spread_params):
+def compare_all(make_params):
     for make in (optim.AdamW, optim.Muon, soap):
         for dtype in (torch.float32, torch.bfloat16):
-            compare(make, spread_params, dtype=dtype, guard=NO_CLIP)
-        compare(make, spread_params, assert_near, guard=Guard(max_norm=0.5))
-    for make in SUMMING:
-        compare(make, spread_params, assert_near, lr=0.01)
+            compare(make, make_params, dtype=dtype, guard=CLIP)
+    for make in (optim.Lamb, optim.MARS):
+        for dtype in (torch.float32, torch.float64):
+            compare(make, make_params, dtype=dtype, lr=0.01, guard=CLIP)
+    compare(optim.Adafactor, make_params, assert_near, lr=0.01)
 
 
 def shards_of_rows():
     compare_all(sharded)
 
 
-@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("count", [1, 2, 3, 5])
 def test_shards_follow_one_process(count):
     on_ranks(count, shards_of_rows)
 
 
 def every_method():
-    for make in [*(maker(cls) for cls in FAMILY if cls not in SUMMING), *MATRIX]:
+    for make in [*(maker(cls) for cls in FAMILY if cls is not optim.Adafactor), *MATRIX]:
         compare(make, sharded, dtype=torch.bfloat16, state_dtype=torch.bfloat16)
     compare(optim.Muon, sharded, dtype=torch.float16, rounding="master")
     compare(soap, sharded, dtype=torch.float64, block_size=5)
@@ -136,7 +135,7 @@ def fully_sharded():
             model = small_model()
             for module in (model[0], model[2], model):
                 fully_shard(module, mesh=line(), mp_policy=policy)
-            optimizer, _ = follow(model, functools.partial(make, guard=NO_CLIP))
+            optimizer, _ = follow(model, functools.partial(make, guard=CLIP))
         bias = model[0].bias
         if make is not soap:
             assert optimizer.state[bias]["exp_avg"].placements == bias.placements
@@ -161,7 +160,7 @@ def sharded_over_tensor_parallelism():
         model = fully_shard(
             parallelize_module(small_model(), mesh["tensor"], styles), mesh=mesh["data"]
         )
-        follow(model, functools.partial(make, guard=NO_CLIP), check)
+        follow(model, functools.partial(make, guard=CLIP), check)
 
 
 def test_fully_shard_over_tensor_parallelism():
@@ -195,8 +194,8 @@ def zero():
     for make in (optim.AdamW, optim.Muon, optim.SOAP):
         # With two tensors, one rank has none.
         for dtype, shapes in [(torch.bfloat16, SHAPES), (torch.float32, SHAPES[:2])]:
-            wrapper = ZeroRedundancyOptimizer(weights(dtype, shapes), make, guard=NO_CLIP)
-            alone = make(weights(dtype, shapes), guard=NO_CLIP)
+            wrapper = ZeroRedundancyOptimizer(weights(dtype, shapes), make, guard=CLIP)
+            alone = make(weights(dtype, shapes), guard=CLIP)
             assert_same(train(wrapper, STEPS), train(alone, STEPS))
             norm = wrapper.optim.last_step.grad_norm
             assert norm == pytest.approx(alone.last_step.grad_norm, rel=1e-12)
@@ -221,7 +220,7 @@ def stages():
     stage = optim.Muon(named[rank::2], guard=Guard(), process_group=world, partitioned=True)
     stage.step()
     alone = optim.Muon(weights(shapes=[(4, 4)] * 4), guard=Guard())
-    assert_near(whole(params[rank::2]), train(alone, [0])[rank::2])
+    assert_same(whole(params[rank::2]), train(alone, [0])[rank::2])
     params[3].grad[0, 0] = torch.inf
     stage.step()
     assert stage.last_step.nonfinite == ["layer3"]
@@ -295,19 +294,37 @@ def counted():
     for make, guard, expected in [
         (optim.AdamW, None, {}),
         (optim.AdamW, Guard(), {"all_gather": 1}),
-        (optim.Lamb, Guard(), {"all_gather": 1, "all_reduce": 1}),
-        (optim.Adafactor, Guard(), {"all_gather": 1, "all_reduce": 2}),
-        (soap, Guard(), {"all_gather": 2, "batch_isend_irecv": 2}),
+        (optim.Lamb, Guard(), {"all_gather": 1, "all_reduce": 2}),
+        (optim.Adafactor, Guard(), {"all_gather": 1, "all_reduce": 4}),
+        (soap, Guard(), {"all_gather": 1, "batch_isend_irecv": 2}),
     ]:
         optimizer = make(sharded(), guard=guard)
         train(optimizer, [0])
         calls.clear()
         optimizer.step()
-        assert calls == expected
+        assert calls == expected, (make, calls)
 
 
 def test_collectives_are_batched():
     on_ranks(2, counted)
+
+
+def traffic():
+    sent, send = [], distributed.batch_isend_irecv
+
+    def spy(operations):
+        sent.extend(it.tensor.nbytes for it in operations if it.op is distributed.isend)
+        return send(operations)
+
+    distributed.batch_isend_irecv = spy
+    optimizer = optim.Muon(sharded(shapes=[(16, 8)] * 4))
+    train(optimizer, [0])
+    # Each matrix has one shard that is not its owner's: its gradient goes in, its direction out.
+    assert sum(everyone(sum(sent))) == 4 * 2 * (8 * 8 * 4)
+
+
+def test_muon_sends_two_shards_for_each_matrix():
+    on_ranks(2, traffic)
 
 
 def other_actions():
@@ -323,7 +340,7 @@ def other_actions():
         averaged = [it.clone() for it in whole(params)]
         free.train()
         results.append((averaged, whole(params), adamw.last_step.grad_norm))
-    assert_near(*results)
+    assert_same(*results)
 
 
 def test_hessians_averages_and_steps_together():

@@ -8,8 +8,6 @@ import pytest
 import torch
 
 from support import assert_same, parameter, params_of, through_a_file, weights
-from surefoot._native.lbfgs import History
-from surefoot.linalg import lbfgs_direction
 from surefoot.torch import LBFGS
 
 both_searches = pytest.mark.parametrize("search", [None, "strong_wolfe"])
@@ -290,13 +288,3 @@ def test_odd_parameters():
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         LBFGS(weights(), **options)
-
-
-def test_a_history_of_tensors_gives_the_same_direction():
-    s, g, out = torch.randn(5, 3000), torch.randn(3000), torch.empty(3000)
-    y = s * (1 + torch.rand(3000))
-    history = History(g, 3)
-    for pair in zip(s, y, strict=True):
-        assert history.push(*pair)
-        history.direction(g, out)
-    assert_same(out.numpy(), lbfgs_direction(g, s[2:], y[2:]))

@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import torch
 import surefoot
 import surefoot.torch as optim
 from support import FAMILY, assert_same, every_method, run, set_grads, snapshot, weights
+from surefoot.torch._generate import module_source
 
 SHARED = [cls for cls in FAMILY if hasattr(torch.optim, cls.__name__)]
 
@@ -88,7 +90,7 @@ def test_other_forms_of_an_option(options):
     assert_same(run(optim.AdamW(weights(), **plain | options), range(2)), expected)
 
 
-def test_an_option_spoilt_in_mid_run_changes_nothing():
+def test_an_option_made_invalid_in_mid_run_changes_nothing():
     first, *rest = params = weights()
     optimizer = optim.AdamW([{"params": [first]}, {"params": rest}])
     run(optimizer, range(2))
@@ -107,3 +109,8 @@ def test_a_bad_group_is_not_added(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         optimizer.add_param_group({"params": rest} | options)
     assert len(optimizer.param_groups) == 1
+
+
+def test_the_type_stub_is_what_the_options_give():
+    stub = Path(optim.__file__).with_name("_classes.pyi").read_text()
+    assert stub == module_source(is_stub=True), "run scripts/stubs"

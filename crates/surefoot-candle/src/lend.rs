@@ -5,8 +5,7 @@
 //! taken once each and in the order of their addresses, so that two steps cannot block each other.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashSet};
-use std::{panic, ptr, thread};
+use std::ptr;
 
 use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Storage, Tensor, Var};
 use surefoot::{Dtype, Element, Tensor as View};
@@ -16,12 +15,10 @@ use surefoot_kernels::{ensure, error, layout};
 
 use crate::Result;
 
-/// The deepest nesting that the caller's own stack is asked to bear.
-const SHALLOW: usize = 64;
-/// The stack for one level. An unoptimised build takes 4.5 KiB on x86-64.
-const LEVEL_BYTES: usize = 16 << 10;
-/// The stack for the work at the bottom.
-const WORK_BYTES: usize = 8 << 20;
+/// The stack that is kept free below each level of nesting, for the work at the bottom.
+const FREE_STACK: usize = 1 << 20;
+/// How much more the stack gets when it has less than that.
+const MORE_STACK: usize = 8 << 20;
 
 /// Evaluates `$body` on the elements of a storage that [`dtype`] has accepted.
 macro_rules! with_elements {
@@ -56,21 +53,29 @@ pub fn dtype(part: &str, tensor: &Tensor) -> surefoot::Result<Dtype> {
 }
 
 /// Calls `work` with a writable view of each variable and a view of each gradient.
-pub fn weights_and_gradients<R: Send>(
+pub fn weights_and_gradients<R>(
     variables: &[(&str, &Var)],
     gradients: &[(&str, &Tensor)],
-    work: impl FnOnce(Vec<View<'_>>, Vec<View<'_>>) -> surefoot::Result<R> + Send,
+    work: impl FnOnce(Vec<View<'_>>, Vec<View<'_>>) -> surefoot::Result<R>,
 ) -> Result<R> {
-    let written: HashSet<_> = variables.iter().map(|(_, var)| address(var)).collect();
-    let mut apart = Vec::with_capacity(gradients.len());
     for &(name, gradient) in gradients {
         dtype("gradient", gradient).map_err(|error| error.in_parameter(name))?;
-        // A view of a weight would change while it is being read.
-        let aliased = written.contains(&address(gradient));
-        apart.push((name, if aliased { gradient.force_contiguous()? } else { gradient.clone() }));
     }
-    let apart: Vec<_> = apart.iter().map(|(name, gradient)| (*name, gradient)).collect();
-    read(&apart, |gradients| write(variables, |weights| work(weights, gradients)))
+    let written = lock_order(variables.iter().map(|(_, var)| var.as_tensor()));
+    let order = lock_order(gradients.iter().map(|&(_, gradient)| gradient));
+    let is_written = |address| written.binary_search_by_key(&address, |&(it, _)| it).is_ok();
+    if !order.iter().any(|&(address, _)| is_written(address)) {
+        return read_in(&order, gradients, |gradients| {
+            write_in(&written, variables, |weights| work(weights, gradients))
+        });
+    }
+    // A view of a weight would change while it is being read.
+    let mut copies = Vec::from_iter(gradients.iter().map(|&(_, gradient)| gradient.clone()));
+    for &(_, position) in order.iter().filter(|&&(address, _)| is_written(address)) {
+        copies[position] = copies[position].force_contiguous()?;
+    }
+    let apart = Vec::from_iter(gradients.iter().map(|&(name, _)| name).zip(&copies));
+    weights_and_gradients(variables, &apart, work)
 }
 
 /// Calls `work` with a view of each tensor, which [`dtype`] has accepted. They may share storage.
@@ -78,70 +83,81 @@ pub fn read<R>(
     tensors: &[(&str, &Tensor)],
     work: impl FnOnce(Vec<View<'_>>) -> Result<R>,
 ) -> Result<R> {
-    let addresses: Vec<_> = tensors.iter().map(|(_, tensor)| address(tensor)).collect();
-    let distinct: BTreeMap<_, _> = addresses.iter().zip(tensors).collect();
-    let guards: BTreeMap<_, _> = (distinct.into_iter())
-        .map(|(address, (_, tensor))| (address, tensor.storage_and_layout().0))
-        .collect();
-    let views = addresses.iter().zip(tensors).map(|(address, (name, tensor))| {
-        let Storage::Cpu(storage) = &*guards[address] else {
-            unreachable!("the device has been checked");
-        };
-        with_elements!(storage, |elements| strided(elements, tensor.layout()))
-            .map_err(|error| error.in_parameter(name))
-    });
-    work(views.collect::<surefoot::Result<_>>()?)
+    read_in(&lock_order(tensors.iter().map(|&(_, tensor)| tensor)), tensors, work)
 }
 
 /// Calls `work` with a writable view of each of these distinct variables.
-pub fn write<R: Send>(
+pub fn write<R>(
     variables: &[(&str, &Var)],
-    work: impl FnOnce(Vec<View<'_>>) -> surefoot::Result<R> + Send,
+    work: impl FnOnce(Vec<View<'_>>) -> surefoot::Result<R>,
 ) -> Result<R> {
-    let mut order: Vec<_> = variables.iter().copied().enumerate().collect();
-    order.sort_by_cached_key(|(_, (_, var))| address(var));
-    let nested = || {
-        let mut result = None;
-        let bottom = |mut held: Held<'_>| {
-            held.sort_unstable_by_key(|(index, _)| *index);
-            result = Some(work(held.into_iter().map(|(_, view)| view).collect()));
-        };
-        nest(&order, Vec::with_capacity(order.len()), Box::new(bottom))?;
-        Ok(result.expect("the bottom has been reached")?)
-    };
-    if variables.len() <= SHALLOW {
-        return nested();
-    }
-    let deep = thread::Builder::new().stack_size(WORK_BYTES + LEVEL_BYTES * variables.len());
-    thread::scope(|scope| {
-        let thread = deep.spawn_scoped(scope, nested).map_err(|cause| {
-            error!(OutOfMemory, "no stack for holding {} variables: {cause}", variables.len())
-        })?;
-        thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
-    })
+    write_in(&lock_order(variables.iter().map(|(_, var)| var.as_tensor())), variables, work)
 }
 
-/// Views, each with its place in the caller's list.
-type Held<'a> = Vec<(usize, View<'a>)>;
+/// The address of each tensor's storage and its position in the list, sorted.
+type LockOrder = [(usize, usize)];
 
-/// Locks the `rest`, and then hands all that is held to the `bottom`.
+fn lock_order<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Box<LockOrder> {
+    let address = |tensor: &Tensor| ptr::from_ref::<Storage>(&tensor.storage_and_layout().0).addr();
+    let mut order: Box<_> = tensors.map(address).zip(0..).collect();
+    order.sort();
+    order
+}
+
+fn read_in<R>(
+    order: &LockOrder,
+    tensors: &[(&str, &Tensor)],
+    work: impl FnOnce(Vec<View<'_>>) -> Result<R>,
+) -> Result<R> {
+    let (mut guards, mut guard_of) = (Vec::with_capacity(order.len()), vec![0; order.len()]);
+    for sharing in order.chunk_by(|a, b| a.0 == b.0) {
+        sharing.iter().for_each(|&(_, position)| guard_of[position] = guards.len());
+        guards.push(tensors[sharing[0].1].1.storage_and_layout().0);
+    }
+    let mut views = Vec::with_capacity(tensors.len());
+    for ((name, tensor), guard) in tensors.iter().zip(guard_of) {
+        let Storage::Cpu(storage) = &*guards[guard] else {
+            unreachable!("the device has been checked");
+        };
+        let view = with_elements!(storage, |elements| strided(elements, tensor.layout()));
+        views.push(view.map_err(|error| error.in_parameter(name))?);
+    }
+    work(views)
+}
+
+fn write_in<R>(
+    order: &LockOrder,
+    variables: &[(&str, &Var)],
+    work: impl FnOnce(Vec<View<'_>>) -> surefoot::Result<R>,
+) -> Result<R> {
+    let mut result = None;
+    let bottom = |views: Locked<'_>| result = Some(work(views.into_iter().flatten().collect()));
+    nest(order, variables, variables.iter().map(|_| None).collect(), Box::new(bottom))?;
+    Ok(result.expect("the bottom has been reached")?)
+}
+
+/// For each variable, its view if it has been locked.
+type Locked<'a> = Vec<Option<View<'a>>>;
+
+/// Locks the variables that `rest` lists, and then hands all the views to the `bottom`.
 fn nest(
-    rest: &[(usize, (&str, &Var))],
-    held: Held<'_>,
-    bottom: Box<dyn FnOnce(Held<'_>) + '_>,
+    rest: &LockOrder,
+    variables: &[(&str, &Var)],
+    views: Locked<'_>,
+    bottom: Box<dyn FnOnce(Locked<'_>) + '_>,
 ) -> Result<()> {
-    let Some((&(index, (name, var)), rest)) = rest.split_first() else {
-        bottom(held);
+    let Some((&(_, position), rest)) = rest.split_first() else {
+        bottom(views);
         return Ok(());
     };
-    let mut outcome = Ok(());
+    let ((name, var), mut outcome) = (variables[position], Ok(()));
     let level = |storage: &mut CpuStorage| {
         // A variable is row-major and fills its storage.
         let view = with_elements!(storage, |elements| View::from_mut_slice(var.dims(), elements));
         outcome = view.map_err(|error| error.in_parameter(name).into()).and_then(|view| {
-            let mut held = held;
-            held.push((index, view));
-            nest(rest, held, bottom)
+            let mut views = views;
+            views[position] = Some(view);
+            stacker::maybe_grow(FREE_STACK, MORE_STACK, || nest(rest, variables, views, bottom))
         });
     };
     var.inplace_op1(&Callback(Cell::new(Some(level))))?;
@@ -160,11 +176,6 @@ impl<F: FnOnce(&mut CpuStorage)> InplaceOp1 for Callback<F> {
         self.0.take().expect("candle calls an operation once")(storage);
         Ok(())
     }
-}
-
-/// Equal for tensors that share a storage, and so a lock.
-fn address(tensor: &Tensor) -> usize {
-    ptr::from_ref::<Storage>(&tensor.storage_and_layout().0).addr()
 }
 
 fn strided<'a, T: Element>(storage: &'a [T], place: &Layout) -> surefoot::Result<View<'a>> {

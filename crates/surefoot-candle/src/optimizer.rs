@@ -115,10 +115,10 @@ impl Optimizer {
     }
 
     /// Lends `action` the variables that have a gradient, or with no `grads` all of them.
-    fn run<R: Send>(
+    fn run<R>(
         &mut self,
         grads: Option<&GradStore>,
-        action: impl FnOnce(&mut surefoot::Optimizer, Vec<Param<'_>>) -> surefoot::Result<R> + Send,
+        action: impl FnOnce(&mut surefoot::Optimizer, Vec<Param<'_>>) -> surefoot::Result<R>,
     ) -> Result<R> {
         self.check_whole()?;
         let (variables, gradients): (Vec<_>, Vec<_>) = match grads {

@@ -18,6 +18,7 @@
 //! # Ok::<(), surefoot::Error>(())
 //! ```
 
+mod device;
 #[doc(hidden)]
 pub mod gpu;
 mod inverse;
@@ -27,6 +28,7 @@ mod native;
 mod print;
 mod product;
 mod queue;
+mod signature;
 mod source;
 mod sweep;
 mod vectors;
@@ -37,7 +39,7 @@ use surefoot_kernels::Result;
 use surefoot_kernels::device::Device;
 use surefoot_kernels::dtype::Dtype;
 use surefoot_kernels::layout::Layout;
-use surefoot_kernels::program::Runner;
+use surefoot_kernels::program::{Runner, block_inverse};
 use surefoot_kernels::region::Region;
 use surefoot_kernels::tensor::Tensor;
 
@@ -116,7 +118,7 @@ impl Cuda {
     /// diagonal, as `surefoot::linalg::block_inverse` does, and waits to hear of bad blocks. Blocks
     /// with a side of more than 128 go through the host.
     pub fn block_inverse(&self, out: Tensor<'_>, blocks: Tensor<'_>, damping: f64) -> Result<()> {
-        surefoot_kernels::pool::lock(&self.runner).block_inverse(out, blocks, damping)
+        block_inverse(&mut surefoot_kernels::pool::lock(&self.runner), out, blocks, damping)
     }
 
     #[doc(hidden)]

@@ -1,16 +1,16 @@
 //! Plans a batch of margins: rows, then bands of columns, then the columns' totals.
 
-use surefoot_kernels::device::MarginsJob;
+use surefoot_kernels::device::{Jobs, MarginsJob};
 use surefoot_kernels::order::{BAND, ROW_LANES};
 
 use crate::launch::Grid;
 use crate::source::{Source, THREADS};
 
-pub(crate) fn plan(jobs: &[&MarginsJob]) -> Vec<Grid> {
+pub(crate) fn plan(jobs: &Jobs<'_, MarginsJob>) -> Vec<Grid> {
     let mut grids = Vec::new();
     for entry in ["row_squares", "band_squares", "column_totals"] {
-        for job in jobs {
-            let &[stack, rows, columns] = job.matrices.layout.shape() else {
+        for (job, call) in jobs.calls() {
+            let &[stack, rows, columns] = job.matrices.shape() else {
                 unreachable!("a stack of matrices")
             };
             let (threads, from, to) = match entry {
@@ -20,10 +20,10 @@ pub(crate) fn plan(jobs: &[&MarginsJob]) -> Vec<Grid> {
                 }
                 _ => (stack * columns, &job.bands, &job.columns),
             };
-            let grid = Grid::of(&mut grids, Source::Margins(entry, from.dtype));
+            let grid = Grid::of(&mut grids, Source::Margins(entry, from.dtype()));
             grid.job(threads.div_ceil(THREADS)).words([
-                from.address,
-                to.address,
+                from.address(call),
+                to.address(call),
                 stack,
                 rows,
                 columns,

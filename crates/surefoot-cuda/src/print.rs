@@ -1,8 +1,8 @@
 //! Prints recorded maths as CUDA C, so that no formula, rounding or hash is written twice.
 
+use surefoot_kernels::codec::Codec;
 use surefoot_kernels::dtype::Dtype;
 use surefoot_kernels::noise::{column_factor, draw, row_factor, salted, scramble, signed_uniform};
-use surefoot_kernels::round::Half;
 use surefoot_kernels::trace::{Kind, Node, Symbol, Tape, Trace};
 
 /// One statement for each value. `input` spells an input, and coefficients are `k[0]` and so on.
@@ -78,36 +78,31 @@ fn float(tape: &Tape, index: usize) -> Symbol<'_, f32> {
     tape.push(Node::Input(index))
 }
 
-/// The name in CUDA C of a dtype's format: a struct with `Stored` and `widen`.
-pub(crate) fn format(dtype: Dtype) -> &'static str {
-    match Half::of(dtype) {
-        Some(Half::Bf16) => "Bf16",
-        Some(Half::F16) => "F16",
-        None if dtype == Dtype::F64 => "Plain<double>",
-        None => "Plain<float>",
+/// A codec, as a type of this name. It has the types of its planes, `decode`, and an `encode` for
+/// each plane. One that has no second plane takes and gives a word for it all the same.
+pub(crate) fn codec(name: &str, codec: Codec) -> String {
+    if let Codec::Cast(dtype) = codec {
+        return format!("typedef Cast<{}> {name};\n", type_name(Kind::Real, dtype));
     }
+    let [first, second] = codec.planes().map(|plane| match plane.map(Dtype::size) {
+        Some(2) => "unsigned short",
+        _ => "u32",
+    });
+    let decode = function("decode", |tape| {
+        tape.returning::<f32>(codec.decode([word(tape, 0), word(tape, 1)]))
+    });
+    let encoders = [(0, "encode_first"), (1, "encode_second")].map(|(plane, name)| {
+        function(name, |tape| tape.returning(codec.encode(float(tape, 0), word(tape, 1))[plane]))
+    });
+    format!(
+        "struct {name} {{\ntypedef {first} First;\ntypedef {second} Second;\n{decode}{}}};\n",
+        encoders.concat()
+    )
 }
 
-/// The formats of the two halves.
-pub(crate) fn halves() -> String {
-    let declare = |(dtype, half): (Dtype, Half)| {
-        let functions = [
-            function("widen", |tape| tape.returning::<f32>(half.widen(word(tape, 0)))),
-            function("narrow", |tape| tape.returning(half.narrow(float(tape, 0), None))),
-            function("narrow", |tape| {
-                tape.returning(half.narrow(float(tape, 0), Some(word(tape, 1))))
-            }),
-            function("reconcile", |tape| {
-                tape.returning(half.reconcile(word(tape, 0), float(tape, 1)))
-            }),
-        ];
-        format!(
-            "struct {} {{\ntypedef unsigned short Stored;\n{}}};\n",
-            format(dtype),
-            functions.concat()
-        )
-    };
-    [(Dtype::Bf16, Half::Bf16), (Dtype::F16, Half::F16)].map(declare).concat()
+/// Sizes by name.
+pub(crate) fn constants<const N: usize>(values: [(&str, usize); N]) -> String {
+    values.map(|(name, value)| format!("constexpr unsigned {name} = {value};\n")).concat()
 }
 
 /// The functions of `noise`, under their own names.

@@ -1,7 +1,7 @@
 //! Matrix products, by cuBLAS.
 
-use surefoot_kernels::device::ProductJob;
-use surefoot_kernels::region::Region;
+use surefoot_kernels::device::{Jobs, ProductJob};
+use surefoot_kernels::view::View;
 use surefoot_kernels::{Result, error};
 
 use crate::gpu::{Gemm, Matrices};
@@ -13,31 +13,29 @@ const MIRROR_TILE: usize = 32;
 
 /// cuBLAS writes column-major results. A row-major one is the transpose of such, so for it the
 /// operands swap places and are read transposed.
-pub(crate) fn gemm(job: &ProductJob, tf32: bool) -> Result<Gemm> {
-    let flipped =
-        |region: &Region| Region { layout: region.layout.permuted(&[0, 2, 1]), ..*region };
+pub(crate) fn gemm(job: &ProductJob, call: &[usize], tf32: bool) -> Result<Gemm> {
     let (c, a, b) = match is_column_major(&job.out) {
         true => (job.out.clone(), job.left.clone(), job.right.clone()),
-        false => (flipped(&job.out), flipped(&job.right), flipped(&job.left)),
+        false => (job.out.t(), job.right.t(), job.left.t()),
     };
-    let describe = |region: &Region| {
-        let transposed = !is_column_major(region);
-        let stored = if transposed { flipped(region) } else { region.clone() };
-        let (shape, strides) = (stored.layout.shape(), stored.layout.strides());
+    let describe = |view: &View| {
+        let transposed = !is_column_major(view);
+        let stored = if transposed { view.t() } else { view.clone() };
+        let (shape, strides) = (stored.shape(), stored.layout().strides());
         // A lone column's stride means nothing, but cuBLAS checks it.
         let leading = if shape[2] == 1 { shape[1] } else { strides[2] };
         Ok(Matrices {
-            address: region.address,
+            address: view.address(call),
             transposed,
             leading: small(leading)?,
             stride: strides[0] as i64,
         })
     };
-    let (&[stack, m, n], k) = (c.layout.shape(), a.layout.shape()[2]) else {
+    let (&[stack, m, n], k) = (c.shape(), a.shape()[2]) else {
         unreachable!("a stack of matrices")
     };
     Ok(Gemm {
-        dtype: c.dtype,
+        dtype: c.dtype(),
         tf32,
         stack: small(stack)?,
         sizes: [small(m)?, small(n)?, small(k)?],
@@ -49,8 +47,8 @@ pub(crate) fn gemm(job: &ProductJob, tf32: bool) -> Result<Gemm> {
     })
 }
 
-fn is_column_major(region: &Region) -> bool {
-    let (shape, strides) = (region.layout.shape(), region.layout.strides());
+fn is_column_major(view: &View) -> bool {
+    let (shape, strides) = (view.shape(), view.layout().strides());
     (shape[1] == 1 || strides[1] == 1) && (shape[2] == 1 || strides[2] >= shape[1])
 }
 
@@ -59,13 +57,13 @@ fn small(size: usize) -> Result<i32> {
 }
 
 /// cuBLAS computes both triangles, which may round differently. The lower one is made to count.
-pub(crate) fn plan_mirrors(jobs: &[&ProductJob]) -> Vec<Grid> {
+pub(crate) fn plan_mirrors(jobs: &Jobs<'_, ProductJob>) -> Vec<Grid> {
     let mut grids = Vec::new();
-    for ProductJob { out, .. } in jobs.iter().filter(|job| job.form.symmetric) {
-        let (stack, side) = (out.layout.shape()[0], out.layout.shape()[1]);
-        let grid = Grid::of(&mut grids, Source::Mirror(out.dtype))
+    for (ProductJob { out, .. }, call) in jobs.calls().filter(|(job, _)| job.form.symmetric) {
+        let (stack, side) = (out.shape()[0], out.shape()[1]);
+        let grid = Grid::of(&mut grids, Source::Mirror(out.dtype()))
             .job(stack * side.div_ceil(MIRROR_TILE).pow(2));
-        grid.words([out.address, side]).words(out.layout.strides().iter().copied());
+        grid.words([out.address(call), side]).words(out.layout().strides().iter().copied());
     }
     grids
 }

@@ -1,27 +1,25 @@
-//! A GPU stream as a [`Device`].
+//! A GPU stream, with its compiled kernels and the memory for their arguments.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use surefoot_kernels::device::{Batch, Device, DeviceId, Download, Launch};
 use surefoot_kernels::pool::lock;
 use surefoot_kernels::{Result, error};
 
 use crate::gpu::{Function, Gpu};
 use crate::launch::{Grid, Ready};
 use crate::source::Source;
-use crate::{inverse, margins, product, sweep};
 
 #[derive(Debug)]
 pub(crate) struct Queue {
-    ordinal: usize,
+    pub ordinal: usize,
     pub gpu: Arc<dyn Gpu>,
-    tf32: AtomicBool,
+    pub tf32: AtomicBool,
     functions: Mutex<HashMap<Source, Function>>,
     /// Every launch's table goes to the same place, which the stream's order makes safe.
     tables: Mutex<Growing>,
-    /// For the partial sums of [`Vectors`](surefoot_kernels::vectors::Vectors).
+    /// For the partial sums of [`Vectors`](surefoot_kernels::device::Vectors).
     pub sums: Mutex<Growing>,
 }
 
@@ -103,60 +101,5 @@ impl Queue {
             }
         }
         Ok(())
-    }
-}
-
-// SAFETY: its addresses are the GPU's, and each kernel touches only its job's regions.
-unsafe impl Device for Queue {
-    fn id(&self) -> DeviceId {
-        DeviceId::Cuda(self.ordinal)
-    }
-
-    fn allocate(&self, bytes: usize) -> Result<usize> {
-        self.gpu.allocate(bytes)
-    }
-
-    unsafe fn free(&self, address: usize, _: usize) {
-        // SAFETY: the contracts are the same.
-        unsafe { self.gpu.free(address) }
-    }
-
-    unsafe fn upload(&self, address: usize, source: &[u8]) -> Result<()> {
-        // SAFETY: the contracts are the same.
-        unsafe { self.gpu.upload(address, source) }
-    }
-
-    unsafe fn download(&self, address: usize, target: &mut [u8]) -> Result<()> {
-        // SAFETY: the contracts are the same.
-        unsafe { self.gpu.download(address, target) }
-    }
-
-    fn prepare_download(&self, bytes: usize) -> Result<Box<dyn Download>> {
-        self.gpu.prepare_download(bytes)
-    }
-
-    unsafe fn prepare<'a>(&'a self, batch: Batch<'a>) -> Result<Launch<'a>> {
-        let (mut gemms, mut on_host) = (Vec::new(), Vec::new());
-        let launches = self.ready(match batch {
-            Batch::Sweep(kernel, jobs) => sweep::plan(kernel, &jobs),
-            Batch::Margins(jobs) => margins::plan(&jobs),
-            Batch::Product(jobs) => {
-                self.gpu.prepare_gemm()?;
-                let tf32 = self.tf32.load(Ordering::Relaxed);
-                gemms = jobs.iter().map(|job| product::gemm(job, tf32)).collect::<Result<_>>()?;
-                product::plan_mirrors(&jobs)
-            }
-            Batch::Inverse(jobs) => {
-                let on_gpu: Vec<_>;
-                (on_gpu, on_host) = jobs.into_iter().partition(|job| inverse::fits(job));
-                inverse::plan(&on_gpu)
-            }
-        })?;
-        // SAFETY: every address comes from the batch's regions, for which the caller vouches.
-        Ok(Box::new(move || unsafe {
-            gemms.iter().try_for_each(|gemm| self.gpu.gemm(gemm))?;
-            self.launch(&launches)?;
-            on_host.into_iter().try_for_each(|job| inverse::through_host(self, job))
-        }))
     }
 }

@@ -1,15 +1,25 @@
 //! Every kernel's text: a few definitions, then `common.cu`, then the kernel's own file.
 
+use surefoot_kernels::binned::BIN_BITS;
+use surefoot_kernels::codec::Codec;
+use surefoot_kernels::device::{SPAN, SPAN_LANES};
 use surefoot_kernels::dtype::Dtype;
 use surefoot_kernels::linalg::SYMMETRY_TOLERANCE;
 use surefoot_kernels::order::{BAND, CHUNK, LANES, ROW_LANES};
-use surefoot_kernels::vectors::{SPAN, SPAN_LANES};
 
-use crate::sweep::Signature;
-use crate::{inverse, print, vectors};
+use crate::print::{self, constants};
+use crate::signature::Signature;
 
 /// Threads per block, unless a kernel has a reason for another number.
 pub(crate) const THREADS: usize = 256;
+
+/// The rows and columns whose dot products one block keeps in registers.
+pub(crate) const DOTS_TILE: (usize, usize) = (7, 3);
+
+/// The threads that share the inverse of a block of this side: each has up to 32 elements of a column.
+pub(crate) fn threads_per_inverse(side: usize) -> usize {
+    side * side.div_ceil(32)
+}
 
 /// All that a kernel is specialised on. Sizes and coefficients come in its table.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -39,7 +49,8 @@ impl Source {
     pub fn threads(&self) -> u32 {
         (match self {
             Source::Sweep(signature) => LANES / signature.width,
-            Source::Inverse(_, side) => inverse::threads(*side),
+            // Small blocks go several to a thread block.
+            Source::Inverse(_, side) => threads_per_inverse(*side).max(128),
             _ => THREADS,
         }) as u32
     }
@@ -49,23 +60,26 @@ impl Source {
             Source::Sweep(signature) => (
                 signature.kernel.precision,
                 signature.definitions(),
-                include_str!("kernels/sweep.cu"),
+                concat!(include_str!("kernels/binned.cu"), include_str!("kernels/sweep.cu")),
             ),
-            Source::MergeChunks => (Dtype::F64, String::new(), include_str!("kernels/merge.cu")),
+            Source::MergeChunks => (
+                Dtype::F64,
+                String::new(),
+                concat!(include_str!("kernels/binned.cu"), include_str!("kernels/merge.cu")),
+            ),
             Source::Margins(_, dtype) => {
-                let format =
-                    format!("{}typedef {} Format;\n", print::halves(), print::format(*dtype));
-                (dtype.computed_in(), format, include_str!("kernels/margins.cu"))
+                let codec = print::codec("Codec", Codec::nearest(*dtype));
+                (dtype.computed_in(), codec, include_str!("kernels/margins.cu"))
             }
             Source::Mirror(dtype) => (*dtype, String::new(), include_str!("kernels/mirror.cu")),
             Source::Inverse(dtype, side) => {
-                let sizes = constants([("SIDE", *side), ("TEAM", inverse::team(*side))]);
+                let sizes = constants([("SIDE", *side), ("TEAM", threads_per_inverse(*side))]);
                 let tolerance =
                     format!("constexpr Real SYMMETRY_TOLERANCE = {SYMMETRY_TOLERANCE:e};\n");
                 (*dtype, sizes + &tolerance, include_str!("kernels/inverse.cu"))
             }
             Source::Vectors(_, dtype) => {
-                let (rows, columns) = vectors::TILE;
+                let (rows, columns) = DOTS_TILE;
                 let sizes = constants([
                     ("SPAN", SPAN),
                     ("SPAN_LANES", SPAN_LANES),
@@ -83,14 +97,11 @@ impl Source {
             ("LANES", LANES),
             ("ROW_LANES", ROW_LANES),
             ("BAND", BAND),
+            ("BIN_BITS", BIN_BITS as usize),
         ]);
         format!(
             "typedef {real} Real;\n{sizes}{}{generated}{file}",
             include_str!("kernels/common.cu")
         )
     }
-}
-
-pub(crate) fn constants<const N: usize>(values: [(&str, usize); N]) -> String {
-    values.map(|(name, value)| format!("constexpr unsigned {name} = {value};\n")).concat()
 }

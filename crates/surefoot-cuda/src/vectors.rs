@@ -1,17 +1,14 @@
 //! The vector operations of L-BFGS, in the CPU's order of summation.
 
 use surefoot_kernels::Result;
+use surefoot_kernels::device::{Extent, SPAN, Vectors, Work};
 use surefoot_kernels::dtype::Dtype;
 use surefoot_kernels::order::CHUNK;
 use surefoot_kernels::pool::lock;
-use surefoot_kernels::vectors::{Extent, SPAN, Vectors, Work};
 
 use crate::launch::Grid;
 use crate::queue::Queue;
-use crate::source::{Source, THREADS};
-
-/// The rows and columns whose dot products one block keeps in registers.
-pub(crate) const TILE: (usize, usize) = (7, 3);
+use crate::source::{DOTS_TILE, Source, THREADS};
 
 impl Queue {
     /// Has `plan` leave each chunk's results at an address, and adds them up in order. The results
@@ -63,7 +60,9 @@ impl Queue {
     ) -> Result<()> {
         let plan = |chunks, partials| {
             let mut grid = Grid::new(Source::Vectors("dots", extent.dtype));
-            grid.job(chunks * rows.len().div_ceil(TILE.0) * columns.len().div_ceil(TILE.1));
+            grid.job(
+                chunks * rows.len().div_ceil(DOTS_TILE.0) * columns.len().div_ceil(DOTS_TILE.1),
+            );
             grid.words([extent.len, partials, rows.len(), columns.len()])
                 .words(rows.iter().chain(columns).copied());
             grid

@@ -5,7 +5,6 @@ use std::fmt;
 pub use half::{bf16, f16};
 
 use crate::lane::Limits;
-use crate::vector::Real;
 
 /// The element type of a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -45,7 +44,7 @@ impl Dtype {
     /// The range of that type.
     #[doc(hidden)]
     pub const fn limits(self) -> Limits {
-        if matches!(self, Dtype::F64) { f64::LIMITS } else { f32::LIMITS }
+        if matches!(self, Dtype::F64) { Limits::DOUBLE } else { Limits::SINGLE }
     }
 }
 

@@ -14,12 +14,10 @@ pub enum Role {
     Update,
     /// Read and written, with subnormals stored as zero.
     Moment,
-    /// Summed over all elements, in `f64`.
+    /// Summed over all elements, as a [`BinnedSum`](crate::binned::BinnedSum).
     Sum,
-    /// Squared and summed over all elements, in `f64`.
+    /// The same, after squaring.
     SumOfSquares,
-    /// The largest over all elements. Values must be zero or more, and not NaN.
-    Max,
 }
 
 impl Role {
@@ -42,10 +40,10 @@ impl Role {
         matches!(self, Role::Write | Role::Update)
     }
 
-    /// Whether all elements are reduced to one `f64`.
+    /// Whether all elements are summed.
     #[inline(always)]
     pub fn reduces(self) -> bool {
-        matches!(self, Role::Sum | Role::SumOfSquares | Role::Max)
+        matches!(self, Role::Sum | Role::SumOfSquares)
     }
 }
 

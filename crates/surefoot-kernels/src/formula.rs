@@ -1,20 +1,13 @@
 //! Per-element maths, written once for every instruction set, dtype and device.
 
-use std::any::{TypeId, type_name};
-use std::hash::{Hash, Hasher};
-
-use crate::cpu::access::Mixed;
-use crate::cpu::tile::{Compiled, Tile};
-use crate::dtype::Dtype;
 use crate::fields::{Field, Fields, Role};
-use crate::isa::{Isa, rarely};
+use crate::isa::rarely;
 use crate::lane::Lane;
-use crate::trace::{self, Trace};
 
 /// The most operands of a formula, and its salt, which comes after them.
 pub const MAX_OPERANDS: usize = 10;
 /// The most of them that are sums.
-pub const MAX_SUMS: usize = 3;
+pub const MAX_SUMS: usize = 2;
 
 /// What a sweep computes for each element.
 pub trait Formula: 'static {
@@ -23,9 +16,9 @@ pub trait Formula: 'static {
     /// One element of each tensor.
     type Operands<T>: Fields<T>;
 
-    /// Whether the CPU gets a further loop that converts `bf16` in registers, and so computes while
-    /// it waits for memory. That takes long to compile, so it is for what every step streams through.
-    const STREAMS_BF16: bool = false;
+    /// Whether the CPU gets a further loop with the `bf16` codec fused in. Other codecs go through
+    /// tiles, which is slower. The loop takes long to compile, so it is for what every step runs.
+    const FUSES_BF16: bool = false;
 
     /// Whether a gradient is clamped to where its square is finite. Otherwise one huge element would
     /// fill a second moment with the largest number, and the ratio of the moments would be huge too.
@@ -136,58 +129,4 @@ fn admit<F: Formula, L: Lane>(grad: L, found_finite: &mut impl FnMut(L::Mask)) -
     let is_finite = grad.abs().le(grad.lit(L::LIMITS.max));
     found_finite(is_finite);
     grad.min(grad.lit(bound)).max(grad.lit(-bound)).zero_unless(is_finite)
-}
-
-/// A [`Formula`] in one precision, with its type erased so that a device can take it.
-#[derive(Clone, Copy, Debug)]
-pub struct Kernel {
-    /// Tells formulas apart.
-    pub formula: TypeId,
-    /// The formula's path, for messages and profiles.
-    pub name: &'static str,
-    /// `F32` or `F64`.
-    pub precision: Dtype,
-    /// Records the formula's operations, for a compiler.
-    pub trace: fn() -> Trace,
-    pub(crate) run: unsafe fn(Isa, &Tile<'_>),
-    pub(crate) run_mixed: Option<unsafe fn(Isa, &Tile<'_>, &Mixed<'_>)>,
-}
-
-impl Kernel {
-    /// The formula, computed as suits tensors of `dtype`.
-    pub fn of<F: Formula>(dtype: Dtype) -> Self {
-        let (formula, name, precision) = (TypeId::of::<F>(), type_name::<F>(), dtype.computed_in());
-        match precision {
-            Dtype::F64 => Self {
-                formula,
-                name,
-                precision,
-                trace: trace::formula::<F, f64>,
-                run: F::run::<f64>,
-                run_mixed: None,
-            },
-            _ => Self {
-                formula,
-                name,
-                precision,
-                trace: trace::formula::<F, f32>,
-                run: F::run::<f32>,
-                run_mixed: const { if F::STREAMS_BF16 { Some(F::run_mixed as _) } else { None } },
-            },
-        }
-    }
-}
-
-impl PartialEq for Kernel {
-    fn eq(&self, other: &Self) -> bool {
-        (self.formula, self.precision) == (other.formula, other.precision)
-    }
-}
-
-impl Eq for Kernel {}
-
-impl Hash for Kernel {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.formula, self.precision).hash(state);
-    }
 }

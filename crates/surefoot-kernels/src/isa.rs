@@ -79,6 +79,14 @@ macro_rules! dispatch {
     };
 }
 
+/// The bytes in a cache line.
+pub(crate) const LINE: usize = 64;
+
+/// Aligned to a cache line, so that no vector straddles two.
+#[repr(align(64))]
+#[derive(Clone, Copy)]
+pub(crate) struct Aligned<T>(pub T);
+
 /// Marks the branch that calls it as one that is seldom taken.
 #[cold]
 #[inline]

@@ -18,6 +18,16 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// Of `f32`.
+    pub const SINGLE: Self = Self {
+        min_normal: f32::MIN_POSITIVE as f64,
+        max: f32::MAX as f64,
+        epsilon: f32::EPSILON as f64,
+    };
+    /// Of `f64`.
+    pub const DOUBLE: Self =
+        Self { min_normal: f64::MIN_POSITIVE, max: f64::MAX, epsilon: f64::EPSILON };
+
     /// A magnitude whose square, even when doubled, is still finite.
     #[inline(always)]
     pub fn max_to_square(self) -> f64 {

@@ -7,25 +7,17 @@ use smallvec::SmallVec;
 
 use crate::{Result, ensure, error};
 
-/// One number per axis.
-pub type Axes = SmallVec<[usize; 4]>;
+/// Tensors with up to this many axes are described without allocating.
+const INLINE_AXES: usize = 5;
 
-/// A copy. The usual few numbers are moved as they are, where `SmallVec` would loop or call out.
-#[inline]
-pub fn axes(numbers: &[usize]) -> Axes {
-    match *numbers {
-        [a] => Axes::from_buf_and_len([a, 0, 0, 0], 1),
-        [a, b] => Axes::from_buf_and_len([a, b, 0, 0], 2),
-        [a, b, c, d] => Axes::from_buf([a, b, c, d]),
-        _ => Axes::from_slice(numbers),
-    }
-}
+/// One number per axis.
+pub type Axes = SmallVec<[usize; INLINE_AXES]>;
 
 /// Maps each element, counted in row-major order, to its offset in elements.
 #[derive(PartialEq, Eq)]
 pub struct Layout(
-    /// The lengths, then the strides. One list, since a step moves thousands of layouts about.
-    Axes,
+    /// The lengths, then the strides.
+    SmallVec<[usize; 2 * INLINE_AXES]>,
 );
 
 /// The number of elements of a shape, if a tensor of `f64` that large could be addressed.
@@ -44,11 +36,7 @@ const MAX_ELEMENTS: usize = isize::MAX as usize / size_of::<f64>();
 impl Layout {
     #[inline]
     fn new(shape: &[usize], strides: &[usize]) -> Self {
-        Self(match (shape, strides) {
-            (&[len], &[stride]) => Axes::from_buf_and_len([len, stride, 0, 0], 2),
-            (&[rows, columns], &[down, across]) => Axes::from_buf([rows, columns, down, across]),
-            _ => shape.iter().chain(strides).copied().collect(),
-        })
+        Self(shape.iter().chain(strides).copied().collect())
     }
 
     /// Row-major, without gaps.
@@ -185,7 +173,8 @@ impl Layout {
         else {
             panic!("a diagonal needs two axes");
         };
-        Self::new(&[shape, &[*rows.min(columns)]].concat(), &[strides, &[down + across]].concat())
+        let with = |outer: &[usize], last| Axes::from_iter(outer.iter().copied().chain([last]));
+        Self::new(&with(shape, *rows.min(columns)), &with(strides, down + across))
     }
 
     /// Repeats axes of length 1, and adds leading ones, to fill `shape`.
@@ -232,7 +221,7 @@ impl Layout {
 impl Clone for Layout {
     #[inline]
     fn clone(&self) -> Self {
-        Self(axes(&self.0))
+        Self(SmallVec::from_slice(&self.0))
     }
 }
 

@@ -3,6 +3,9 @@
 //! Every kernel gives the same bits for any thread count and instruction set. This crate is an
 //! implementation detail with no stable interface; `surefoot` re-exports the parts that have one.
 
+pub mod binned;
+pub mod classes;
+pub mod codec;
 pub mod cpu;
 pub mod device;
 pub mod dtype;
@@ -11,6 +14,7 @@ pub mod fields;
 pub mod float_mode;
 pub mod formula;
 pub mod isa;
+pub mod kernel;
 pub mod lane;
 pub mod layout;
 pub mod linalg;
@@ -27,5 +31,6 @@ pub mod testing;
 pub mod trace;
 pub mod vector;
 pub mod vectors;
+pub mod view;
 
 pub use error::{Error, ErrorKind, Result};

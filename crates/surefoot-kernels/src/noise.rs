@@ -7,6 +7,7 @@ use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::{Rng, SeedableRng};
 
 use crate::lane::{Lane32, Word};
+use crate::layout::Layout;
 
 /// Selects one sequence of draws.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +24,16 @@ impl Key {
     pub fn multiplier(self) -> u32 {
         self.0 as u32 | 1
     }
+}
+
+/// An element's number is `first` plus its offset in `layout`. This lets a shard, or a tensor swept
+/// in another order, draw the random numbers of the whole tensor in row-major order.
+#[derive(Clone, Debug)]
+pub struct Numbering {
+    /// The number of the first element.
+    pub first: usize,
+    /// The whole tensor's strides.
+    pub layout: Layout,
 }
 
 /// Indices are scrambled as rows of this many, which is the stride of a GPU thread.

@@ -1,14 +1,8 @@
-//! The order of every reduction. Each device follows it, so all of them get the same bits.
-//!
-//! A tensor is cut into chunks of [`CHUNK`] elements, in row-major order. Element `i` of a chunk is
-//! added to lane `i % LANES` in `f64`, and the lanes are merged by [`merge_lanes`]. The chunks'
-//! results are then summed as if they were the elements of one chunk.
-
-use std::ops::Range;
+//! How work is cut up, and the order of the sums along rows and columns. Every device follows it.
 
 /// Elements per chunk: the unit of work for a thread or a GPU block.
 pub const CHUNK: usize = 16384;
-/// Running sums per chunk: enough for each thread of a GPU block to load 16 bytes at a time.
+/// The elements that a GPU block takes at a time: enough for each thread to load 16 bytes.
 pub const LANES: usize = 1024;
 /// Running sums per row in a margin: one GPU warp.
 pub const ROW_LANES: usize = 32;
@@ -39,60 +33,10 @@ pub fn merge_lanes(lanes: &mut [f64]) -> f64 {
     lanes.first().copied().unwrap_or(0.0)
 }
 
-/// Several tensors as one numbered list of chunks.
-pub struct ChunkList {
-    lens: Vec<usize>,
-    /// The number of each tensor's first chunk, and then the total.
-    starts: Vec<usize>,
-}
-
-impl ChunkList {
-    /// The chunks of tensors with these numbers of elements.
-    pub fn new(lens: Vec<usize>) -> Self {
-        let mut starts = Vec::with_capacity(lens.len() + 1);
-        starts.push(0);
-        for (tensor, len) in lens.iter().enumerate() {
-            starts.push(starts[tensor] + len.div_ceil(CHUNK));
-        }
-        Self { lens, starts }
-    }
-
-    /// The number of chunks.
-    pub fn total(&self) -> usize {
-        self.starts[self.lens.len()]
-    }
-
-    /// The numbers of one tensor's chunks.
-    pub fn of_tensor(&self, tensor: usize) -> Range<usize> {
-        self.starts[tensor]..self.starts[tensor + 1]
-    }
-
-    /// The tensor that a chunk belongs to, and the positions that it covers there.
-    pub fn locate(&self, chunk: usize) -> (usize, Range<usize>) {
-        let tensor = self.starts.partition_point(|&start| start <= chunk) - 1;
-        let first = (chunk - self.starts[tensor]) * CHUNK;
-        (tensor, first..self.lens[tensor].min(first + CHUNK))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::testing::uniform;
-
-    #[test]
-    fn chunks_cover_every_index_once() {
-        let lens = vec![0, 3, (1 << 31) + 5, 0, CHUNK, 0];
-        let chunks = ChunkList::new(lens.clone());
-        let mut covered = vec![0; lens.len()];
-        for chunk in 0..chunks.total() {
-            let (tensor, positions) = chunks.locate(chunk);
-            assert!(chunks.of_tensor(tensor).contains(&chunk) && !positions.is_empty());
-            assert_eq!(positions.start, covered[tensor]);
-            covered[tensor] = positions.end;
-        }
-        assert_eq!(covered, lens);
-    }
 
     #[test]
     fn lanes_merge_as_a_full_tree_however_many_are_used() {

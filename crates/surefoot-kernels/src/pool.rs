@@ -19,11 +19,19 @@ where
     I: IntoIterator<IntoIter: ExactSizeIterator + Send>,
 {
     let items = items.into_iter();
-    let threads = num_threads().min(items.len());
+    share(items.len(), items, |own| own.for_each(&task));
+}
+
+/// Calls `work` on up to `most` threads, each with an iterator over the items that it comes to take.
+pub fn share<T>(
+    most: usize,
+    items: impl Iterator<Item = T> + Send,
+    work: impl Fn(&mut dyn Iterator<Item = T>) + Sync,
+) {
     let items = Mutex::new(items);
-    run_on(threads, &|| {
+    run_on(num_threads().min(most), &|| {
         let _mode = DefaultFloatMode::enter();
-        std::iter::from_fn(|| lock(&items).next()).for_each(&task);
+        work(&mut std::iter::from_fn(|| lock(&items).next()));
     });
 }
 
@@ -40,28 +48,6 @@ where
     for_each(tools, |mut tool| {
         std::iter::from_fn(|| lock(&items).next()).for_each(|item| task(&mut tool, item));
     });
-}
-
-/// What `convert` makes of each item, in order. Threads take `batch` of them at a time.
-pub fn map<T: Send, U: Send>(
-    mut items: Vec<T>,
-    batch: usize,
-    convert: impl Fn(T) -> U + Sync,
-) -> Vec<U> {
-    let len = items.len();
-    let mut results = Vec::with_capacity(len);
-    // SAFETY: each item is moved out once, and each result written once. A panic only leaks them.
-    unsafe {
-        items.set_len(0);
-        let sources = items.spare_capacity_mut()[..len].chunks_mut(batch);
-        for_each(sources.zip(results.spare_capacity_mut().chunks_mut(batch)), |(from, to)| {
-            for (item, result) in from.iter().zip(to) {
-                result.write(convert(item.assume_init_read()));
-            }
-        });
-        results.set_len(len);
-    }
-    results
 }
 
 /// Runs long work whose parallel loops nest. The caller sleeps meanwhile, so that inner loops get
@@ -107,12 +93,12 @@ fn run_on(threads: usize, work: &(dyn Fn() + Sync)) {
     }
     let running = AtomicUsize::new(threads - 1);
     if rayon::current_thread_index().is_some() {
-        return rayon::in_place_scope(|scope| share(scope, &running, work));
+        return rayon::in_place_scope(|scope| spawn_and_join(scope, &running, work));
     }
     // Results do not depend on the thread count, so threads that cannot start only cost time.
     let Some(pool) = private_pool() else { return work() };
     pool.in_place_scope(|scope| {
-        share(scope, &running, work);
+        spawn_and_join(scope, &running, work);
         // The others are on their last items. Sleeping and waking would take longer than those.
         for _ in 0..200 {
             if running.load(Ordering::Relaxed) == 0 {
@@ -123,7 +109,7 @@ fn run_on(threads: usize, work: &(dyn Fn() + Sync)) {
     });
 }
 
-fn share<'a>(scope: &Scope<'a>, running: &'a AtomicUsize, work: &'a (dyn Fn() + Sync)) {
+fn spawn_and_join<'a>(scope: &Scope<'a>, running: &'a AtomicUsize, work: &'a (dyn Fn() + Sync)) {
     for _ in 0..running.load(Ordering::Relaxed) {
         scope.spawn(move |_| {
             work();
@@ -148,18 +134,4 @@ fn private_pool() -> Option<Arc<ThreadPool>> {
         *slot = Some((process, Arc::new(pool)));
     }
     slot.as_ref().map(|(_, pool)| Arc::clone(pool))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn map_keeps_the_order_and_drops_nothing_twice() {
-        let shared = std::sync::Arc::new(());
-        for len in [0, 1, 7, 8, 100] {
-            let items = (0..len).map(|index| (index, shared.clone())).collect();
-            let texts = super::map(items, 8, |(index, _)| index.to_string());
-            assert!(texts.into_iter().eq((0..len).map(|index| index.to_string())));
-            assert_eq!(std::sync::Arc::strong_count(&shared), 1);
-        }
-    }
 }

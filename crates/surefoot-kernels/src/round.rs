@@ -4,7 +4,7 @@
 //! even, or stochastic: to either neighbour, with probability in proportion to nearness. Unlike
 //! IEEE conversion, a finite value never becomes infinite; it stops at the largest finite half.
 
-use crate::dtype::Dtype;
+use crate::isa::rarely;
 use crate::lane::{Lane32, Word};
 
 /// A 16-bit floating-point format.
@@ -23,15 +23,6 @@ const F16_MIN_NORMAL: f64 = 1.0 / 16384.0;
 const F16_REBIAS: u32 = 127 - 15;
 
 impl Half {
-    /// The format of a dtype, if it is a half.
-    pub fn of(dtype: Dtype) -> Option<Self> {
-        match dtype {
-            Dtype::Bf16 => Some(Half::Bf16),
-            Dtype::F16 => Some(Half::F16),
-            Dtype::F32 | Dtype::F64 => None,
-        }
-    }
-
     /// The half's value, exactly.
     #[inline(always)]
     pub fn widen<L: Lane32>(self, half: L::Word) -> L {
@@ -45,36 +36,32 @@ impl Half {
     #[inline(always)]
     pub fn narrow<L: Lane32>(self, value: L, draw: Option<L::Word>) -> L::Word {
         let (bits, largest) = (value.to_bits(), value.lit(self.max()));
+        if L::is_all_set(value.abs().le(largest)) {
+            return self.narrow_in_range(value, draw);
+        }
+        rarely();
         let rounded = self.narrow_in_range(value.min(largest).max(-largest), draw);
         // One step past the largest half is infinity, and all ones is a NaN in both formats.
         let special = Word::select(value.eq(value), rounded + bits.lit(1), bits.lit(0x7fff));
         Word::select(value.abs().le(value.lit(L::LIMITS.max)), rounded, special)
     }
 
-    /// The largest magnitude that [`narrow_in_range`](Self::narrow_in_range) takes.
     #[inline(always)]
-    pub fn max(self) -> f64 {
+    fn max(self) -> f64 {
         match self {
             Half::Bf16 => BF16_MAX,
             Half::F16 => F16_MAX,
         }
     }
 
-    /// [`narrow`](Self::narrow) in fewer operations, for a value that is neither too large nor NaN.
+    /// For a value that is neither too large nor NaN.
     #[inline(always)]
-    pub fn narrow_in_range<L: Lane32>(self, value: L, draw: Option<L::Word>) -> L::Word {
+    fn narrow_in_range<L: Lane32>(self, value: L, draw: Option<L::Word>) -> L::Word {
         let bits = value.to_bits();
         match self {
             Half::Bf16 => (bits + increment(bits, 16, draw)) >> 16,
             Half::F16 => narrow_f16(value.abs(), draw) | ((bits >> 16) & bits.lit(0x8000)),
         }
-    }
-
-    /// The value of a weight that has a master copy: the copy while it still rounds to the weight,
-    /// and the weight once someone has changed it. A copy that starts at zero so fills itself.
-    #[inline(always)]
-    pub fn reconcile<L: Lane32>(self, half: L::Word, master: L) -> L {
-        L::select(self.narrow(master, None).eq(half), master, self.widen(half))
     }
 }
 

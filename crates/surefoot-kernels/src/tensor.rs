@@ -130,10 +130,6 @@ impl<'a> Tensor<'a> {
         Tensor { region: self.region.clone(), writable: self.writable, device: self.device }
     }
 
-    pub(crate) fn into_region(self) -> Region {
-        self.region
-    }
-
     /// The bytes of a row-major tensor, in ranges of at most [`PIECE`].
     #[doc(hidden)]
     pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {

@@ -39,11 +39,7 @@ pub trait Real: Element + SimdFloatElement {
 }
 
 impl Real for f32 {
-    const LIMITS: Limits = Limits {
-        min_normal: f32::MIN_POSITIVE as f64,
-        max: f32::MAX as f64,
-        epsilon: f32::EPSILON as f64,
-    };
+    const LIMITS: Limits = Limits::SINGLE;
 
     #[inline(always)]
     fn from_double(value: f64) -> Self {
@@ -73,8 +69,7 @@ impl Real for f32 {
 }
 
 impl Real for f64 {
-    const LIMITS: Limits =
-        Limits { min_normal: f64::MIN_POSITIVE, max: f64::MAX, epsilon: f64::EPSILON };
+    const LIMITS: Limits = Limits::DOUBLE;
 
     #[inline(always)]
     fn from_double(value: f64) -> Self {

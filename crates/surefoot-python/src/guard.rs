@@ -3,7 +3,7 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyDict, PyString};
 use surefoot::engine::saved::SavedGuard;
 use surefoot::engine::{GuardCounters, GuardState};
 use surefoot::{DynamicLossScale, Guard, NonFinite};
@@ -37,10 +37,7 @@ impl SavedCounters {
 }
 
 /// The guard that has the fields of a `surefoot.Guard` and, if it has been at work, these counters.
-pub fn guard_state(
-    options: &Bound<'_, PyAny>,
-    saved: Option<SavedCounters>,
-) -> PyResult<GuardState> {
+fn guard_state(options: &Bound<'_, PyAny>, saved: Option<SavedCounters>) -> PyResult<GuardState> {
     let fresh = GuardState::new(guard(options)?).map_err(raise)?;
     match saved {
         Some(saved) => saved.resume(&fresh),
@@ -48,14 +45,28 @@ pub fn guard_state(
     }
 }
 
-/// Validates a guard, and gives the counters that it starts or resumes with.
+/// The guard that a parameter group has a copy of, if it has one.
+pub fn guard_of(group: Option<&Bound<'_, PyDict>>) -> PyResult<Option<GuardState>> {
+    let Some(group) = group else { return Ok(None) };
+    let options = group.get_item(intern!(group.py(), "guard"))?.filter(|it| !it.is_none());
+    let counters = group.get_item(intern!(group.py(), "guard_counters"))?;
+    let counters = counters.map(|it| it.extract()).transpose()?;
+    options.map(|options| guard_state(&options, counters)).transpose()
+}
+
+/// Validates a guard, and gives the counters that it starts or resumes with. Given the options of
+/// the guard that it `replaces`, the saved counters are that one's.
 #[pyfunction]
-#[pyo3(signature = (options, saved=None))]
+#[pyo3(signature = (options, saved=None, replaces=None))]
 pub fn guard_counters(
     options: &Bound<'_, PyAny>,
     saved: Option<SavedCounters>,
+    replaces: Option<Bound<'_, PyAny>>,
 ) -> PyResult<SavedCounters> {
-    Ok(SavedCounters::of(&guard_state(options, saved)?))
+    Ok(SavedCounters::of(&match replaces {
+        Some(old) => guard_state(options, None)?.succeeding(&guard_state(&old, saved)?),
+        None => guard_state(options, saved)?,
+    }))
 }
 
 fn guard(options: &Bound<'_, PyAny>) -> PyResult<Guard> {

@@ -16,7 +16,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<batch::Batch>()?;
     module.add("MAX_DENSE_VARIABLES", Method::MAX_DENSE_VARIABLES)?;
     module.add_class::<tensors::Stepper>()?;
-    module.add_class::<tensors::History>()?;
     module.add_function(wrap_pyfunction!(arrays::direction, module)?)
 }
 

@@ -4,8 +4,8 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use serde_json::{Map, Value};
-use surefoot::engine::{Precision, Reach};
+use serde_json::Value;
+use surefoot::engine::{Precision, Sharding};
 use surefoot::{Algorithm, Rounding};
 
 use crate::error::{raise, raise_in};
@@ -13,62 +13,54 @@ use crate::error::{raise, raise_in};
 /// A registered algorithm, with no options chosen yet.
 #[pyclass(frozen, module = "surefoot._native")]
 pub struct Method {
-    name: &'static str,
-    options: Vec<OptionSpec>,
-    layout_options: &'static [&'static str],
-    scalars: Vec<&'static str>,
-}
-
-struct OptionSpec {
-    name: String,
-    key: Py<PyString>,
-    default: Value,
+    defaults: Algorithm,
+    /// Each option's name, that name as a key, and whether it is a flag.
+    options: Vec<(&'static str, Py<PyString>, bool)>,
 }
 
 #[pymethods]
 impl Method {
+    #[classattr]
+    const NAMES: &[&str] = Algorithm::NAMES;
+
     #[new]
     fn new(py: Python<'_>, name: &str) -> PyResult<Self> {
-        let algorithm = Algorithm::from_options(name, Map::new().into()).map_err(raise)?;
-        let Value::Object(defaults) = algorithm.options() else {
-            unreachable!("options are a struct")
-        };
-        let spec = |(name, default): (String, Value)| OptionSpec {
-            key: PyString::intern(py, &name).unbind(),
-            name,
-            default,
-        };
-        let options = defaults.into_iter().map(spec).collect();
-        Ok(Self {
-            name: algorithm.name(),
-            options,
-            layout_options: algorithm.layout_options(),
-            scalars: algorithm.scalar_names().collect(),
-        })
+        let defaults = Algorithm::named(name).map_err(raise)?;
+        let options =
+            defaults.schema().options.iter().map(|&[name, kind, _]| (name, kind == "bool"));
+        let options = options.chain([("maximize", true)]);
+        let options =
+            options.map(|(name, is_flag)| (name, PyString::intern(py, name).unbind(), is_flag));
+        Ok(Self { options: options.collect(), defaults })
     }
 
     /// Every option's default, as JSON.
     fn defaults(&self) -> String {
-        Value::from_iter(self.options.iter().map(|spec| (&spec.name, spec.default.clone())))
-            .to_string()
+        self.defaults.options().to_string()
+    }
+
+    /// Its signature, its documentation, and each option's name, Rust type and documentation.
+    fn schema(&self) -> (&'static str, &'static str, &'static [[&'static str; 3]]) {
+        let schema = self.defaults.schema();
+        (schema.signature, schema.doc, schema.options)
     }
 
     /// The names of the options that cannot change while a parameter has state.
     #[getter]
     fn layout_options(&self) -> &'static [&'static str] {
-        self.layout_options
+        self.defaults.layout_options()
     }
 
     /// The keys of a parameter's state that are counters, and so neither slots nor the user's.
     #[getter]
     fn counters(&self) -> Vec<&'static str> {
-        [&["step", "stream"], &self.scalars[..]].concat()
+        ["step", "stream"].into_iter().chain(self.defaults.scalar_names()).collect()
     }
 
     /// Refuses bad options. Unless they are `for_step`, a rate may be negative.
     #[pyo3(signature = (options, for_step=false))]
     fn check(&self, options: &Bound<'_, PyDict>, for_step: bool) -> PyResult<()> {
-        if for_step { self.algorithm_for_step(options) } else { self.algorithm(options) }?;
+        self.read(options, for_step)?;
         precision(options).map(drop)
     }
 
@@ -82,76 +74,51 @@ impl Method {
         self.algorithm(options)?.check_layout(&self.algorithm(earlier)?).map_err(raise_in(name))
     }
 
-    /// For tensors of these shapes, what a step needs of each, and its arithmetic if that is all.
-    fn reach(
+    /// For a tensor of each shape, what a step needs of it, and its arithmetic if it needs it whole.
+    fn sharding(
         &self,
         options: &Bound<'_, PyDict>,
         shapes: Vec<Vec<usize>>,
     ) -> PyResult<Vec<(&'static str, f64)>> {
         let algorithm = self.algorithm(options)?;
-        let reach = |shape: &Vec<usize>| match algorithm.reach(shape) {
-            Reach::Element => ("element", 0.0),
-            Reach::Sums => ("sums", 0.0),
-            Reach::Whole { flops } => ("whole", flops),
+        let sharding = |shape: &Vec<usize>| match algorithm.sharding(shape) {
+            Sharding::Elementwise => ("elementwise", 0.0),
+            Sharding::AllReduce => ("all_reduce", 0.0),
+            Sharding::WholeTensor { flops, needs_weight: false } => ("whole_gradient", flops),
+            Sharding::WholeTensor { flops, needs_weight: true } => ("whole_tensor", flops),
         };
-        Ok(shapes.iter().map(reach).collect())
+        Ok(shapes.iter().map(sharding).collect())
     }
 }
 
 impl Method {
     /// The algorithm under those of its options that the dict holds. Other keys are ignored.
-    pub fn algorithm_for_step(&self, options: &Bound<'_, PyDict>) -> PyResult<Algorithm> {
-        self.parse(options, self.read(options)?)
-    }
-
-    /// The same for all that takes no step, where a negative rate counts as 0. A linear schedule
-    /// leaves one behind after its last step, and the run must still be saved and evaluated.
-    pub fn algorithm(&self, options: &Bound<'_, PyDict>) -> PyResult<Algorithm> {
-        let mut values = self.read(options)?;
-        for name in ["lr", "adamw_lr"] {
-            if let Some(rate) =
-                values.get_mut(name).filter(|it| it.as_f64().is_some_and(|it| it < 0.0))
-            {
-                *rate = 0.into();
-            }
-        }
-        self.parse(options, values)
-    }
-
-    /// `values` are what has been read from `options`.
-    fn parse(
-        &self,
-        options: &Bound<'_, PyDict>,
-        values: Map<String, Value>,
-    ) -> PyResult<Algorithm> {
-        Algorithm::from_options(self.name, values.into()).or_else(|error| {
-            // A parser's complaint does not name the option, so find the one that it fails on.
-            for (name, value) in self.read(options)? {
-                let tagged = serde_json::json!({"name": self.name, "options": {&name: value}});
-                if let Err(cause) = serde_json::from_value::<Algorithm>(tagged) {
-                    let message = format!("{}: {name}: {cause}", self.name);
-                    return Err(match message.contains("invalid type") {
-                        true => PyTypeError::new_err(message),
-                        false => PyValueError::new_err(message),
-                    });
-                }
-            }
-            Err(raise(error))
-        })
-    }
-
-    fn read(&self, options: &Bound<'_, PyDict>) -> PyResult<Map<String, Value>> {
-        let mut values = Map::new();
-        for OptionSpec { name, key, default } in &self.options {
+    ///
+    /// Unless it is `for_step`, a negative rate counts as 0. A linear schedule leaves one behind
+    /// after its last step, and the run must still be saved and evaluated.
+    pub fn read(&self, options: &Bound<'_, PyDict>, for_step: bool) -> PyResult<Algorithm> {
+        let mut algorithm = self.defaults.clone();
+        for &(name, ref key, is_flag) in &self.options {
             let Some(given) = options.get_item(key)? else { continue };
             let value = match to_json(name, &given, MAX_DEPTH)? {
                 // Python programs write 0, 1 and None for flags.
-                Value::Null | Value::Number(_) if default.is_boolean() => given.is_truthy()?.into(),
+                Value::Null | Value::Number(_) if is_flag => given.is_truthy()?.into(),
+                rate if !for_step && matches!(name, "lr" | "adamw_lr") => {
+                    rate.as_f64().map_or(rate, |rate| rate.max(0.0).into())
+                }
                 value => value,
             };
-            values.insert(name.clone(), value);
+            algorithm.set(name, value).map_err(|error| match error.to_string() {
+                message if message.contains("invalid type") => PyTypeError::new_err(message),
+                message => PyValueError::new_err(message),
+            })?;
         }
-        Ok(values)
+        algorithm.validated().map_err(raise)
+    }
+
+    /// The same for all that takes no step.
+    pub fn algorithm(&self, options: &Bound<'_, PyDict>) -> PyResult<Algorithm> {
+        self.read(options, false)
     }
 }
 

@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use surefoot_kernels::cpu::cpu;
-use surefoot_kernels::formula::GradientScale;
-use surefoot_kernels::program::{Operand, Program, Runner};
+use surefoot_kernels::program::{Operand, Runner};
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::{Result, ensure, error, fields, formulas};
 
@@ -62,25 +61,29 @@ impl Accumulator {
         }
 
         let total = self.total_weight + weight;
-        let (mut programs, mut touched) = (Vec::new(), Vec::new());
+        let mut calls = Vec::new();
         for (name, Mean { values, current }) in &mut self.means {
             let grad = given.remove(name.as_str());
-            if grad.is_none() && !*current {
-                continue;
+            if grad.is_some() || *current {
+                calls.push((values.tensor_mut(), grad, current));
             }
-            let mut program = Program::new(cpu(), GradientScale::NONE);
-            let shares = Shares {
-                old: if *current { self.total_weight / total } else { 0.0 },
-                new: weight / total,
-            };
-            let mean = program.bind(values.tensor_mut()).into();
-            let grad = grad.map_or(Operand::Absent, |grad| program.bind(grad).into());
-            program.sweep::<Blend>(Dtype::F32, shares, Terms { mean, grad });
-            programs.push(program);
-            touched.push(current);
         }
-        Runner::default().run(programs)?;
-        touched.into_iter().for_each(|current| *current = true);
+        let mut runner = Runner::default();
+        let mut run = runner.start();
+        for (mean, grad, current) in &mut calls {
+            let old = if **current { self.total_weight / total } else { 0.0 };
+            run.call(
+                u64::from(**current),
+                [Some(mean), grad.as_mut()].into_iter().flatten(),
+                |program, views| {
+                    let grad = views.get(1).map_or(Operand::Absent, Operand::from);
+                    let x = Terms { mean: (&views[0]).into(), grad };
+                    program.sweep::<Blend>(Dtype::F32, Shares { old, new: weight / total }, x);
+                },
+            );
+        }
+        run.finish()?;
+        calls.into_iter().for_each(|(.., current)| *current = true);
         self.total_weight = total;
         Ok(())
     }

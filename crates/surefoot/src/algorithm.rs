@@ -2,10 +2,11 @@
 //! fronts and in the shared tests.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 use surefoot_kernels::{Result, error};
 
-use crate::method::{Method, Reach};
+use crate::method::{Fallback, Method, Sharding};
+use crate::options::{Options, Schema};
 use crate::{kfac, matrix, rules};
 
 /// An algorithm with its options. Every options struct, such as [`AdamW`](crate::AdamW), converts into one.
@@ -14,7 +15,7 @@ use crate::{kfac, matrix, rules};
 pub struct Algorithm(Registered);
 
 macro_rules! registry {
-    ($($name:literal => $module:ident::$options:ident,)+) => {
+    ($($name:literal => $module:ident::$options:ident $(or $fallback:ident)?,)+) => {
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
         #[serde(tag = "name", content = "options")]
         enum Registered {
@@ -43,6 +44,29 @@ macro_rules! registry {
                     $(Registered::$options(options) => options,)+
                 }
             }
+
+            fn options_mut(&mut self) -> &mut dyn Options {
+                match &mut self.0 {
+                    $(Registered::$options(options) => options,)+
+                }
+            }
+
+            /// The algorithm of this name, with its default options.
+            #[doc(hidden)]
+            pub fn named(name: &str) -> Result<Self> {
+                match name {
+                    $($name => Ok($module::$options::new().into()),)+
+                    _ => Err(error!(InvalidOption, "there is no algorithm {name:?}")),
+                }
+            }
+
+            /// The algorithm that updates a tensor in the end: this one, or its [`Fallback`].
+            pub(crate) fn applied_to(&self, shape: &[usize], is_layer: bool) -> Result<Self> {
+                Ok(match &self.0 {
+                    $($(Registered::$options(options) if !options.takes(shape, is_layer)? => options.$fallback().into(),)?)+
+                    _ => self.clone(),
+                })
+            }
         }
     };
 }
@@ -65,21 +89,37 @@ registry! {
     "adamw_schedule_free" => rules::AdamWScheduleFree,
     "lamb" => rules::Lamb,
     "adafactor" => rules::Adafactor,
-    "muon" => matrix::Muon,
+    "muon" => matrix::Muon or fallback,
     "soap" => matrix::Soap,
     "shampoo" => matrix::Shampoo,
     "kron" => matrix::Kron,
-    "stiefel" => matrix::Stiefel,
-    "kfac" => kfac::Kfac,
+    "stiefel" => matrix::Stiefel or fallback,
+    "kfac" => kfac::Kfac or fallback,
 }
 
 impl Algorithm {
     /// A validated algorithm from its name and any of its options, spelled as in checkpoints.
     #[doc(hidden)]
     pub fn from_options(name: &str, options: Value) -> Result<Self> {
-        let tagged = Map::from_iter([("name".into(), name.into()), ("options".into(), options)]);
-        let parsed = serde_json::from_value::<Self>(tagged.into());
-        parsed.map_err(|cause| error!(InvalidOption, "{name}: {cause}"))?.validated()
+        let Value::Object(options) = options else {
+            return Err(error!(InvalidOption, "{name}: the options must be a map, not {options}"));
+        };
+        let mut algorithm = Self::named(name)?;
+        options.into_iter().try_for_each(|(option, value)| algorithm.set(&option, value))?;
+        algorithm.validated()
+    }
+
+    /// Changes one option, spelled as in checkpoints. Its range is yet to be checked.
+    #[doc(hidden)]
+    pub fn set(&mut self, option: &str, value: Value) -> Result<()> {
+        let outcome = self.options_mut().set(option, value);
+        outcome.map_err(|cause| error!(InvalidOption, "{}: {option}: {cause}", self.name()))
+    }
+
+    /// What its options are.
+    #[doc(hidden)]
+    pub fn schema(&self) -> &'static Schema {
+        self.method().schema()
     }
 
     /// Every option, spelled as in checkpoints.
@@ -90,9 +130,9 @@ impl Algorithm {
 
     /// The names of the numbers, other than the step count, that it keeps per parameter.
     #[doc(hidden)]
-    pub fn scalar_names(&self) -> impl Iterator<Item = &'static str> + use<> {
-        let (common, of_layers) = (self.method().scalars(), self.method().layer_scalar_names());
-        common.iter().map(|(name, _)| name).chain(of_layers).copied()
+    pub fn scalar_names(&self) -> impl Iterator<Item = &'static str> {
+        let of_layers = self.as_kfac().into_iter().flat_map(|_| kfac::LAYER_SCALARS);
+        self.method().scalars().iter().map(|&(name, _)| name).chain(of_layers)
     }
 
     /// The options that cannot change while a parameter has state.
@@ -115,17 +155,21 @@ impl Algorithm {
         })
     }
 
-    /// What it needs of a tensor of this shape.
+    /// How a tensor of this shape can be spread over processes.
     #[doc(hidden)]
-    pub fn reach(&self, shape: &[usize]) -> Reach {
-        self.method().reach(shape)
+    pub fn sharding(&self, shape: &[usize]) -> Sharding {
+        // A step will refuse a tensor that has no algorithm.
+        self.applied_to(shape, false)
+            .map_or(Sharding::Elementwise, |it| it.method().sharding(shape))
     }
 
     pub(crate) fn as_kfac(&self) -> Option<&kfac::Kfac> {
         if let Registered::Kfac(options) = &self.0 { Some(options) } else { None }
     }
 
-    pub(crate) fn validated(self) -> Result<Self> {
+    /// Refuses options that are out of range, or do not go together.
+    #[doc(hidden)]
+    pub fn validated(self) -> Result<Self> {
         let checked = self.method().check_ranges().and_then(|()| self.method().validate());
         checked.map_err(|cause| error!(InvalidOption, "{}: {cause}", self.name()))?;
         Ok(self)

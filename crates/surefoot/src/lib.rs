@@ -42,6 +42,7 @@ mod report;
 mod rules;
 mod schedule;
 mod slices;
+mod state;
 
 pub use surefoot_kernels::dtype::{Dtype, Element, bf16, f16};
 pub use surefoot_kernels::settings::set_num_threads;

@@ -1,28 +1,53 @@
-//! Declares an algorithm's options once: builder, defaults, validation and saved form.
+//! Declares an algorithm's options once: builder, defaults, validation, saved form and Python class.
 
+use serde_json::Value;
 use surefoot_kernels::{Result, error};
 
 /// What every algorithm's options can do.
 pub(crate) trait Options {
     /// Refuses the first option that is out of its range.
     fn check_ranges(&self) -> Result<()>;
-    /// Whether to climb the gradient.
-    fn maximizes(&self) -> bool;
+    /// The options that the engine itself applies.
+    fn common(&self) -> Common;
+    /// Changes an option, which is spelled as in checkpoints.
+    fn set(&mut self, name: &str, value: Value) -> serde_json::Result<()>;
+    /// What the options are.
+    fn schema(&self) -> &'static Schema;
 }
 
-/// Declares a public options struct. Each line is `name: type = default, range;`, where the range
-/// is one of this module's constants and may be left out. After `#[into]`, a type has a builder
-/// that converts its argument. Every struct gets `maximize`.
+/// The options that every algorithm has.
+pub(crate) struct Common {
+    pub lr: f64,
+    pub weight_decay: f64,
+    pub maximize: bool,
+}
+
+/// An algorithm's options as its source states them. Python's classes are made from this.
+pub struct Schema {
+    /// The name of the Python class, with the arguments that it takes by position.
+    pub signature: &'static str,
+    /// The documentation, in Markdown.
+    pub doc: &'static str,
+    /// The name, the Rust type and the documentation of each option but `maximize`.
+    pub options: &'static [[&'static str; 3]],
+}
+
+/// Declares a public options struct, and after `as` the [signature](Schema::signature) of its
+/// Python class. Python's docstring ends before `# Example`.
+///
+/// Each line is `name: type = default, range;`, where the range is one of this module's constants
+/// and may be left out. After `#[into]`, a type has a builder that converts its argument. Every
+/// struct must have `lr` and `weight_decay`, and gets `maximize`.
 macro_rules! options {
     (@argument $type:ty) => { $type };
     (@argument $type:ty, into) => { impl Into<$type> };
     (
-        $(#[$meta:meta])*
-        pub struct $name:ident {
-            $($(#[$doc:meta])* $field:ident: $(#[$into:ident])? $type:ty = $default:expr $(, $range:expr)?;)+
+        $(#[doc = $about:literal])*
+        pub struct $name:ident as $signature:literal {
+            $($(#[doc = $doc:literal])* $field:ident: $(#[$into:ident])? $type:ty = $default:expr $(, $range:expr)?;)+
         }
     ) => {
-        $(#[$meta])*
+        $(#[doc = $about])*
         #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
         #[serde(default, deny_unknown_fields)]
         #[must_use]
@@ -38,8 +63,8 @@ macro_rules! options {
             }
 
             $(
-                $(#[$doc])*
-                #[doc = concat!("\n\nThe default is `", stringify!($default), "`.")]
+                $(#[doc = $doc])*
+                #[doc = concat!("\n The default is `", stringify!($default), "`.")]
                 pub fn $field(self, $field: $crate::options::options!(@argument $type $(, $into)?)) -> Self {
                     Self { $field: $field$(.$into())?, ..self }
                 }
@@ -63,8 +88,26 @@ macro_rules! options {
                 Ok(())
             }
 
-            fn maximizes(&self) -> bool {
-                self.maximize
+            fn common(&self) -> $crate::options::Common {
+                let &Self { lr, weight_decay, maximize, .. } = self;
+                $crate::options::Common { lr, weight_decay, maximize }
+            }
+
+            fn set(&mut self, name: &str, value: serde_json::Value) -> serde_json::Result<()> {
+                match name {
+                    $(stringify!($field) => self.$field = serde_json::from_value(value)?,)+
+                    "maximize" => self.maximize = serde_json::from_value(value)?,
+                    _ => return Err(serde::de::Error::custom("there is no such option")),
+                }
+                Ok(())
+            }
+
+            fn schema(&self) -> &'static $crate::options::Schema {
+                &$crate::options::Schema {
+                    signature: $signature,
+                    doc: concat!($($about, "\n"),*),
+                    options: &[$([stringify!($field), stringify!($type), concat!($($doc),*)]),+],
+                }
             }
         }
     };

@@ -11,15 +11,8 @@ use crate::{Element, Tensor};
 /// Making one cannot fail. If the shape does not fit the data, the call that takes it says so.
 #[derive(Debug)]
 pub struct Param<'a> {
-    name: Cow<'a, str>,
-    tensors: Result<(Tensor<'a>, Option<Tensor<'a>>)>,
-}
-
-/// A [`Param`] whose tensors are known to be well formed.
-pub(crate) struct Checked<'a> {
-    pub name: Cow<'a, str>,
-    pub weight: Tensor<'a>,
-    pub grad: Option<Tensor<'a>>,
+    pub(crate) name: Cow<'a, str>,
+    pub(crate) tensors: Result<(Tensor<'a>, Option<Tensor<'a>>)>,
 }
 
 impl<'a> Param<'a> {
@@ -54,11 +47,6 @@ impl<'a> Param<'a> {
         grad: Option<Tensor<'a>>,
     ) -> Self {
         Self { name: name.into(), tensors: Ok((weight, grad)) }
-    }
-
-    pub(crate) fn checked(self) -> Result<Checked<'a>> {
-        let (weight, grad) = self.tensors.map_err(|error| error.in_parameter(&self.name))?;
-        Ok(Checked { name: self.name, weight, grad })
     }
 }
 

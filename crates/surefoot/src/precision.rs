@@ -1,6 +1,7 @@
 //! How weights and state are stored when they are narrower than the arithmetic.
 
 use serde::{Deserialize, Serialize};
+use surefoot_kernels::codec::Codec;
 use surefoot_kernels::{Result, ensure};
 
 use crate::Dtype;
@@ -33,13 +34,24 @@ pub struct Precision {
 }
 
 impl Precision {
-    /// The dtype of moments for a weight of this dtype.
-    pub(crate) fn moment_dtype(&self, weight: Dtype) -> Result<Dtype> {
+    /// How a weight of this dtype is stored.
+    pub(crate) fn weight_codec(&self, weight: Dtype) -> Codec {
+        let of_half = match self.rounding {
+            Rounding::Stochastic => Codec::Stochastic,
+            Rounding::Master => Codec::Master,
+            Rounding::Nearest => Codec::Nearest,
+        };
+        Codec::for_dtype(weight, of_half)
+    }
+
+    /// How its moments are stored.
+    pub(crate) fn moment_codec(&self, weight: Dtype) -> Result<Codec> {
         ensure!(
             !(self.bf16_state && weight == Dtype::F64),
             Unsupported,
             "an f64 weight cannot have bf16 state"
         );
-        Ok(if self.bf16_state { Dtype::Bf16 } else { weight.computed_in() })
+        let dtype = if self.bf16_state { Dtype::Bf16 } else { weight.computed_in() };
+        Ok(Codec::for_dtype(dtype, Codec::Stochastic))
     }
 }

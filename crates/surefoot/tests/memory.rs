@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use surefoot::{AdamW, Guard, Optimizer, Param};
+use surefoot::{AdamW, Algorithm, Guard, Layer, Optimizer, Param, Tensor};
 
 struct Counting;
 
@@ -39,7 +39,56 @@ fn measure(work: impl FnOnce()) -> (usize, usize) {
 }
 
 #[test]
-fn memory_is_the_state_and_little_else() {
+fn memory_is_what_the_job_needs() {
+    the_state_and_little_else();
+    // On one thread, since the pool's queue takes a new block now and then.
+    surefoot::set_num_threads(1).unwrap();
+    for &name in Algorithm::NAMES {
+        for is_guarded in [false, true] {
+            let [few, many] = [12, 300].map(|tensors| later_step(name, is_guarded, tensors));
+            assert_eq!(few, many, "{name} allocates more for more tensors");
+        }
+    }
+}
+
+/// The bytes that the third step asks for. No preconditioner is due for a refresh in it.
+fn later_step(name: &str, is_guarded: bool, tensors: usize) -> usize {
+    let mut algorithm = Algorithm::named(name).unwrap();
+    algorithm.set("precondition_warmup", 0.into()).ok();
+    let is_matrix_method = algorithm.sharding(&[4, 4]).needs_whole_tensor();
+    let mut optimizer = Optimizer::new(algorithm).unwrap();
+    if is_guarded {
+        optimizer.set_guard(Guard::new().max_norm(1.0)).unwrap();
+    }
+    // A matrix method works out its blocks for each distinct shape. The others get no two alike.
+    let shape = |at: usize| match (at % 3, if is_matrix_method { 3 } else { 3 + at }) {
+        (0, len) => vec![len],
+        (1, len) => vec![4, len],
+        (_, len) => vec![2, len, 1, 2],
+    };
+    let mut params: Vec<_> =
+        (0..tensors).map(|at| (at.to_string(), shape(at), vec![0.5_f32; 4 * (3 + at)])).collect();
+    let numbers = surefoot_kernels::testing::uniform::<f32>(1, 4 * (3 + tensors));
+    let layers = params.iter().filter(|(_, shape, _)| name == "kfac" && shape.len() == 2);
+    let layers: Vec<_> = layers.map(|(name, shape, _)| (name.clone(), shape[1])).collect();
+    layers.iter().for_each(|(name, _)| optimizer.add_layer(Layer::new(name)).unwrap());
+
+    let mut step = || {
+        for (name, inputs) in &layers {
+            let [inputs, outputs] =
+                [*inputs, 4].map(|len| Tensor::from_slice(&[2, len], &numbers[..2 * len]));
+            optimizer.observe(name, inputs.unwrap(), outputs.unwrap(), 2).unwrap();
+        }
+        let params = params.iter_mut().map(|(name, shape, weight)| {
+            let len = shape.iter().product();
+            Param::new(&**name, shape, &mut weight[..len], &numbers[..len])
+        });
+        measure(|| drop(optimizer.step(params).unwrap())).1
+    };
+    [step(), step(), step()][2]
+}
+
+fn the_state_and_little_else() {
     surefoot::set_num_threads(2).unwrap();
     let new =
         || Optimizer::new(AdamW::new()).unwrap().with_guard(Guard::new().max_norm(1.0)).unwrap();

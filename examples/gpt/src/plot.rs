@@ -3,8 +3,16 @@
 use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
+use serde::{Deserialize, Serialize};
 
-use crate::race::Point;
+/// The validation loss at one moment of a run.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Point {
+    pub step: u64,
+    /// Of training alone, without validation.
+    pub seconds: f64,
+    pub loss: f64,
+}
 
 const TRAINING: RGBColor = RGBColor(31, 119, 180);
 const VALIDATION: RGBColor = RGBColor(217, 95, 2);

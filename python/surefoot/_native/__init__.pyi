@@ -1,37 +1,42 @@
 from collections.abc import Mapping, Sequence
-from typing import Any, Final, Literal, TypeAlias, final
+from typing import Any, ClassVar, Final, Literal, TypeAlias, final
 
 import torch
-
-from surefoot.torch._engine import NativeGroup
 
 from . import lbfgs as lbfgs
 from . import linalg as linalg
 from . import ops as ops
 
 __version__: str
+WEIGHT_SLOTS: list[str]
 
 _Action: TypeAlias = Literal[
-    "step", "allocate", "hessian", "hessian_from_gradient", "eval", "train"
+    "step", "allocate", "hessian", "hessian_from_gradient", "eval", "train", "finish"
 ]
 # The whole tensor's shape, the shard's offsets, and the number of its peers.
-_Shard: TypeAlias = tuple[Sequence[int], Sequence[int], int]
-_Group: TypeAlias = NativeGroup
-_Reach: TypeAlias = Literal["element", "sums", "whole"]
+# A flag in their place says whether the tensor is room for a direction.
+_Placement: TypeAlias = tuple[Sequence[int], Sequence[int], int] | bool
+# Whether it is transposed, its bias, and its sums with their rows, examples and loss scale.
+_Layer: TypeAlias = tuple[
+    bool, torch.Tensor | None, tuple[list[torch.Tensor], float, float, float] | None
+]
+_Sharding: TypeAlias = Literal["elementwise", "all_reduce", "whole_gradient", "whole_tensor"]
 
 @final
 class Method:
+    NAMES: ClassVar[list[str]]
     def __init__(self, name: str) -> None: ...
     def defaults(self) -> str: ...
+    def schema(self) -> tuple[str, str, list[list[str]]]: ...
     @property
     def counters(self) -> list[str]: ...
     @property
     def layout_options(self) -> list[str]: ...
     def check(self, options: dict[str, Any], for_step: bool = False) -> None: ...
     def check_layout(self, name: str, options: dict[str, Any], earlier: dict[str, Any]) -> None: ...
-    def reach(
+    def sharding(
         self, options: dict[str, Any], shapes: Sequence[Sequence[int]]
-    ) -> list[tuple[_Reach, float]]: ...
+    ) -> list[tuple[_Sharding, float]]: ...
 
 @final
 class Outcome:
@@ -51,11 +56,14 @@ class Engine:
         self,
         outcome: Outcome,
         action: _Action,
-        groups: list[_Group],
+        groups: Sequence[tuple[Any, ...]],
         guarded: Sequence[dict[str, Any]],
         unscaled: bool,
         factor: float = 1.0,
-        job: object = None,
+        agreement: object = None,
+    ) -> None: ...
+    def rehearse(
+        self, action: _Action, groups: Sequence[tuple[Any, ...]], factor: float
     ) -> None: ...
     def observe(
         self,
@@ -70,17 +78,30 @@ class Engine:
         self, grads: Sequence[tuple[str, torch.Tensor]], loss_scale: float
     ) -> tuple[list[float], list[str]]: ...
 
+@final
+class SlotSpec:
+    name: Final[str]
+    shape: Final[list[int]]
+    dtype: Final[torch.dtype]
+    is_of_weight: Final[bool]
+    is_optional: Final[bool]
+    is_replicated: Final[bool]
+
 def slots(
-    method: Method, options: dict[str, Any], name: str, param: torch.Tensor, entry: dict[str, Any]
-) -> list[tuple[str, list[int], torch.dtype, bool]]: ...
+    method: Method,
+    options: dict[str, Any],
+    name: str,
+    param: torch.Tensor,
+    entry: dict[str, Any],
+    layer: tuple[bool, bool] | None = None,
+) -> list[SlotSpec]: ...
 def wanted_sums(
     method: Method,
     options: dict[str, Any],
     name: str,
     weight: torch.Tensor,
     entry: dict[str, Any],
-    has_bias: bool,
-    transposed: bool,
+    layer: tuple[bool, bool],
 ) -> tuple[list[list[int]], torch.dtype] | None: ...
 
 @final
@@ -101,7 +122,9 @@ class Checkpoint:
     def read(self, entries: dict[str, dict[str, Any]]) -> None: ...
 
 def guard_counters(
-    options: Mapping[str, Any], saved: Mapping[str, float] | None = None
+    options: Mapping[str, Any],
+    saved: Mapping[str, float] | None = None,
+    replaces: Mapping[str, Any] | None = None,
 ) -> dict[str, float]: ...
 def block_inverse(blocks: torch.Tensor, damping: float, out: torch.Tensor) -> None: ...
 def clip_multiplier(norm: float, max_norm: float, eps: float) -> float: ...

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from surefoot.torch._load import ALGORITHM, RATIO, Group, has_mark, mark
+from surefoot.torch._engine import Group
+from surefoot.torch._marks import ALGORITHM, RATIO, has_mark, mark
 from surefoot.torch._optimizer import Optimizer
 
 

@@ -8,22 +8,22 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from surefoot import _native
-from surefoot.torch._engine import writing_state
-from surefoot.torch._job import flattener
-from surefoot.torch._load import Group, SavedEntry, SavedSlot, checked_slots, with_all_ranks
+from surefoot.torch._base import Base
+from surefoot.torch._distributed import assignment_of
+from surefoot.torch._engine import Group, writing_state
+from surefoot.torch._load import checked_slots, with_all_ranks
 from surefoot.torch._plain import from_text, to_text
+from surefoot.torch._ranks import flattener
+from surefoot.torch._saved import SavedEntry, SavedSlot
 from surefoot.torch._saved_options import at_base_rate, rate_origins, respell
 
-if TYPE_CHECKING:
-    from surefoot.torch._optimizer import Optimizer
 
-
-def save(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
+def save(optimizer: Base, path: str | os.PathLike[str]) -> None:
     _require_named_and_whole(optimizer, "save")
     if optimizer._engine.interrupted:
         raise RuntimeError("an earlier failure left the state half written, so it cannot be saved")
@@ -35,7 +35,7 @@ def save(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
     _native.Checkpoint.write(os.fspath(path), method, groups, optimizer.state, values)
 
 
-def _user_values(optimizer: Optimizer) -> dict[str, str]:
+def _user_values(optimizer: Base) -> dict[str, str]:
     """For each parameter that has any, the values in its state that are not the method's."""
     counters, texts = optimizer._method.counters, {}
     for group in optimizer.param_groups:
@@ -54,7 +54,7 @@ def _user_values(optimizer: Optimizer) -> dict[str, str]:
     return texts
 
 
-def load(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
+def load(optimizer: Base, path: str | os.PathLike[str]) -> None:
     _require_named_and_whole(optimizer, "load")
     with with_all_ranks(optimizer) as agree:
         # For `FileNotFoundError`, by which a script knows that this is its first start.
@@ -75,9 +75,7 @@ def load(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
         optimizer._follow_loaded_state()
 
 
-def _fit(
-    optimizer: Optimizer, checkpoint: _native.Checkpoint
-) -> tuple[list[Group], list[SavedEntry]]:
+def _fit(optimizer: Base, checkpoint: _native.Checkpoint) -> tuple[list[Group], list[SavedEntry]]:
     """The changes to each group, and the new entries, whose slots are yet to be read."""
     groups = optimizer.param_groups
     options = [optimizer._options(group) for group in groups]
@@ -105,7 +103,7 @@ def _check_dtypes(slots: list[SavedSlot]) -> None:
             )
 
 
-def _require_named_and_whole(optimizer: Optimizer, verb: str) -> None:
+def _require_named_and_whole(optimizer: Base, verb: str) -> None:
     groups = optimizer.param_groups
     if _is_sharded(optimizer):
         raise ValueError(
@@ -122,9 +120,9 @@ def _require_named_and_whole(optimizer: Optimizer, verb: str) -> None:
             raise ValueError(f'{verb}() matches state by name, but {count} parameters are "{name}"')
 
 
-def _is_sharded(optimizer: Optimizer) -> bool:
-    if (plan := optimizer._plan()) is None:
+def _is_sharded(optimizer: Base) -> bool:
+    if (assignment := assignment_of(optimizer)) is None:
         return False
-    is_spread = any(place.spread for place in plan.places)
-    params = (place.param for place in plan.places)
-    return plan.partitioned or plan.has_owners or is_spread or bool(flattener(params))
+    is_spread = any(place.layout for place in assignment.places)
+    params = (place.param for place in assignment.places)
+    return assignment.partitioned or assignment.has_owners or is_spread or bool(flattener(params))

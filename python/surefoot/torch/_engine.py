@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from surefoot._native import Engine, Method, _Shard
+    from surefoot._native import Engine, Method, _Layer, _Placement
+
+# One of `Optimizer.param_groups`.
+Group = dict[str, Any]
 
 
 class NativeGroup(NamedTuple):
@@ -17,7 +20,7 @@ class NativeGroup(NamedTuple):
 
     method: Method
     # The group as the algorithm is to see it, with its parameters.
-    options: dict[str, Any]
+    options: Group
     state: dict[Tensor, Any]
     # How many parameters the earlier groups have.
     first: int
@@ -25,7 +28,10 @@ class NativeGroup(NamedTuple):
     prefix: str
     # Stand-ins for the parameters' gradients.
     grads: Sequence[Tensor | None] | None
-    shards: Sequence[_Shard | None] | None
+    # What each parameter is of a larger tensor, if it is a stand-in.
+    placements: Sequence[_Placement | None] | None = None
+    # K-FAC's layers, by their weights.
+    layers: dict[Tensor, _Layer] | None = None
 
 
 @contextmanager
@@ -34,3 +40,13 @@ def writing_state(engine: Engine) -> Iterator[None]:
     engine.interrupted = True
     yield
     engine.interrupted = False
+
+
+@contextmanager
+def interrupted_on_error(engine: Engine, *harmless: type[Exception]) -> Iterator[None]:
+    """For work that may leave this rank at another step than the others if it raises."""
+    try:
+        yield
+    except BaseException as error:
+        engine.interrupted |= not isinstance(error, harmless)
+        raise

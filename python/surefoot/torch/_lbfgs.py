@@ -14,7 +14,6 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from surefoot._checks import count, require, require_callable
 from surefoot._native.lbfgs import MAX_DENSE_VARIABLES
-from surefoot.torch._job import flattener
 from surefoot.torch._lbfgs_run import (
     Loss,
     Run,
@@ -28,6 +27,7 @@ from surefoot.torch._lbfgs_run import (
 )
 from surefoot.torch._load import check_outline
 from surefoot.torch._plain import make_plain
+from surefoot.torch._ranks import flattener
 from surefoot.torch._signals import deferred_signals, intercepted_signals
 from surefoot.torch._untraced import untraced
 

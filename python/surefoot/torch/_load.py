@@ -5,90 +5,39 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.optim.optimizer import StateDict
 
 from surefoot import _native
+from surefoot.torch._base import Base
+from surefoot.torch._distributed import assignment_of
+from surefoot.torch._engine import Group
+from surefoot.torch._marks import ALGORITHM
+from surefoot.torch._saved import Agree, SavedEntry, SavedSlot
 from surefoot.torch._storage import require_storage
-
-if TYPE_CHECKING:
-    from surefoot.torch._distributed.exchange import Transfer
-    from surefoot.torch._optimizer import Optimizer
-
-Group = dict[str, Any]
-# A slot's name, shape and dtype, and whether each shard of its parameter keeps all of it.
-SlotSpec = tuple[str, list[int], torch.dtype, bool]
-
-# The key under which a group names its method. Users' groups may have a plain "algorithm".
-ALGORITHM = "surefoot_algorithm"
-# Marks follow that name, as in "muon+ratio". They cannot be keys, since distributed checkpoint
-# fails on a key that an older checkpoint lacks.
-# AdamW's rate follows `lr` even if `base_lr` is 0 or `use_muon` is false. Without this mark it
-# stands still in the first case, and is `lr` itself in the second.
-RATIO = "ratio"
-# The group's gains and biases do not decay.
-NO_DECAY = "no_decay"
 
 # These say which parameters a group has and how it is run, not where training stands.
 _NOT_LOADED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "guard"}
 
-# An option can ask for these in mid-run, and the next step then starts them.
-_OPTIONAL_SLOTS = {"master", "max_exp_avg_sq", "momentum_buffer"}
 
-
-class SavedEntry(NamedTuple):
-    """What was saved for a parameter, with the options that its next step would have."""
-
-    param: torch.Tensor
-    name: str
-    options: Group
-    values: dict[str, Any]
-
-    @property
-    def label(self) -> str:
-        return f'parameter "{self.name}"'
-
-
-class SavedSlot(NamedTuple):
-    """A saved tensor that has been checked, and is yet to be copied into an entry."""
-
-    entry: SavedEntry
-    name: str
-    value: torch.Tensor
-    dtype: torch.dtype
-    # Whether each shard of the parameter keeps all of it.
-    is_replicated: bool
-
-
-# Says that this rank is ready to take these slots, and raises unless all ranks are.
-Agree = Callable[[list[SavedSlot]], None]
-
-
-def has_mark(group: Group, name: str) -> bool:
-    return name in group.get(ALGORITHM, "").split("+")
-
-
-def mark(group: Group, name: str, is_set: bool) -> Group:
-    """The change to a group that sets or clears a mark."""
-    algorithm, *marks = group[ALGORITHM].split("+")
-    kept = {*marks, name} if is_set else {*marks} - {name}
-    return {ALGORITHM: "+".join([algorithm, *sorted(kept)])}
-
-
-def with_all_ranks(optimizer: Optimizer) -> AbstractContextManager[Agree]:
-    """The context of a load. Ranks that confer on steps would wait for one that refused it."""
-    plan = optimizer._plan()
-    if plan is None or plan.is_local or not (plan.confers or optimizer._guarded_groups()):
+def with_all_ranks(optimizer: Base) -> AbstractContextManager[Agree]:
+    """The context of a load. Ranks that agree on their steps would wait for one that refused it."""
+    assignment = assignment_of(optimizer)
+    if (
+        assignment is None
+        or assignment.is_local
+        or not (assignment.needs_consensus or optimizer._guarded_groups())
+    ):
         return nullcontext(lambda _: None)
-    from surefoot.torch._distributed.state import ballot
+    from surefoot.torch._distributed.state import agreed_load
 
-    return ballot(plan)
+    return agreed_load(assignment)
 
 
 def adopt(
-    optimizer: Optimizer, saved: StateDict, agree: Agree
+    optimizer: Base, saved: StateDict, agree: Agree
 ) -> tuple[list[Group], dict[torch.Tensor, Any]]:
     """The options of each group and the state of each parameter, once `saved` is loaded."""
     check_outline(saved)
@@ -99,7 +48,7 @@ def adopt(
     for own_group, saved_group in zip(ours, theirs, strict=True):
         group = _merge(own_group, saved_group)
         optimizer._admit(group)
-        options, names = optimizer._options(group), optimizer._job.names(group, position)
+        options, names = optimizer._options(group), optimizer._ranks.names(group, position)
         for param, name in zip(group["params"], names, strict=True):
             if values := saved["state"].get(keys[position]):
                 entries.append(SavedEntry(param, name, options, values))
@@ -108,13 +57,13 @@ def adopt(
     slots = checked_slots(optimizer, entries)
     state = {entry.param: _counters(entry.values) for entry in entries}
 
-    transfers: list[Transfer] = []
-    if (plan := optimizer._plan(groups)) is None:
+    transfers: list[Callable[[], None]] = []
+    if (assignment := assignment_of(optimizer, groups)) is None:
         copies = [_empty(slot).copy_(slot.value.detach().to_dense()) for slot in slots]
     else:
-        from surefoot.torch._distributed.state import take_in
+        from surefoot.torch._distributed.state import import_slots
 
-        copies, transfers = take_in(plan, slots)
+        copies, transfers = import_slots(assignment, slots)
     agree(slots)
     for transfer in transfers:
         transfer()
@@ -139,7 +88,7 @@ def check_outline(saved: StateDict) -> None:
         )
 
 
-def _check_algorithm(optimizer: Optimizer, groups: list[Group]) -> None:
+def _check_algorithm(optimizer: Base, groups: list[Group]) -> None:
     ours = optimizer._algorithm
     for group in groups:
         # PyTorch's own groups name none.
@@ -210,22 +159,27 @@ def _counters(saved: dict[str, Any]) -> dict[str, Any]:
     return copy.deepcopy(plain) | step
 
 
-def checked_slots(optimizer: Optimizer, entries: list[SavedEntry]) -> list[SavedSlot]:
+def checked_slots(optimizer: Base, entries: list[SavedEntry]) -> list[SavedSlot]:
     """Each with the dtype that a step needs, in an order that is the same on every rank."""
     slots = []
-    for entry, specs in zip(entries, optimizer._slot_specs(entries), strict=True):
-        wanted = {spec[0]: spec[1:] for spec in specs}
-        _check_names(entry, set(wanted))
+    for entry in entries:
+        wanted = {spec.name: spec for spec in optimizer._slot_specs(entry)}
+        _check_names(entry, wanted)
         for name, value in _tensors(entry).items():
-            shape = list(value.shape)
-            unknown = (shape, value.dtype, value.shape != entry.param.shape)
-            needed, dtype, is_replicated = wanted.get(name, unknown)
-            if shape != needed:
-                raise ValueError(
-                    f'{entry.label}: its saved state "{name}" has shape {shape}, not {needed}'
+            slot = SavedSlot(
+                entry, name, value, value.dtype, value.shape != entry.param.shape, False
+            )
+            if (spec := wanted.get(name)) is not None:
+                if (shape := list(value.shape)) != spec.shape:
+                    raise ValueError(
+                        f'{entry.label}: its saved state "{name}" has shape {shape}, '
+                        f"not {spec.shape}"
+                    )
+                slot = SavedSlot(
+                    entry, name, value, spec.dtype, spec.is_replicated, spec.is_of_weight
                 )
             require_storage(value, entry.label, f'saved state "{name}"')
-            slots.append(SavedSlot(entry, name, value, dtype, is_replicated))
+            slots.append(slot)
     return slots
 
 
@@ -234,15 +188,17 @@ def _tensors(entry: SavedEntry) -> dict[str, torch.Tensor]:
     return {name: entry.values[name] for name in sorted(names) if name != "step"}
 
 
-def _check_names(entry: SavedEntry, wanted: set[str]) -> None:
+def _check_names(entry: SavedEntry, wanted: dict[str, _native.SlotSpec]) -> None:
     """A moment that starts from zero late in a run has no bias correction, and the step is huge."""
     tensors = _tensors(entry)
     # PyTorch's SGD and Muon count no steps, and have no state before their first.
     has_stepped = entry.values.get("step", len(tensors)) > 0
-    is_incomplete = has_stepped and not wanted - _OPTIONAL_SLOTS <= tensors.keys()
-    # Every method has a master copy, so that says nothing about whose state this is.
-    found = {name for name, tensor in tensors.items() if tensor.ndim} - {"master"}
-    needed = wanted - {"master"}
+    is_incomplete = has_stepped and any(
+        not (it.is_optional or name in tensors) for name, it in wanted.items()
+    )
+    # The weight's own slots say nothing about which method's state this is.
+    found = {name for name, tensor in tensors.items() if tensor.ndim} - {*_native.WEIGHT_SLOTS}
+    needed = wanted.keys() - _native.WEIGHT_SLOTS
     if is_incomplete or (found and needed and found.isdisjoint(needed)):
         raise ValueError(
             f"{entry.label}: the saved state has {list(tensors)}, "

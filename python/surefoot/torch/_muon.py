@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, cast
 
-from torch import Tensor, nn
-from torch.optim.optimizer import ParamsT
+from torch import nn
 
-from surefoot.torch._keywords import Keywords
-from surefoot.torch._load import ALGORITHM, NO_DECAY, RATIO, Group, has_mark, mark
+from surefoot.torch._engine import Group
+from surefoot.torch._marks import ALGORITHM, NO_DECAY, RATIO, has_mark, mark
 from surefoot.torch._routed import Routed
 from surefoot.torch._routing import Role, route, summarise
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Self
 
 # `for_model`'s rates. Under "match_rms_adamw", AdamW's rate suits Muon too.
 _LR, _ADAMW_LR = 0.02, 3e-3
@@ -27,62 +26,10 @@ _GROUPS: list[tuple[set[Role], Group]] = [
 ]
 
 
-class Muon(Routed):
-    """Orthogonalised momentum for matrices and convolutions, and AdamW for the rest of a model.
-
-    It takes the arguments of `torch.optim.Muon`. `for_model` sorts a model's parameters for you.
-
-    Args:
-        polar_express: Uses the coefficients of Amsel et al. (2025) in place of `ns_coefficients`.
-        stack_axes: How many leading axes count separate matrices, such as experts.
-        output_axis: Which of the remaining axes holds the outputs. The rest are flattened.
-        use_muon: Set it to `False` in a group to send all of that group to AdamW. If such a group
-            is given its own `lr`, `betas` or `eps`, they are AdamW's.
-        adamw_lr: AdamW's rate. It moves in proportion to `lr`, so that schedulers reach it.
-        adamw_betas, adamw_eps: As in `AdamW`.
+class MuonBase(Routed):
+    """It takes the arguments of `torch.optim.Muon`. `for_model` sorts a model's parameters for you.
+    If a group with `use_muon=False` is given its own `lr`, `betas` or `eps`, they are AdamW's.
     """
-
-    _algorithm = "muon"
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        weight_decay: float = 0.1,
-        momentum: float = 0.95,
-        nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
-        eps: float = 1e-7,
-        ns_steps: int = 5,
-        adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None = None,
-        *,
-        polar_express: bool = False,
-        stack_axes: int = 0,
-        output_axis: int = 0,
-        use_muon: bool = True,
-        adamw_lr: float = 3e-4,
-        adamw_betas: tuple[float, float] = (0.9, 0.95),
-        adamw_eps: float = 1e-8,
-        **keywords: Unpack[Keywords],
-    ) -> None:
-        options = dict(
-            lr=lr,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            nesterov=nesterov,
-            ns_coefficients=ns_coefficients,
-            eps=eps,
-            ns_steps=ns_steps,
-            adjust_lr_fn=adjust_lr_fn,
-            polar_express=polar_express,
-            stack_axes=stack_axes,
-            output_axis=output_axis,
-            use_muon=use_muon,
-            adamw_lr=adamw_lr,
-            adamw_betas=adamw_betas,
-            adamw_eps=adamw_eps,
-        )
-        super().__init__(params, options, **keywords)
 
     @classmethod
     def for_model(
@@ -102,6 +49,7 @@ class Muon(Routed):
             options: The arguments of `Muon`. Without an `lr`, the rates default to `lr=0.02` and
                 `adamw_lr=3e-3`, or to `lr=adamw_lr` under `"match_rms_adamw"`.
 
+        >>> from surefoot.torch import Muon
         >>> model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8), nn.Linear(8, 50))
         >>> optimizer = Muon.for_model(model)
         >>> [(group["use_muon"], group["param_names"]) for group in optimizer.param_groups]
@@ -116,7 +64,8 @@ class Muon(Routed):
             kind | {"params": [(name, param) for name, param in named if roles[name] in members]}
             for members, kind in _GROUPS
         ]
-        optimizer = cls([group for group in groups if group["params"]], **options)
+        # The class that users have is generated, and takes each option by name.
+        optimizer: Self = cast(Any, cls)([group for group in groups if group["params"]], **options)
         optimizer._elementwise = frozenset(it for it in roles if roles[it] is Role.ELEMENTWISE)
         for group in optimizer.param_groups:
             group |= mark(group, NO_DECAY, not group["use_muon"])
@@ -126,7 +75,7 @@ class Muon(Routed):
         """Adds a group, which may have its own value of any option but `guard`."""
         if isinstance(param_group, dict) and not (self.defaults | param_group)["use_muon"]:
             # `ZeroRedundancyOptimizer` has filled in the options that it was given for Muon.
-            filled = {} if self._job.zero is None else self._job.zero.defaults
+            filled = {} if self._ranks.zero is None else self._ranks.zero.defaults
             for key in {"lr", "eps"} & filled.keys():
                 if param_group.get(key) is filled[key]:
                     del param_group[key]

@@ -7,10 +7,9 @@ Both are read anew on every step, since schedulers and wrappers rewrite them.
 from __future__ import annotations
 
 import os
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
@@ -19,25 +18,25 @@ from surefoot import _native
 from surefoot._checks import require, require_callable
 from surefoot._guard import Guard
 from surefoot.torch import _checkpoint
-from surefoot.torch._deepspeed import follow_deepspeed, under_deepspeed
+from surefoot.torch._base import Base, plain_guard
+from surefoot.torch._deepspeed import under_deepspeed
+from surefoot.torch._distributed import assignment_of
 from surefoot.torch._engine import NativeGroup, writing_state
 from surefoot.torch._hooks import profile_hook_step
-from surefoot.torch._job import Job, has_begun
-from surefoot.torch._keywords import Rounding
-from surefoot.torch._load import ALGORITHM, SavedEntry, SlotSpec, adopt, with_all_ranks
+from surefoot.torch._load import adopt, with_all_ranks
 from surefoot.torch._plain import make_plain
+from surefoot.torch._ranks import Ranks, has_begun
 from surefoot.torch._report import Report
 from surefoot.torch._signals import deferred_signals
 from surefoot.torch._template import is_for_distributed_checkpoint
 
 if TYPE_CHECKING:
     from surefoot._native import _Action
-    from surefoot.torch._distributed.plan import Plan
 
 _Result = TypeVar("_Result")
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(Base):
     """What all of Surefoot's step-based optimizers share, these keywords among it.
 
     Args:
@@ -55,10 +54,6 @@ class Optimizer(torch.optim.Optimizer):
         capturable, differentiable: Must be false.
     """
 
-    # The name in the Rust registry, which also says which keys of a group are options.
-    _algorithm: ClassVar[str]
-    # Whether a state dict of `torch.optim` can be loaded.
-    _takes_torch_state: ClassVar[bool] = True
     profile_hook_step = staticmethod(profile_hook_step)
 
     def __init__(
@@ -67,7 +62,7 @@ class Optimizer(torch.optim.Optimizer):
         options: dict[str, Any],
         *,
         guard: Guard | None = None,
-        rounding: Rounding = "stochastic",
+        rounding: Literal["stochastic", "master", "nearest"] = "stochastic",
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
         process_group: torch.distributed.ProcessGroup | None = None,
@@ -79,14 +74,14 @@ class Optimizer(torch.optim.Optimizer):
         differentiable: bool = False,
     ) -> None:
         self._start()
-        self._job = Job.find(process_group, partitioned)
+        self._ranks = Ranks.find(process_group, partitioned)
         defaults = options | {
             "maximize": maximize,
             "foreach": foreach,
             "fused": fused,
             "capturable": capturable,
             "differentiable": differentiable,
-            "guard": _plain(guard),
+            "guard": plain_guard(guard),
             "rounding": rounding,
             "state_dtype": state_dtype,
             "seed": seed,
@@ -95,50 +90,14 @@ class Optimizer(torch.optim.Optimizer):
         self._method.check(self._options(defaults), for_step=True)
         super().__init__(params, defaults)
 
-    def _start(self) -> None:
-        """Makes what is neither pickled nor saved."""
-        self._method = _native.Method(self._algorithm)
-        self._engine = _native.Engine()
-        self._lock = threading.RLock()
-        self._job = Job()
-        self._kept_plan: Plan | None = None
-        # The rank that has the state of each parameter, where only one has.
-        self._owners: dict[torch.Tensor, int] = {}
-        # Whether `scale` has been called since the last step.
-        self._scaled = False
-        # Whether `step_together` is doing this optimizer's work.
-        self._joined = False
-        # What came of the latest step, and what it put before this optimizer's names.
-        self._last_outcome: tuple[_native.Outcome, str] | None = None
-        # What came of its earlier parts, if a wrapper took it in several calls.
-        self._earlier_outcomes: list[_native.Outcome] = []
-
     def __getstate__(self) -> dict[str, Any]:
-        self._job.check_copyable()
+        self._ranks.check_copyable()
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_engine" not in vars(self):
             self._start()
-
-    def _options(self, group: dict[str, Any]) -> dict[str, Any]:
-        """The group as the algorithm is to see it. Override this to derive options from others."""
-        return group
-
-    def _admit(self, group: dict[str, Any]) -> None:
-        """Validates a group, and turns its options into plain values."""
-        for unsupported in ("capturable", "differentiable"):
-            if group[unsupported]:
-                raise ValueError(f"{unsupported}=True is not supported")
-        self._method.check(self._options(group))
-        group[ALGORITHM] = self._algorithm
-        group["seed"] = int(group["seed"])
-        if group["state_dtype"] is not None:
-            group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
-        if not isinstance(group["guard"], dict):
-            group["guard"] = _plain(group["guard"])
-        make_plain(group, getattr(self, "defaults", group))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, which may have its own value of any option but `guard`."""
@@ -155,9 +114,6 @@ class Optimizer(torch.optim.Optimizer):
                 saved = first.get("guard_counters")
                 group["guard_counters"] = _native.guard_counters(group["guard"], saved)
             self.param_groups.append(group)
-
-    def _check_flattened(self, group: dict[str, Any], is_guarded: bool) -> None:
-        self._job.check_flattened(self, group, is_guarded)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -204,16 +160,16 @@ class Optimizer(torch.optim.Optimizer):
 
     @guard.setter
     def guard(self, guard: Guard | None) -> None:
-        options = _plain(guard)
+        options = plain_guard(guard)
         with self._lock, deferred_signals():
             old = next(iter(self._guarded_groups()), {})
             counters: dict[str, float] = {}
             if options is not None:
                 for group in self.param_groups:
                     self._check_flattened(group, is_guarded=True)
-                counters = _native.guard_counters(options, old.get("guard_counters"))
-                if old and old["guard"]["loss_scale"] != options["loss_scale"]:
-                    counters["loss_scale"] = _native.guard_counters(options)["loss_scale"]
+                counters = _native.guard_counters(
+                    options, old.get("guard_counters"), old.get("guard")
+                )
             if self._scaled and counters.get("loss_scale", 1.0) != self.loss_scale:
                 raise ValueError("the loss scale cannot change between scale(loss) and step()")
             self.defaults["guard"] = options
@@ -223,7 +179,7 @@ class Optimizer(torch.optim.Optimizer):
                     group.pop("guard_counters", None)
                 else:
                     group["guard_counters"] = counters.copy()
-            self._job.share_guard(self)
+            self._ranks.share_guard(self)
 
     @property
     def loss_scale(self) -> float:
@@ -247,15 +203,15 @@ class Optimizer(torch.optim.Optimizer):
                     "optimizer if that takes a template"
                 )
             self._prepare_to_save()
-            plan = self._plan()
+            assignment = assignment_of(self)
 
             def complete(_: torch.optim.Optimizer, saved: StateDict) -> None:
                 for group in saved["param_groups"]:
                     make_plain(group, self.defaults)
-                if plan is not None and plan.has_owners:
-                    from surefoot.torch._distributed.state import spread_out
+                if assignment is not None and assignment.has_owners:
+                    from surefoot.torch._distributed.state import export_owned
 
-                    saved["state"].update(spread_out(self, plan))
+                    saved["state"].update(export_owned(self, assignment))
 
             with self.register_state_dict_post_hook(complete, prepend=True):
                 return super().state_dict()
@@ -266,7 +222,7 @@ class Optimizer(torch.optim.Optimizer):
         Named parameters are matched by name. Options that were not saved stay as they are. So does
         the guard, which carries on from the saved counters.
 
-        Where ranks confer on their steps, all of them must call it, and all raise if one does.
+        Where ranks agree on their steps, all of them must call it, and all raise if one does.
         """
         state: dict[torch.Tensor, Any] = {}
 
@@ -312,38 +268,6 @@ class Optimizer(torch.optim.Optimizer):
         with self._lock, deferred_signals():
             _checkpoint.load(self, path)
 
-    def _slot_specs(self, entries: list[SavedEntry]) -> list[list[SlotSpec]]:
-        """The slots that a step would need of each entry. This may refuse one, too."""
-        method = self._method
-        return [_native.slots(method, it.options, it.name, it.param, it.values) for it in entries]
-
-    def _prepare_to_save(self) -> None:
-        """Override this to complete the state, or to refuse what could not be resumed."""
-
-    def _follow_loaded_state(self) -> None:
-        """Renews whatever was worked out from the old groups and state."""
-        self._kept_plan = None
-
-    def _guarded_groups(self) -> list[dict[str, Any]]:
-        groups = self.param_groups
-        return groups if groups and groups[0].get("guard") is not None else []
-
-    def _plan(self, groups: list[dict[str, Any]] | None = None) -> Plan | None:
-        """Where its parameters live, or those of other groups. `None` outside a distributed job."""
-        if not has_begun():
-            return None
-        from surefoot.torch._distributed.plan import Plan
-
-        follow_deepspeed(self)
-        if groups is not None:
-            return Plan(self, groups)
-        if self._kept_plan is None or not self._kept_plan.fits(self.param_groups):
-            # Wrappers put their own parameters in place after the groups have been added.
-            for group in self.param_groups:
-                self._check_flattened(group, is_guarded=bool(self._guarded_groups()))
-            self._kept_plan = Plan(self, self.param_groups)
-        return self._kept_plan
-
     def _native_groups(
         self, prefix: str = "", grads: Sequence[torch.Tensor | None] | None = None
     ) -> list[NativeGroup]:
@@ -352,7 +276,7 @@ class Optimizer(torch.optim.Optimizer):
             end = first + len(group["params"])
             own = None if grads is None else grads[first:end]
             options = self._options(group)
-            groups.append(NativeGroup(self._method, options, self.state, first, prefix, own, None))
+            groups.append(NativeGroup(self._method, options, self.state, first, prefix, own))
             first = end
         return groups
 
@@ -396,24 +320,24 @@ def run(
     factor: float = 1.0,
 ) -> None:
     """`Engine.run`, with the other ranks if need be. `optimizers` is keyed by their prefixes."""
-    plans = {}
+    assignments = {}
     if has_begun():
-        plans = {prefix: plan for prefix, it in optimizers.items() if (plan := it._plan())}
-    if plans and not all(plan.is_local for plan in plans.values()):
-        from surefoot.torch._distributed.step import Step
+        assignments = {
+            prefix: assignment
+            for prefix, it in optimizers.items()
+            if (assignment := assignment_of(it))
+        }
+    if assignments and not all(assignment.is_local for assignment in assignments.values()):
+        from surefoot.torch._distributed.step import DistributedStep
 
         with deferred_signals():
-            Step(engine, plans, action, guarded).run(outcome, groups, unscaled, factor)
+            DistributedStep(engine, assignments, action, guarded).run(
+                outcome, groups, unscaled, factor
+            )
     else:
         engine.run(outcome, action, groups, guarded, unscaled, factor)
     if (warning := outcome.warning) is not None:
         warnings.warn(warning, RuntimeWarning, stacklevel=1)
-
-
-def _plain(guard: Guard | None) -> dict[str, Any] | None:
-    """A guard as a checkpoint can hold it."""
-    require("guard", guard, Guard | None, "a surefoot.Guard or None")
-    return None if guard is None else vars(guard).copy()
 
 
 def has_loss_scale(guarded: list[dict[str, Any]]) -> bool:

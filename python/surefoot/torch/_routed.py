@@ -17,8 +17,9 @@ from torch import Tensor
 from torch.optim.optimizer import StateDict
 
 from surefoot.torch._adamw_part import WithAdamW
-from surefoot.torch._engine import NativeGroup
-from surefoot.torch._load import NO_DECAY, RATIO, Group, check_outline, has_mark, mark
+from surefoot.torch._engine import Group, NativeGroup
+from surefoot.torch._load import check_outline
+from surefoot.torch._marks import NO_DECAY, RATIO, has_mark, mark
 from surefoot.torch._signals import deferred_signals
 
 if TYPE_CHECKING:

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from surefoot.torch._load import RATIO, Group, has_mark, mark
-
-if TYPE_CHECKING:
-    from surefoot.torch._optimizer import Optimizer
+from surefoot.torch._base import Base
+from surefoot.torch._engine import Group
+from surefoot.torch._marks import RATIO, has_mark, mark
 
 _RATES = ("base_lr", "adamw_lr")
 
 
-def at_base_rate(optimizer: Optimizer, group: Group) -> Group | None:
+def at_base_rate(optimizer: Base, group: Group) -> Group | None:
     """Every scheduler that has a base rate leaves it in the group."""
     if "initial_lr" not in group:
         return None
@@ -28,7 +27,7 @@ def rate_origins(group: Group) -> dict[str, float]:
     return origins | {RATIO: 1.0} if has_mark(group, RATIO) else origins
 
 
-def respell(optimizer: Optimizer, group: Group, saved: dict[str, Any]) -> Group:
+def respell(optimizer: Base, group: Group, saved: dict[str, Any]) -> Group:
     """The changes to a group under which `Optimizer._options` gives the saved options."""
     options, base, precision = dict(saved["next"]), saved["base"], saved["precision"]
     # A file from Rust has no origins, and leaves the group its own spelling of the rates.
@@ -70,7 +69,7 @@ def _has_adamws_own(group: Group, options: Group) -> bool:
     return is_saved and all(options[key] == options[f"adamw_{key}"] for key in ("lr", "eps"))
 
 
-def _ratio(optimizer: Optimizer, group: Group, options: Group, base: Group | None) -> Group:
+def _ratio(optimizer: Base, group: Group, options: Group, base: Group | None) -> Group:
     """The `base_lr` and `adamw_lr` of a group in which AdamW's rate moves in proportion to `lr`."""
     # The spelling that was saved, or else the group's own, also rounds as it did before.
     ratios = [{key: group[key] for key in _RATES}]
@@ -80,9 +79,7 @@ def _ratio(optimizer: Optimizer, group: Group, options: Group, base: Group | Non
     return next(fitting, ratios[-1] | mark(group, RATIO, False))
 
 
-def _gives_saved_rates(
-    optimizer: Optimizer, group: Group, options: Group, base: Group | None
-) -> bool:
+def _gives_saved_rates(optimizer: Base, group: Group, options: Group, base: Group | None) -> bool:
     """Up to rounding, since Rust multiplies both rates by its schedule and divides nothing."""
     return all(
         math.isclose(

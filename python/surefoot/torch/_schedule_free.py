@@ -1,57 +1,17 @@
 """Schedule-Free AdamW, which trains one set of weights and averages another."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
-from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from surefoot import _native
-from surefoot.torch._keywords import Keywords
 from surefoot.torch._optimizer import Optimizer
 from surefoot.torch._template import is_for_distributed_checkpoint
 from surefoot.torch._untraced import untraced
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 # The slot that holds the trained weights while the averaged ones are being evaluated.
 _TRAIN_WEIGHT = "train_weight"
 
 
-class AdamWScheduleFree(Optimizer):
-    """Schedule-Free AdamW (Defazio et al. 2024), which averages its iterates and needs no decay.
-
-    Call `eval` before you evaluate or ship the weights, and `train` before the next step.
-    """
-
-    _algorithm = "adamw_schedule_free"
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 2.5e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        warmup_steps: int = 0,
-        r: float = 0.0,
-        weight_lr_power: float = 2.0,
-        **keywords: Unpack[Keywords],
-    ) -> None:
-        options = dict(
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            warmup_steps=warmup_steps,
-            r=r,
-            weight_lr_power=weight_lr_power,
-        )
-        super().__init__(params, options, **keywords)
-
+class ScheduleFreeBase(Optimizer):
     @untraced
     def eval(self) -> None:
         """Swaps in the averaged weights, unless they are in already."""

@@ -26,11 +26,13 @@ template <class T> INLINE T* global(u64 address) {
     return (T*)__cvta_global_to_generic(address);
 }
 
-// The format of a dtype that needs no more than a cast. The halves' formats are generated.
-template <class T> struct Plain {
-    typedef T Stored;
-    static INLINE Real widen(T x) { return (Real)x; }
-    static INLINE T narrow(Real x) { return (T)x; }
+// The codec that needs no more than a cast. The others are generated.
+template <class T> struct Cast {
+    typedef T First;
+    typedef u32 Second;
+    static INLINE Real decode(T x, u32) { return (Real)x; }
+    static INLINE T encode_first(Real x, u32) { return (T)x; }
+    static INLINE u32 encode_second(Real, u32) { return 0; }
 };
 
 // This block's job, and a cursor in its record. `launch.rs` describes the table.

@@ -1,20 +1,20 @@
-// Sums of squares along the rows and the columns of stacked matrices. `Format` comes first.
+// Sums of squares along the rows and the columns of stacked matrices. `Codec` comes first.
 
 static_assert(ROW_LANES == WARP, "a warp sums a row");
 
 struct Margins {
-    const Format::Stored* from;
+    const Codec::First* from;
     double* to;
     u64 stack, rows, columns;
     // For a gradient, the most that a magnitude counts as. Otherwise it is negative.
     double bound;
 
     INLINE Margins(Job& job)
-        : from(job.pointer<const Format::Stored>()), to(job.pointer<double>()),
+        : from(job.pointer<const Codec::First>()), to(job.pointer<double>()),
           stack(job.word()), rows(job.word()), columns(job.word()), bound(__longlong_as_double(job.word())) {}
 
     INLINE double square(u64 row, u64 column) const {
-        double size = magnitude((double)Format::widen(from[row * columns + column]));
+        double size = magnitude((double)Codec::decode(from[row * columns + column], 0));
         // The difference is NaN unless the size is finite.
         if (bound >= 0) size = size - size == 0 ? least(size, bound) : 0;
         return size * size;

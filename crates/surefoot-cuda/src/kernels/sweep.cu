@@ -1,10 +1,10 @@
 // A formula over many tensors. A block takes one chunk, and a thread WIDTH consecutive elements of
-// every LANES, which are also its lanes in a reduction.
+// every LANES.
 //
-// Generated before this: `formula`, the halves' formats, the noise, and OPERANDS, which calls its
+// Generated before this: `formula`, the codecs, the noise, and OPERANDS, which calls its
 // argument with each operand's index, whether it is read, whether it is stored, and its class.
 
-typedef Real Values[WIDTH];
+typedef Real Elements[WIDTH];
 
 // The elements that a thread is working on.
 struct Group {
@@ -48,17 +48,17 @@ struct Walk {
     }
 };
 
-enum Access { Packed, Contiguous, Uniform, Strided };
+enum Access { Packed, Contiguous, Uniform, Strided, Unused };
 
 template <class T> struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Pack {
     T at[WIDTH];
 };
 
-template <class T, Access ACCESS> struct Array {
+template <class T, Access ACCESS> struct Plane {
     T* first;
     Walk walk;
 
-    INLINE Array(Job& job) : first(job.pointer<T>()) {
+    INLINE Plane(Job& job) : first(ACCESS == Unused ? nullptr : job.pointer<T>()) {
         if (ACCESS == Strided) walk.read(job);
     }
 
@@ -69,6 +69,7 @@ template <class T, Access ACCESS> struct Array {
     }
 
     INLINE Pack<T> read(const Group& group) const {
+        if (ACCESS == Unused) return {};
         if (ACCESS == Packed && group.count == WIDTH) return *(const Pack<T>*)(first + group.position);
         u64 offsets[WIDTH];
         locate(group, offsets);
@@ -79,6 +80,7 @@ template <class T, Access ACCESS> struct Array {
     }
 
     INLINE void write(const Group& group, const Pack<T>& pack) const {
+        if (ACCESS == Unused) return;
         if (ACCESS == Packed && group.count == WIDTH) {
             *(Pack<T>*)(first + group.position) = pack;
             return;
@@ -97,85 +99,52 @@ template <class T, Access ACCESS> struct Array {
 // The classes of operands. Each reads its own part of the record, and replaces what it needs of these.
 struct Absent {
     INLINE Absent(Job&) {}
-    INLINE void load(const Group&, Values& x) const { EACH_ELEMENT x[e] = 0; }
-    INLINE void store(const Group&, const Values&) {}
+    INLINE void load(const Group&, Elements& x) const { EACH_ELEMENT x[e] = 0; }
+    INLINE void store(const Group&, const Elements&) {}
     INLINE void finish(u64) {}
 };
 
 struct Noise : Absent {
     u32 key;
     INLINE Noise(Job& job) : Absent(job), key((u32)job.word()) {}
-    INLINE void load(const Group& group, Values& x) const { EACH_ELEMENT x[e] = signed_uniform(draw(group.numbers[e], key)); }
+    INLINE void load(const Group& group, Elements& x) const { EACH_ELEMENT x[e] = signed_uniform(draw(group.numbers[e], key)); }
 };
 
-template <class Format, Access ACCESS> struct Nearest : Absent {
-    typedef typename Format::Stored Stored;
-    Array<Stored, ACCESS> array;
-    INLINE Nearest(Job& job) : Absent(job), array(job) {}
-
-    INLINE void load(const Group& group, Values& x) const {
-        const Pack<Stored> pack = array.read(group);
-        EACH_ELEMENT x[e] = Format::widen(pack.at[e]);
-    }
-
-    INLINE void store(const Group& group, const Values& x) {
-        Pack<Stored> pack;
-        EACH_ELEMENT pack.at[e] = Format::narrow(x[e]);
-        array.write(group, pack);
-    }
-};
-
-template <class Format, Access ACCESS, bool SALTED> struct Stochastic : Nearest<Format, ACCESS> {
+template <class Codec, Access OF_FIRST, Access OF_SECOND, bool SALTED> struct Array : Absent {
+    Plane<typename Codec::First, OF_FIRST> first;
+    Plane<typename Codec::Second, OF_SECOND> second;
     u32 key;
-    INLINE Stochastic(Job& job) : Nearest<Format, ACCESS>(job), key((u32)job.word()) {}
+    INLINE Array(Job& job) : Absent(job), first(job), second(job), key((u32)job.word()) {}
 
-    INLINE void store(const Group& group, const Values& x) {
-        Pack<typename Format::Stored> pack;
+    INLINE void load(const Group& group, Elements& x) const {
+        const auto firsts = first.read(group);
+        const auto seconds = second.read(group);
+        EACH_ELEMENT x[e] = Codec::decode(firsts.at[e], seconds.at[e]);
+    }
+
+    INLINE void store(const Group& group, const Elements& x) {
+        Pack<typename Codec::First> firsts;
+        Pack<typename Codec::Second> seconds;
         EACH_ELEMENT {
-            const u32 word = draw(group.numbers[e], key);
-            pack.at[e] = Format::narrow(x[e], SALTED ? salted(word, (float)group.salts[e]) : word);
+            const u32 plain = draw(group.numbers[e], key), word = SALTED ? salted(plain, (float)group.salts[e]) : plain;
+            firsts.at[e] = Codec::encode_first(x[e], word);
+            seconds.at[e] = Codec::encode_second(x[e], word);
         }
-        this->array.write(group, pack);
+        first.write(group, firsts);
+        second.write(group, seconds);
     }
 };
 
-template <class Format, Access ACCESS, Access OF_MASTER> struct Master : Nearest<Format, ACCESS> {
-    Nearest<Plain<float>, OF_MASTER> master;
-    INLINE Master(Job& job) : Nearest<Format, ACCESS>(job), master(job) {}
-
-    INLINE void load(const Group& group, Values& x) const {
-        const Pack<typename Format::Stored> pack = this->array.read(group);
-        master.load(group, x);
-        EACH_ELEMENT x[e] = Format::reconcile(pack.at[e], x[e]);
-    }
-
-    INLINE void store(const Group& group, const Values& x) {
-        Nearest<Format, ACCESS>::store(group, x);
-        master.store(group, x);
-    }
-};
-
-enum Reducer { Sum, SumOfSquares, Max };
-
-template <Reducer REDUCER> struct Reduction : Absent {
+template <Terms TERMS> struct Sum : Absent {
     double* partials;
-    double lanes[WIDTH] = {};
-    // A maximum has no order, so it needs neither lanes nor doubles.
-    Real largest = 0;
-    INLINE Reduction(Job& job) : Absent(job), partials(job.pointer<double>()) {}
+    Accumulator<TERMS> own;
+    INLINE Sum(Job& job) : Absent(job), partials(job.pointer<double>()) {}
 
-    INLINE void store(const Group& group, const Values& x) {
-        EACH_ELEMENT {
-            if (e >= group.count) continue;
-            if (REDUCER == Max) largest = most(largest, x[e]);
-            if (REDUCER == Sum) lanes[e] += (double)x[e];
-            if (REDUCER == SumOfSquares) lanes[e] = fused((double)x[e], (double)x[e], lanes[e]);
-        }
+    INLINE void store(const Group& group, const Elements& x) {
+        EACH_ELEMENT if (e < group.count) own.add(x[e]);
     }
 
-    INLINE void finish(u64 chunk) {
-        merge_block<REDUCER == Max>(REDUCER == Max ? (double)largest : merge_lanes<false>(lanes), partials + chunk);
-    }
+    INLINE void finish(u64 chunk) { own.sum().store_total(TERMS, partials + chunk * STORED_SUM); }
 };
 
 #define DECLARE(index, read, stored, ...) __VA_ARGS__ operand##index(job);

@@ -1,7 +1,9 @@
 //! Compiles each kernel that a test launches: by NVRTC for real GPUs, and by the C++ compiler to run.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Arc, Mutex, OnceLock};
 
 const SHIM: &str = include_str!("shim.h");
 
@@ -10,10 +12,21 @@ pub fn library(source: &str) -> PathBuf {
     let text = format!("{SHIM}\n{source}");
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels");
     let library = folder.join(format!("{:032x}.so", xxhash_rust::xxh3::xxh3_128(text.as_bytes())));
-    if library.exists() {
-        return library;
-    }
-    std::fs::create_dir_all(&folder).unwrap();
+    // Tests that need the same kernel wait for the first of them.
+    static BUILT: Mutex<BTreeMap<PathBuf, Arc<OnceLock<()>>>> = Mutex::new(BTreeMap::new());
+    let once = Arc::clone(BUILT.lock().unwrap().entry(library.clone()).or_default());
+    once.get_or_init(|| {
+        std::fs::create_dir_all(&folder).unwrap();
+        check_with_nvrtc(source, &library);
+        if !library.exists() {
+            build(text, &folder, &library);
+        }
+    });
+    library
+}
+
+/// This is done in every run, since NVRTC and its options can change while the source does not.
+fn check_with_nvrtc(source: &str, library: &Path) {
     // Kept under its own name, since NVRTC's messages give line numbers.
     std::fs::write(library.with_extension("cu"), source).unwrap();
     for architecture in [80, 90] {
@@ -30,8 +43,10 @@ pub fn library(source: &str) -> PathBuf {
             "{library:?} spills on sm_{architecture}:\n{log}"
         );
     }
+}
 
-    let scratch = tempfile::tempdir_in(&folder).unwrap();
+fn build(text: String, folder: &Path, library: &Path) {
+    let scratch = tempfile::tempdir_in(folder).unwrap();
     std::fs::write(scratch.path().join("kernel.cpp"), text).unwrap();
     let output = Command::new("c++")
         .args(["-std=c++17", "-w", "-shared", "-fPIC", "-ffp-contract=off", "-U_FORTIFY_SOURCE"])
@@ -42,6 +57,5 @@ pub fn library(source: &str) -> PathBuf {
         .output()
         .expect("a C++ compiler");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    std::fs::rename(scratch.path().join("kernel.so"), &library).unwrap();
-    library
+    std::fs::rename(scratch.path().join("kernel.so"), library).unwrap();
 }

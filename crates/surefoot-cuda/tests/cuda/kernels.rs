@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use surefoot::{Dtype, Element, Optimizer, Sgd, bf16, f16};
+use surefoot_kernels::codec::Codec;
 use surefoot_kernels::cpu::cpu;
-use surefoot_kernels::device::{Device, Narrowing, ProductForm};
-use surefoot_kernels::formula::GradientScale;
+use surefoot_kernels::device::{Device, ProductForm};
 use surefoot_kernels::noise::Key;
 use surefoot_kernels::order::{CHUNK, LANES};
-use surefoot_kernels::program::{Operand, Program, Runner, View};
+use surefoot_kernels::program::{Array, Operand, Program, Runner, View};
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::testing::uniform;
 use surefoot_kernels::vector::Real;
@@ -21,13 +21,10 @@ use crate::{download, same_on_every_device, upload};
 /// Runs one program on buffers, and returns its outputs.
 fn run<const N: usize>(
     buffers: [&mut Buffer; N],
-    record: impl FnOnce(&mut Program<'_>, [View; N]),
+    record: impl FnOnce(&mut Program, [View; N]),
 ) -> Vec<f64> {
-    let device = Arc::clone(buffers[0].tensor().device());
-    let mut program = Program::new(&device, GradientScale::NONE);
-    let views = buffers.map(|buffer| program.bind(buffer.tensor_mut()));
-    record(&mut program, views);
-    Runner::default().run(vec![program]).unwrap().outputs
+    let tensors = buffers.map(Buffer::tensor_mut);
+    Runner::default().run_once(tensors, |program, views| record(program, views.clone())).unwrap()
 }
 
 fn bytes<T: Element>(buffer: &Buffer) -> Vec<u8> {
@@ -52,10 +49,9 @@ fn conversions_and_noise_match() {
                 |program, [halves, singles, wide, nearest, random, noise]| {
                     program.copy(wide, halves);
                     program.copy(nearest, &singles);
-                    program.copy(
-                        Operand::Tensor(random, Narrowing::Stochastic(Key(1).with(2))),
-                        singles,
-                    );
+                    let (codec, key) =
+                        (Codec::for_dtype(H::DTYPE, Codec::Stochastic), Key(1).with(2));
+                    program.copy(Operand::Array(Array { codec, key, ..random.into() }), singles);
                     program.copy(noise.reshape(&[256, 256]).t(), Operand::Noise(Key(3).with(4)));
                 },
             );
@@ -76,6 +72,16 @@ fn the_guard_matches_on_more_chunks_than_lanes_and_on_extremes() {
     }
     check(&uniform::<f32>(1, (LANES + 2) * CHUNK + 3));
     check(&[1e300, -1e-300, 5e-324, 3.0]);
+    check(&[5e-324, 0.0, -2e-320]);
+    // Magnitudes that rise and fall through many bins, within a thread and from chunk to chunk.
+    let spread = |len, range: f64| {
+        uniform::<f64>(2, len)
+            .into_iter()
+            .zip(0..)
+            .map(move |(x, at)| x * (range * f64::from(at % 20_011 - 10_000) / 1e4).exp2())
+    };
+    check(&spread(3 * CHUNK, 100.0).map(|x| x as f32).collect::<Vec<_>>());
+    check(&spread(CHUNK + 5, 900.0).collect::<Vec<_>>());
     check(&[f32::MAX, 1e-45, f32::NAN, f32::NEG_INFINITY, -0.0]);
 }
 

@@ -203,7 +203,10 @@ fn launches_and_read_backs_do_not_grow_with_the_model() {
         for tensors in [1, 40] {
             let (cuda, gpu) = emulated(false);
             let mut optimizer = new().with_schedule(Schedule::exponential(0.9).unwrap());
-            let mut model = Placed::<f32>::new(&[cuda.device()], &vec![&[6, 8][..]; tensors]);
+            // The first takes several blocks of threads, whose sums need a launch to merge them.
+            let mut shapes = vec![&[6, 8][..]; tensors];
+            shapes[0] = &[129, 128];
+            let mut model = Placed::<f32>::new(&[cuda.device()], &shapes);
             model.step(&mut optimizer, 1).unwrap();
             let counts = || {
                 [&gpu.launches, &gpu.downloads, &gpu.compilations]
@@ -211,7 +214,8 @@ fn launches_and_read_backs_do_not_grow_with_the_model() {
             };
             counts();
             model.step(&mut optimizer, 2).unwrap();
-            assert_eq!(counts(), [launches, read_backs, 0], "{tensors} tensors, {optimizer:?}");
+            let name = optimizer.algorithm(0).unwrap().name();
+            assert_eq!(counts(), [launches, read_backs, 0], "{tensors} tensors, {name}");
         }
     }
 }

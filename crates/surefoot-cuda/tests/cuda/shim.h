@@ -19,6 +19,7 @@
 #define fmaf __builtin_fmaf
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
 #define __uint_as_float(x) __builtin_bit_cast(float, x)
+#define __double_as_longlong(x) __builtin_bit_cast(long long, x)
 #define __longlong_as_double(x) __builtin_bit_cast(double, x)
 
 // Device addresses carry a bit that makes them invalid on the host, and host addresses lack it.

@@ -1,41 +1,51 @@
 //! Sums of squares along rows and columns, in one pass over memory.
 
-use std::ops::Range;
-use std::slice::from_raw_parts_mut;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use super::stage::{Aligned, Stage, TILE};
-use super::tile::PREFETCH_BYTES;
-use super::{LINE, TASK_ELEMENTS, pointer};
-use crate::device::{MarginsJob, Narrowing};
+use super::stage::Stage;
+use super::{TASK_ELEMENTS, pointer};
+use crate::device::{Jobs, MarginsJob};
 use crate::dtype::Dtype;
-use crate::isa::{Isa, prefetch};
+use crate::isa::{Aligned, Isa, LINE, prefetch};
+use crate::kernel::TILE;
+use crate::kernel::tile::PREFETCH_BYTES;
 use crate::order::{BAND, ROW_LANES, merge_lanes};
-use crate::region::Region;
 use crate::vector::Real;
-use crate::{Result, dispatch, pool, settings};
+use crate::view::{Array, View};
+use crate::{dispatch, pool, settings};
 
 /// # Safety
 /// As for [`Device::prepare`](crate::device::Device::prepare).
-pub(super) unsafe fn run(jobs: &[&MarginsJob]) -> Result<()> {
+pub(super) unsafe fn run(jobs: &Jobs<'_, MarginsJob>) {
     let isa = settings::isa();
-    let mut tasks = Vec::new();
-    for &job in jobs {
+    let tasks = jobs.calls().flat_map(|(job, call)| {
         let (stack, rows, columns) = dimensions(job);
         let bands = stack * rows.div_ceil(BAND);
         let step = TASK_ELEMENTS.div_ceil(rows.min(BAND) * columns);
-        tasks.extend((0..bands).step_by(step).map(|first| (job, first..bands.min(first + step))));
-    }
-    // SAFETY: each band has its own rows and its own partial sums.
-    pool::for_each(tasks, |(job, bands)| unsafe {
-        match job.matrices.dtype {
-            Dtype::F64 => sum_bands::<f64>(isa, job, bands),
-            _ => sum_bands::<f32>(isa, job, bands),
+        (0..bands).step_by(step).map(move |first| (job, call, first..bands.min(first + step)))
+    });
+    pool::share(tasks.clone().take(settings::num_threads()).count(), tasks, |own| {
+        let mut stage = Stage::new(isa);
+        for (job, call, bands) in own {
+            let is_double = job.matrices.dtype() == Dtype::F64;
+            let sum = if is_double { sum_band::<f64> } else { sum_band::<f32> };
+            // SAFETY: each band has its own rows and its own partial sums.
+            let mut sum = |band, bound| unsafe { sum(isa, &mut stage, job, call, band, bound) };
+            for band in bands {
+                // The total gives a bad element away, so good gradients pay nothing for the bound.
+                let total = sum(band, None);
+                if job.bound.is_some_and(|bound| total.is_nan() || total > 0.5 * bound * bound) {
+                    sum(band, job.bound);
+                }
+            }
         }
     });
-    for job in jobs {
+    for (job, call) in jobs.calls() {
         let (_, rows, columns) = dimensions(job);
-        // SAFETY: both are dense `f64` scratch of this job.
-        let (totals, bands) = unsafe { (elements(&job.columns), elements(&job.bands)) };
+        // SAFETY: both are dense `f64` scratch of this call.
+        let [totals, bands] = [&job.columns, &job.bands].map(|view: &View| unsafe {
+            from_raw_parts_mut(pointer::<f64>(view.address(call)), view.len())
+        });
         for (totals, bands) in
             totals.chunks_mut(columns).zip(bands.chunks(rows.div_ceil(BAND) * columns))
         {
@@ -45,31 +55,11 @@ pub(super) unsafe fn run(jobs: &[&MarginsJob]) -> Result<()> {
             }
         }
     }
-    Ok(())
 }
 
 fn dimensions(job: &MarginsJob) -> (usize, usize, usize) {
-    let shape = job.matrices.layout.shape();
+    let shape = job.matrices.shape();
     (shape[0], shape[1], shape[2])
-}
-
-unsafe fn elements<'a>(region: &Region) -> &'a mut [f64] {
-    // SAFETY: the caller vouches for a dense `f64` region that nothing else uses.
-    unsafe { from_raw_parts_mut(pointer(region.address), region.layout.len()) }
-}
-
-unsafe fn sum_bands<T: Real>(isa: Isa, job: &MarginsJob, bands: Range<usize>) {
-    let mut stage = Stage::new(isa);
-    for band in bands {
-        // SAFETY: as for this function.
-        unsafe {
-            // The rows' sums give a bad element away, so good gradients pay nothing for the bound.
-            let total = sum_band::<T>(isa, &mut stage, job, band, None);
-            if job.bound.is_some_and(|bound| total.is_nan() || total > 0.5 * bound * bound) {
-                sum_band::<T>(isa, &mut stage, job, band, job.bound);
-            }
-        }
-    }
 }
 
 /// Writes the sums of a band's rows and its partial sums of the columns. Returns its total.
@@ -77,33 +67,31 @@ unsafe fn sum_band<T: Real>(
     isa: Isa,
     stage: &mut Stage,
     job: &MarginsJob,
+    call: &[usize],
     band: usize,
     bound: Option<f64>,
 ) -> f64 {
     let (_, rows, columns) = dimensions(job);
     let bands_per_matrix = rows.div_ceil(BAND);
-    let flat = Region { layout: job.matrices.layout.coalesced(), ..job.matrices };
+    let flat = Array::from(job.matrices.reshape(&[job.matrices.len()]));
     let (mut tile, mut total) = (Aligned([T::default(); TILE]), 0.0);
     let (matrix, first_row) = (band / bands_per_matrix, band % bands_per_matrix * BAND);
     // SAFETY: these are the partial sums of this band.
     let partials = unsafe {
-        from_raw_parts_mut(pointer::<f64>(job.bands.address).add(band * columns), columns)
+        from_raw_parts_mut(pointer::<f64>(job.bands.address(call)).add(band * columns), columns)
     };
     partials.fill(0.0);
     for row in (first_row..rows.min(first_row + BAND)).map(|row| matrix * rows + row) {
         let mut lanes = [0.0; ROW_LANES];
         for (index, partials) in partials.chunks_mut(TILE).enumerate() {
             let start = row * columns + index * TILE;
-            // SAFETY: these elements are part of the row, and the region is dense.
+            // SAFETY: these elements are part of the row, and the view is dense.
             let values = unsafe {
-                if flat.dtype == T::DTYPE {
-                    std::slice::from_raw_parts(
-                        pointer::<T>(flat.address).add(start),
-                        partials.len(),
-                    )
+                if flat.view.dtype() == T::DTYPE {
+                    from_raw_parts(pointer::<T>(flat.view.address(call)).add(start), partials.len())
                 } else {
                     stage.turn_to(start..start + partials.len());
-                    stage.load(&flat, &Narrowing::Nearest, &mut tile.0);
+                    stage.load(&flat, call, &mut tile.0);
                     &tile.0[..partials.len()]
                 }
             };
@@ -114,7 +102,7 @@ unsafe fn sum_band<T: Real>(
         }
         let sum = merge_lanes(&mut lanes[..columns.min(ROW_LANES)]);
         // SAFETY: this is the row's own result.
-        unsafe { *pointer::<f64>(job.rows.address).add(row) = sum };
+        unsafe { *pointer::<f64>(job.rows.address(call)).add(row) = sum };
         total += sum;
     }
     total

@@ -1,17 +1,10 @@
 //! The host as a [`Device`].
 
-pub(crate) mod access;
-mod draws;
-mod halves;
-mod inverse;
 mod margins;
-mod pair;
 mod product;
 mod route;
-mod single;
 mod stage;
 mod sweep;
-pub(crate) mod tile;
 mod vectors;
 mod worker;
 
@@ -19,6 +12,7 @@ use std::alloc;
 use std::sync::{Arc, LazyLock};
 
 use crate::device::{Batch, Device, DeviceId, Download, Launch};
+use crate::isa::LINE;
 use crate::{Result, error, settings};
 
 /// The host.
@@ -29,9 +23,6 @@ pub fn cpu() -> &'static Arc<dyn Device> {
 
 #[derive(Debug)]
 struct Cpu;
-
-/// The bytes in a cache line. Memory is aligned to it, so that no vector straddles two.
-const LINE: usize = 64;
 
 /// Work on fewer elements than this is not worth waking a thread for.
 const TASK_ELEMENTS: usize = 1 << 15;
@@ -44,7 +35,7 @@ fn pointer<T>(address: usize) -> *mut T {
 /// A stream through small pages misses the address cache every 4 KiB, which is costly in a virtual
 /// machine. Only whole huge pages are asked for, so no memory is added.
 #[cfg(target_os = "linux")]
-fn prefer_huge_pages(memory: *mut u8, bytes: usize) {
+pub(crate) fn prefer_huge_pages(memory: *mut u8, bytes: usize) {
     const HUGE: usize = 2 << 20;
     let skipped = memory.align_offset(HUGE).min(bytes);
     let whole = (bytes - skipped) / HUGE * HUGE;
@@ -100,14 +91,15 @@ unsafe impl Device for Cpu {
     unsafe fn prepare<'a>(&'a self, batch: Batch<'a>) -> Result<Launch<'a>> {
         settings::check()?;
         // SAFETY: the caller's contract is that of each of these.
-        unsafe {
+        Ok(Box::new(move || unsafe {
             match batch {
-                Batch::Sweep(kernel, jobs) => Ok(Box::new(move || sweep::run(kernel, &jobs))),
-                Batch::Margins(jobs) => Ok(Box::new(move || margins::run(&jobs))),
-                Batch::Product(jobs) => Ok(Box::new(move || product::run(&jobs))),
-                Batch::Inverse(jobs) => inverse::prepare(jobs),
+                Batch::Sweep(kernel, jobs) => sweep::run(kernel, &jobs),
+                Batch::Margins(jobs) => margins::run(&jobs),
+                Batch::Product(jobs) => product::run(&jobs),
+                Batch::Inverse(_) => unreachable!("inverses are host tasks here"),
             }
-        }
+            Ok(())
+        }))
     }
 }
 

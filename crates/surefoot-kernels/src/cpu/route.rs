@@ -1,41 +1,37 @@
 //! How each operand of a sweep gets to the kernel: as it lies in memory, or through a tile.
 
-use super::stage::TILE;
-use crate::device::{Binding, Narrowing, SweepJob};
-use crate::dtype::Dtype;
+use crate::codec::Codec;
+use crate::device::SweepJob;
 use crate::fields::Role;
-use crate::formula::{Kernel, MAX_OPERANDS};
+use crate::formula::MAX_OPERANDS;
 use crate::isa::Isa;
+use crate::kernel::TILE;
+use crate::kernel::access::Mixed;
 use crate::noise::{Key, ROW};
 use crate::order::CHUNK;
-use crate::region::Region;
+use crate::view::{Array, Operand};
 
 #[derive(Clone, Copy)]
 pub(super) enum Route<'a> {
     Absent,
-    Max,
+    /// The kernel writes the terms to a tile, from which they are added up.
     Sum,
     Noise(Key),
     /// The kernel reads and writes the memory itself.
-    Direct(&'a Region),
+    Direct(&'a Array),
     /// One element stands for all, so its tile is filled once for a chunk.
-    Repeated(&'a Region),
-    /// Copied to a tile and back. If it is dense, it is worth requesting ahead.
-    Staged {
-        region: &'a Region,
-        narrowing: &'a Narrowing<Box<Region>>,
-        role: Role,
-        is_dense: bool,
-    },
+    Repeated(&'a Array),
+    /// Decoded into a tile, and encoded from it.
+    Staged(&'a Array, Role),
 }
 
 /// The routes of a job's operands.
 pub(super) struct Routes<'a> {
     pub each: [Route<'a>; MAX_OPERANDS],
-    /// A bit for each direct operand that is `bf16`.
-    pub narrow: u32,
+    /// A bit for each direct operand that has the kernel's fused codec.
+    pub encoded: u32,
     pub is_random: bool,
-    /// Whether the kernel must leave its salts in a tile, for an operand that is rounded afterwards.
+    /// Whether the kernel must leave its salts in a tile, for an operand that is encoded afterwards.
     pub stages_salts: bool,
     /// The most elements for one call of the kernel.
     pub piece: usize,
@@ -43,34 +39,35 @@ pub(super) struct Routes<'a> {
 
 impl<'a> Routes<'a> {
     /// Elements that are to be `padded` all go through tiles.
-    pub fn new(kernel: Kernel, isa: Isa, job: &'a SweepJob, padded: bool) -> Self {
-        let converts = kernel.run_mixed.is_some() && !matches!(isa, Isa::Scalar(_));
-        let (mut each, mut narrow, mut needs_tiles) = ([Route::Absent; MAX_OPERANDS], 0, false);
-        for (index, &(role, ref binding)) in job.operands.iter().enumerate() {
-            each[index] = match binding {
-                _ if role == Role::Max => Route::Max,
-                _ if role.reduces() => Route::Sum,
-                Binding::Absent => Route::Absent,
-                Binding::Noise(key) => Route::Noise(*key),
-                Binding::Memory(region, narrowing) => {
-                    let is_narrow =
-                        converts && region.dtype == Dtype::Bf16 && rounds_in_place(role, narrowing);
-                    match region.layout.strides() {
-                        [1] if !padded && (is_narrow || region.dtype == kernel.precision) => {
-                            narrow |= u32::from(is_narrow) << index;
-                            Route::Direct(region)
+    pub fn new(isa: Isa, job: &'a SweepJob, padded: bool) -> Self {
+        let has_fused = job.kernel.run_mixed.is_some() && !matches!(isa, Isa::Scalar(_));
+        let (mut each, mut encoded) = ([Route::Absent; MAX_OPERANDS], 0);
+        let (mut needs_tiles, mut stages_salts) = (false, false);
+        for (index, &(role, ref operand)) in job.operands.iter().enumerate() {
+            each[index] = match operand {
+                Operand::Absent => Route::Absent,
+                Operand::Sum(_) => Route::Sum,
+                Operand::Noise(key) => Route::Noise(*key),
+                Operand::Array(array) => {
+                    let fused =
+                        if role.writes() { Mixed::CODEC } else { Mixed::CODEC.for_reading() };
+                    let is_fused = has_fused && array.codec == fused;
+                    let is_plain = array.codec == Codec::Cast(job.kernel.precision);
+                    match array.view.layout().strides() {
+                        [1] if !padded && (is_fused || is_plain) => {
+                            encoded |= u32::from(is_fused) << index;
+                            Route::Direct(array)
                         }
-                        [0] if matches!(narrowing, Narrowing::Nearest) && !role.writes() => {
-                            Route::Repeated(region)
-                        }
-                        strides => {
-                            Route::Staged { region, narrowing, role, is_dense: strides == [1] }
+                        [0] if array.second.is_none() && !role.writes() => Route::Repeated(array),
+                        _ => {
+                            stages_salts |=
+                                job.is_salted && role.is_salted() && array.codec.is_random();
+                            Route::Staged(array, role)
                         }
                     }
                 }
             };
-            needs_tiles |=
-                matches!(each[index], Route::Noise(_) | Route::Repeated(_) | Route::Staged { .. });
+            needs_tiles |= !matches!(each[index], Route::Absent | Route::Direct(_));
         }
         let is_random = job.is_random();
         let piece = match (needs_tiles, is_random, &job.numbering) {
@@ -78,20 +75,6 @@ impl<'a> Routes<'a> {
             (false, true, None) => ROW,
             _ => TILE,
         };
-        let is_salted = |route: &Route<'_>| match route {
-            Route::Staged { narrowing: Narrowing::Stochastic(_), role, .. } => role.is_salted(),
-            _ => false,
-        };
-        let stages_salts = job.is_salted && each.iter().any(is_salted);
-        Self { each, narrow, is_random, stages_salts, piece }
-    }
-}
-
-/// A kernel that converts `bf16` rounds only stochastically.
-fn rounds_in_place(role: Role, narrowing: &Narrowing<Box<Region>>) -> bool {
-    match narrowing {
-        Narrowing::Nearest => !role.writes(),
-        Narrowing::Stochastic(_) => true,
-        Narrowing::Master(_) => false,
+        Self { each, encoded, is_random, stages_salts, piece }
     }
 }

@@ -1,63 +1,53 @@
-//! Moves tiles between memory of any dtype and layout and the dense `f32` or `f64` that formulas take.
+//! Moves tiles between arrays of any codec and layout and the dense `f32` or `f64` that formulas take.
 //!
-//! Conversions work on whole multiples of [`GRAIN`]. A shorter end is padded by repeating its last
-//! element, which can upset neither a maximum nor the speed of the arithmetic.
+//! Codecs work on whole multiples of [`GRAIN`]. A shorter end is padded by repeating its last
+//! element, which cannot slow the arithmetic down.
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
-
-use super::draws::{Draws, Keyed, salt_each};
-use super::halves::Four;
-use super::pair::Pair;
-use super::{halves, pointer};
-use crate::device::{Narrowing, Numbering};
+use super::pointer;
+use crate::codec::{Codec, MAX_PLANES};
 use crate::dispatch;
 use crate::dtype::Dtype;
-use crate::isa::Isa;
-use crate::noise::{Key, signed_uniform};
-use crate::region::Region;
+use crate::isa::{Aligned, Isa, Simd};
+use crate::kernel::access::{read_words, write_words};
+use crate::kernel::draws::{Draws, Keyed};
+use crate::kernel::pair::Four;
+use crate::kernel::{GRAIN, TILE};
+use crate::lane::Lane32;
+use crate::noise::{Key, Numbering, salted, signed_uniform};
 use crate::round::Half;
-use crate::vector::{MAX_WIDTH, Real, Vector};
+use crate::vector::{Real, Vector};
+use crate::view::{Array, View};
 
-/// Elements per tile: few enough that all operands stay in the first-level cache.
-pub(super) const TILE: usize = 512;
-/// The most elements that any loop takes in one turn.
-pub(super) const GRAIN: usize = 4 * MAX_WIDTH;
-
-/// Cache-line aligned.
-#[repr(align(64))]
-#[derive(Clone, Copy)]
-pub(super) struct Aligned<T>(pub T);
-
-/// The buffers that conversions need, and the elements that they are working on.
+/// The buffers that codecs need, and the elements that they are working on.
 pub(super) struct Stage {
     isa: Isa,
     positions: Range<usize>,
-    halves: Aligned<[u16; TILE]>,
+    /// For planes that are not contiguous in memory.
+    planes: [Aligned<[u32; TILE]>; MAX_PLANES],
     draws: Draws,
-    singles: Aligned<[f32; TILE]>,
 }
 
-/// Evaluates an expression with `$half` as a constant, so that the inlined conversion is specialised.
+/// Evaluates an expression with `$codec` as a constant, so that each codec gets a loop of its own.
 macro_rules! specialise {
-    ($isa:expr, $simd:ident, $half:ident => $body:expr) => {
-        match $half {
-            Half::Bf16 => dispatch!($isa, $simd => { let $half = Half::Bf16; $body }),
-            Half::F16 => dispatch!($isa, $simd => { let $half = Half::F16; $body }),
+    ($isa:expr, $simd:ident, $codec:ident in [$($kind:ident),*] => $body:expr) => {
+        match $codec {
+            $(
+                Codec::$kind(Half::Bf16) => dispatch!($isa, $simd => { let $codec = Codec::$kind(Half::Bf16); $body }),
+                Codec::$kind(Half::F16) => dispatch!($isa, $simd => { let $codec = Codec::$kind(Half::F16); $body }),
+            )*
+            other => unreachable!("{other:?} has no loop"),
         }
     };
 }
 
+type Planes = [*mut u8; MAX_PLANES];
+type Singles<S> = Four<Vector<f32, S>>;
+
 impl Stage {
     pub fn new(isa: Isa) -> Self {
-        Self {
-            isa,
-            positions: 0..0,
-            halves: Aligned([0; TILE]),
-            draws: Draws::new(),
-            singles: Aligned([0.0; TILE]),
-        }
+        Self { isa, positions: 0..0, planes: [Aligned([0; TILE]); MAX_PLANES], draws: Draws::new() }
     }
 
     /// Turns to some elements, at most [`TILE`] if any are to be copied. Returns their padded count.
@@ -68,12 +58,6 @@ impl Stage {
 
     fn padded(&self) -> usize {
         self.positions.len().next_multiple_of(GRAIN)
-    }
-
-    /// Where a region's halves are, if they can be converted without a copy.
-    fn in_place(&self, region: &Region) -> Option<*mut u16> {
-        let usable = self.positions.len().is_multiple_of(GRAIN) && region.layout.strides() == [1];
-        usable.then(|| pointer::<u16>(region.address).wrapping_add(self.positions.start))
     }
 
     /// Numbers the elements, for the random draws that follow.
@@ -88,213 +72,202 @@ impl Stage {
 
     /// Fills `tile` with random numbers in (-1, 1).
     pub fn noise<T: Real>(&mut self, key: Key, tile: &mut [T]) {
-        let (len, padded) = (self.positions.len(), self.padded());
-        let (draws, singles) = (self.draws.under(key), &mut self.singles.0);
-        dispatch!(self.isa, simd => {
-            for at in (0..padded).step_by(4 * width(simd)) {
-                let Pair(Pair(a, b), Pair(c, d)) = draws.at(simd, at);
-                for (draw, at) in [a, b, c, d].into_iter().zip((at..).step_by(width(simd))) {
-                    signed_uniform::<Vector<f32, _>>(draw).store(&mut singles[at..]);
-                }
-            }
+        let (padded, draws) = (self.padded(), self.draws.under(key));
+        let singles = &mut self.planes[0].0[..padded];
+        dispatch!(self.isa, simd => for at in turns(simd, padded) {
+            let noise = signed_uniform::<Singles<_>>(draws.at(simd, at));
+            // SAFETY: the buffer holds whole turns.
+            unsafe { write_words(singles[at..].as_mut_ptr().cast(), 4, noise.to_bits()) };
         });
-        tile.iter_mut()
-            .zip(&singles[..len])
-            .for_each(|(to, &from)| *to = T::from_double(from.into()));
-        pad(&mut tile[..padded], len);
+        for (to, &bits) in tile.iter_mut().zip(&*singles) {
+            *to = T::from_double(f32::from_bits(bits).into());
+        }
+    }
+
+    /// Whether a codec can work on this plane where it lies.
+    fn is_in_place(&self, plane: &View) -> bool {
+        self.positions.len().is_multiple_of(GRAIN) && plane.layout().strides() == [1]
+    }
+
+    /// Where a codec finds each plane's elements: in memory, or in a buffer.
+    fn planes(&mut self, array: &Array, call: &[usize]) -> Planes {
+        let mut planes = self.planes.each_mut().map(|buffer| buffer.0.as_mut_ptr().cast());
+        for (first, plane) in planes.iter_mut().zip(array.planes()) {
+            if self.is_in_place(plane) {
+                *first = pointer(plane.address(call) + self.positions.start * plane.dtype().size());
+            }
+        }
+        planes
     }
 
     /// Fills `tile` from memory.
     ///
     /// # Safety
-    /// The regions must be readable host memory that includes the current positions.
-    pub unsafe fn load<T: Real>(
-        &mut self,
-        region: &Region,
-        narrowing: &Narrowing<Box<Region>>,
-        tile: &mut [T],
-    ) {
-        let (isa, positions, padded) = (self.isa, self.positions.clone(), self.padded());
-        let tile = &mut tile[..padded];
-        // SAFETY: as for this function. Each element type is the region's.
+    /// The array must be readable host memory that includes the current positions.
+    pub unsafe fn load<T: Real>(&mut self, array: &Array, call: &[usize], tile: &mut [T]) {
+        let (codec, tile) = (array.codec.for_reading(), &mut tile[..self.padded()]);
+        let first = tile.as_mut_ptr();
+        // SAFETY: as for this function. Each element type has the size of the plane's.
         unsafe {
-            let Some(half) = Half::of(region.dtype) else {
-                return match region.dtype {
-                    Dtype::F64 => gather(isa, region, positions, tile, T::from_double),
-                    _ => gather(isa, region, positions, tile, |value: f32| {
-                        T::from_double(value.into())
-                    }),
-                };
-            };
-            let tile: &mut [f32] = bytemuck::cast_slice_mut(tile);
-            let halves = match self.in_place(region) {
-                Some(first) => std::slice::from_raw_parts(first, padded),
-                None => {
-                    gather(isa, region, positions.clone(), &mut self.halves.0[..padded], |bits| {
-                        bits
-                    });
-                    &self.halves.0[..padded]
+            match codec {
+                Codec::Cast(Dtype::F64) => self.gather(&array.view, call, first, T::from_double),
+                Codec::Cast(_) => {
+                    self.gather(&array.view, call, first, |it: f32| T::from_double(it.into()));
                 }
-            };
-            if let Narrowing::Master(master) = narrowing {
-                gather(isa, master, positions, tile, |value| value);
-                specialise!(isa, simd, half => widen::<_, true>(simd, half, halves, tile));
-            } else {
-                specialise!(isa, simd, half => widen::<_, false>(simd, half, halves, tile));
+                _ => {
+                    let (planes, tile) = (self.planes(array, call), bytemuck::cast_slice_mut(tile));
+                    for (plane, to) in array.planes().zip(planes) {
+                        match plane.dtype().size() {
+                            _ if self.is_in_place(plane) => {}
+                            2 => self.gather(plane, call, to.cast(), |bits: u16| bits),
+                            _ => self.gather(plane, call, to.cast(), |bits: u32| bits),
+                        }
+                    }
+                    specialise!(self.isa, simd, codec in [Nearest, Master] => decode(simd, codec, planes, tile));
+                }
             }
         }
     }
 
-    /// Writes `tile` to memory. Stochastic rounding takes the `salts`, if there are any.
+    /// Writes `tile` to memory. A random codec takes the `salts`, if there are any.
     ///
     /// # Safety
-    /// The regions must be host memory that includes the current positions, which no other thread uses.
+    /// The array must be host memory that includes the current positions, which no other thread uses.
     pub unsafe fn store<T: Real>(
         &mut self,
-        region: &Region,
-        narrowing: &Narrowing<Box<Region>>,
+        array: &Array,
+        call: &[usize],
         tile: &[T],
         salts: Option<&[T]>,
     ) {
-        let (isa, positions, padded) = (self.isa, self.positions.clone(), self.padded());
-        let tile = &tile[..padded];
-        // SAFETY: as for this function. Each element type is the region's.
+        let (codec, tile) = (array.codec, &tile[..self.padded()]);
+        // SAFETY: as for this function. Each element type has the size of the plane's.
         unsafe {
-            let Some(half) = Half::of(region.dtype) else {
-                return match region.dtype {
-                    Dtype::F64 => scatter(isa, region, positions, tile, T::to_double),
-                    _ => scatter(isa, region, positions, tile, |value| value.to_double() as f32),
-                };
-            };
-            let tile: &[f32] = bytemuck::cast_slice(tile);
-            let in_place = self.in_place(region);
-            let halves = match in_place {
-                Some(first) => std::slice::from_raw_parts_mut(first, padded),
-                None => &mut self.halves.0[..padded],
-            };
-            match narrowing {
-                Narrowing::Stochastic(key) => {
-                    let draws = (self.draws.under(*key), salts.map(bytemuck::cast_slice));
-                    specialise!(isa, simd, half => narrow(simd, half, tile, Some(draws), halves));
+            match codec {
+                Codec::Cast(Dtype::F64) => {
+                    self.scatter(&array.view, call, tile.as_ptr(), T::to_double)
                 }
-                _ => specialise!(isa, simd, half => narrow(simd, half, tile, None, halves)),
+                Codec::Cast(_) => {
+                    self.scatter(&array.view, call, tile.as_ptr(), |it| it.to_double() as f32);
+                }
+                _ => {
+                    let (planes, tile) = (self.planes(array, call), bytemuck::cast_slice(tile));
+                    let random = (self.draws.under(array.key), salts.map(bytemuck::cast_slice));
+                    specialise!(self.isa, simd, codec in [Nearest, Stochastic, Master] => encode(simd, codec, planes, tile, random));
+                    for (plane, from) in array.planes().zip(planes) {
+                        match plane.dtype().size() {
+                            _ if self.is_in_place(plane) => {}
+                            2 => self.scatter(plane, call, from.cast(), |bits: u16| bits),
+                            _ => self.scatter(plane, call, from.cast(), |bits: u32| bits),
+                        }
+                    }
+                }
             }
-            if in_place.is_none() {
-                scatter(isa, region, positions.clone(), halves, |bits| bits);
+        }
+    }
+
+    /// # Safety
+    /// The view must hold readable elements of type `E`, and `tile` have room for them when padded.
+    unsafe fn gather<E: Copy, T: Copy>(
+        &self,
+        view: &View,
+        call: &[usize],
+        tile: *mut T,
+        convert: impl Fn(E) -> T,
+    ) {
+        // SAFETY: as for this function. The layout gives the offsets of exactly those elements.
+        dispatch!(self.isa, _simd => unsafe {
+            let tile = std::slice::from_raw_parts_mut(tile, self.padded());
+            for run in view.layout().runs(self.positions.clone()) {
+                let first = pointer::<E>(view.address(call)).add(run.offset);
+                let tile = &mut tile[run.elements];
+                match run.stride {
+                    0 => tile.fill(convert(*first)),
+                    1 => (0..tile.len()).for_each(|at| tile[at] = convert(*first.add(at))),
+                    stride => (0..tile.len()).for_each(|at| tile[at] = convert(*first.add(at * stride))),
+                }
             }
-            if let Narrowing::Master(master) = narrowing {
-                scatter(isa, master, positions, tile, |value| value);
+            let (elements, padding) = tile.split_at_mut(self.positions.len());
+            padding.fill(elements[elements.len() - 1]);
+        });
+    }
+
+    /// # Safety
+    /// The view must hold writable elements of type `E`, and `tile` as many.
+    unsafe fn scatter<T: Copy, E: Copy>(
+        &self,
+        view: &View,
+        call: &[usize],
+        tile: *const T,
+        convert: impl Fn(T) -> E,
+    ) {
+        // SAFETY: as for this function. The layout gives the offsets of exactly those elements.
+        dispatch!(self.isa, _simd => unsafe {
+            let tile = std::slice::from_raw_parts(tile, self.positions.len());
+            for run in view.layout().runs(self.positions.clone()) {
+                let first = pointer::<E>(view.address(call)).add(run.offset);
+                let elements = tile[run.elements].iter().enumerate();
+                match run.stride {
+                    1 => elements.for_each(|(index, &from)| *first.add(index) = convert(from)),
+                    stride => elements.for_each(|(index, &from)| *first.add(index * stride) = convert(from)),
+                }
             }
+        });
+    }
+}
+
+/// The first element of each turn of a codec's loop.
+#[inline(always)]
+fn turns<S: Simd>(_: S, len: usize) -> impl Iterator<Item = usize> {
+    let width = 4 * Vector::<f32, S>::WIDTH;
+    (0..len / width).map(move |turn| turn * width)
+}
+
+/// # Safety
+/// Each of the codec's planes must have as many elements as the tile.
+#[inline(always)]
+unsafe fn decode<S: Simd>(simd: S, codec: Codec, [first, second]: Planes, tile: &mut [f32]) {
+    let [first_size, second_size] = codec.planes().map(|dtype| dtype.map_or(0, Dtype::size));
+    for at in turns(simd, tile.len()) {
+        // SAFETY: as for this function.
+        unsafe {
+            let mut words = [read_words::<S>(first.add(at * first_size), first_size); MAX_PLANES];
+            if second_size > 0 {
+                words[1] = read_words(second.add(at * second_size), second_size);
+            }
+            tile.as_mut_ptr().add(at).cast::<Singles<S>>().write_unaligned(codec.decode(words));
         }
     }
 }
 
+/// # Safety
+/// As for [`decode`]. The salts must be as many too.
 #[inline(always)]
-fn width<S: Simd>(_: S) -> usize {
-    Vector::<f32, S>::WIDTH
-}
-
-/// With `MASTER`, `tile` comes in holding the master copy.
-#[inline(always)]
-fn widen<S: Simd, const MASTER: bool>(simd: S, half: Half, halves: &[u16], tile: &mut [f32]) {
-    let width = width(simd);
-    for (halves, tile) in halves.chunks_exact(2 * width).zip(tile.chunks_exact_mut(2 * width)) {
-        let Pair(low, high) = halves::unpack::<S>(S::u16s::from_slice(simd, halves));
-        for (bits, at) in [(low, 0), (high, width)] {
-            let value = match MASTER {
-                true => half.reconcile(bits, Vector::load(simd, &tile[at..])),
-                false => half.widen::<Vector<f32, S>>(bits),
-            };
-            value.store(&mut tile[at..]);
-        }
-    }
-}
-
-#[inline(always)]
-fn narrow<S: Simd>(
+unsafe fn encode<S: Simd>(
     simd: S,
-    half: Half,
+    codec: Codec,
+    [first, second]: Planes,
     tile: &[f32],
-    draws: Option<(Keyed<'_>, Option<&[f32]>)>,
-    halves: &mut [u16],
+    (draws, salts): (Keyed<'_>, Option<&[f32]>),
 ) {
-    let width = width(simd);
-    for (turn, (tile, halves)) in
-        tile.chunks_exact(4 * width).zip(halves.chunks_exact_mut(4 * width)).enumerate()
-    {
-        let (values, first) = (load_four(simd, tile), 4 * turn * width);
-        let draws = match draws {
-            Some((draws, None)) => Some(draws.at(simd, first)),
-            Some((draws, Some(salts))) => {
-                Some(salt_each(draws.at(simd, first), load_four(simd, &salts[first..])))
+    let [first_size, second_size] = codec.planes().map(|dtype| dtype.map_or(0, Dtype::size));
+    for at in turns(simd, tile.len()) {
+        // SAFETY: as for this function.
+        unsafe {
+            let values = tile.as_ptr().add(at).cast::<Singles<S>>().read_unaligned();
+            let draws = match salts {
+                _ if !codec.is_random() => values.to_bits(),
+                None => draws.at(simd, at),
+                Some(salts) => {
+                    let salts = salts.as_ptr().add(at).cast::<Singles<S>>().read_unaligned();
+                    salted(draws.at(simd, at), salts)
+                }
+            };
+            let words = codec.encode(values, draws);
+            write_words(first.add(at * first_size), first_size, words[0]);
+            if second_size > 0 {
+                write_words(second.add(at * second_size), second_size, words[1]);
             }
-            None => None,
-        };
-        let (Pair(low, high), (first, second)) =
-            (halves::narrow(half, values, draws), halves.split_at_mut(2 * width));
-        low.store_slice(first);
-        high.store_slice(second);
+        }
     }
-}
-
-#[inline(always)]
-fn load_four<S: Simd>(simd: S, tile: &[f32]) -> Four<Vector<f32, S>> {
-    Pair(load_pair(simd, tile), load_pair(simd, &tile[2 * width(simd)..]))
-}
-
-#[inline(always)]
-fn load_pair<S: Simd>(simd: S, tile: &[f32]) -> Pair<Vector<f32, S>> {
-    Pair(Vector::load(simd, tile), Vector::load(simd, &tile[width(simd)..]))
-}
-
-fn pad<T: Copy>(tile: &mut [T], len: usize) {
-    let last = tile[len - 1];
-    tile[len..].fill(last);
-}
-
-/// # Safety
-/// The region must hold readable elements of type `E` at `positions`.
-unsafe fn gather<E: Copy, T: Copy>(
-    isa: Isa,
-    region: &Region,
-    positions: Range<usize>,
-    tile: &mut [T],
-    convert: impl Fn(E) -> T,
-) {
-    let len = positions.len();
-    // SAFETY: the layout gives the offsets of exactly those elements.
-    dispatch!(isa, _simd => unsafe {
-        for run in region.layout.runs(positions) {
-            let first = pointer::<E>(region.address).add(run.offset);
-            let tile = &mut tile[run.elements];
-            match run.stride {
-                0 => tile.fill(convert(*first)),
-                1 => (0..tile.len()).for_each(|at| tile[at] = convert(*first.add(at))),
-                stride => (0..tile.len()).for_each(|at| tile[at] = convert(*first.add(at * stride))),
-            }
-        }
-    });
-    pad(tile, len);
-}
-
-/// # Safety
-/// The region must hold writable elements of type `E` at `positions`.
-unsafe fn scatter<T: Copy, E: Copy>(
-    isa: Isa,
-    region: &Region,
-    positions: Range<usize>,
-    tile: &[T],
-    convert: impl Fn(T) -> E,
-) {
-    // SAFETY: the layout gives the offsets of exactly those elements.
-    dispatch!(isa, _simd => unsafe {
-        for run in region.layout.runs(positions) {
-            let first = pointer::<E>(region.address).add(run.offset);
-            let elements = tile[run.elements].iter().enumerate();
-            match run.stride {
-                1 => elements.for_each(|(index, &from)| *first.add(index) = convert(from)),
-                stride => elements.for_each(|(index, &from)| *first.add(index * stride) = convert(from)),
-            }
-        }
-    });
 }

@@ -4,121 +4,122 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::AtomicU32;
 
-use super::access::Mixed;
 use super::pointer;
 use super::route::{Route, Routes};
-use super::stage::{Aligned, GRAIN, Stage, TILE};
-use super::tile::{PREFETCH_BYTES, Tile};
-use crate::device::{Binding, Narrowing, SweepJob};
-use crate::fields::Role;
-use crate::formula::{Kernel, MAX_OPERANDS, MAX_SUMS};
-use crate::isa::Isa;
-use crate::order::{CHUNK, LANES, merge_lanes};
-use crate::region::Region;
+use super::stage::Stage;
+use crate::binned::{BinnedSum, StoredSum, Terms};
+use crate::device::{Jobs, SweepJob};
+use crate::formula::{MAX_OPERANDS, MAX_SUMS};
+use crate::isa::{Aligned, Isa};
+use crate::kernel::access::Mixed;
+use crate::kernel::tile::{PREFETCH_BYTES, Tile};
+use crate::kernel::{GRAIN, TILE};
+use crate::order::CHUNK;
 use crate::vector::Real;
 
 /// The buffers for sweeps that are computed in `T`.
 pub(super) struct Worker<T> {
-    kernel: Kernel,
     isa: Isa,
     stage: Stage,
     tiles: [Aligned<[T; TILE]>; MAX_OPERANDS],
-    sums: [Aligned<[f64; LANES]>; MAX_SUMS],
-    maxima: [f64; MAX_OPERANDS],
+    /// Those of the current chunk.
+    sums: [BinnedSum; MAX_SUMS],
 }
 
 impl<T: Real> Worker<T> {
-    /// Sweeps each chunk, and writes the partial results of its reductions.
+    /// Sweeps ranges of chunks, which are numbered through all calls and come in ascending order.
     ///
     /// # Safety
     /// The jobs must be valid, and the chunks this thread's alone.
-    pub unsafe fn run<'a>(
-        kernel: Kernel,
+    pub unsafe fn run(
         isa: Isa,
-        chunks: impl Iterator<Item = (&'a SweepJob, Range<usize>)>,
+        jobs: &Jobs<'_, SweepJob>,
+        tasks: &mut dyn Iterator<Item = Range<usize>>,
     ) {
         let mut worker = Self {
-            kernel,
             isa,
             stage: Stage::new(isa),
             tiles: [Aligned([T::default(); TILE]); MAX_OPERANDS],
-            sums: [Aligned([0.0; LANES]); MAX_SUMS],
-            maxima: [0.0; MAX_OPERANDS],
+            sums: [BinnedSum::new(Terms::Values); MAX_SUMS],
         };
-        for (job, positions) in chunks {
-            let body_end = positions.end - positions.len() % GRAIN;
-            let routes = Routes::new(kernel, isa, job, false);
-            // SAFETY: as for this function. The pieces lie in the chunk.
-            unsafe {
-                for start in (positions.start..body_end).step_by(routes.piece) {
-                    worker.sweep(job, &routes, start..body_end.min(start + routes.piece));
-                }
-                if body_end < positions.end {
-                    let routes = Routes::new(kernel, isa, job, true);
-                    worker.sweep(job, &routes, body_end..positions.end);
-                }
-                worker.conclude(job, positions);
+        let (mut own, mut end) = (tasks.flatten().peekable(), 0);
+        for (job, calls) in jobs.iter() {
+            let (first, chunks) = (end, job.chunks());
+            end += chunks * calls.len();
+            let mut routes = None;
+            while let Some(number) = own.next_if(|&number| number < end) {
+                let routes = routes.get_or_insert_with(|| Routes::new(isa, job, false));
+                let call = calls.clone().nth((number - first) / chunks).expect("it is counted");
+                // SAFETY: as for this function.
+                unsafe { worker.sweep_chunk(job, routes, call, (number - first) % chunks) };
             }
         }
     }
 
-    /// Writes a chunk's partial results, and starts the reductions anew.
-    unsafe fn conclude(&mut self, job: &SweepJob, chunk: Range<usize>) {
-        let (mut sums, mut maxima) = (self.sums.iter_mut(), self.maxima.iter_mut());
-        for (role, _, partials) in job.reductions() {
-            let partial = if role == Role::Max {
-                std::mem::take(maxima.next().expect("a maximum for each operand"))
-            } else {
-                let lanes = &mut sums.next().expect("too many sums").0[..chunk.len().min(LANES)];
-                let sum = merge_lanes(lanes);
-                lanes.fill(0.0);
-                sum
-            };
-            // SAFETY: this is the chunk's own partial result.
-            unsafe { *pointer::<f64>(partials).add(chunk.start / CHUNK) = partial };
+    unsafe fn sweep_chunk(
+        &mut self,
+        job: &SweepJob,
+        routes: &Routes<'_>,
+        call: &[usize],
+        chunk: usize,
+    ) {
+        let (start, end) = (chunk * CHUNK, job.len.min((chunk + 1) * CHUNK));
+        let body_end = end - (end - start) % GRAIN;
+        for (sum, place) in self.sums.iter_mut().zip(job.sums(call)) {
+            *sum = BinnedSum::new(place.terms);
+        }
+        // SAFETY: the pieces lie in the chunk, and each sum has room for this chunk's part.
+        unsafe {
+            for start in (start..body_end).step_by(routes.piece) {
+                self.sweep_piece(job, routes, call, start..body_end.min(start + routes.piece));
+            }
+            if body_end < end {
+                self.sweep_piece(job, &Routes::new(self.isa, job, true), call, body_end..end);
+            }
+            for (sum, place) in self.sums.iter().zip(job.sums(call)) {
+                *pointer::<StoredSum>(place.partials).add(chunk) = sum.store();
+            }
         }
     }
 
     /// Sweeps whole grains, or a last part of one.
-    unsafe fn sweep(&mut self, job: &SweepJob, routes: &Routes<'_>, piece: Range<usize>) {
+    unsafe fn sweep_piece(
+        &mut self,
+        job: &SweepJob,
+        routes: &Routes<'_>,
+        call: &[usize],
+        piece: Range<usize>,
+    ) {
         let len = self.stage.turn_to(piece.clone());
         if routes.is_random {
-            self.stage.number(job.numbering.as_deref());
+            self.stage.number(job.numbering.as_ref());
         }
-
-        // Padding must not reach the sums: the lanes that it falls on are put back afterwards.
-        let first_lane = piece.start % LANES;
-        let padding = first_lane + piece.len()..first_lane + len;
-        let before = (!padding.is_empty()).then(|| {
-            self.sums
-                .each_ref()
-                .map(|sum| *sum.0[first_lane..].first_chunk::<GRAIN>().expect("a whole grain"))
-        });
-
         let each = &routes.each[..job.operands.len()];
-        // SAFETY: the job's regions have these elements, and the tile is made for this kernel.
+        // SAFETY: the call's views have these elements, and the tile is made for this kernel.
         unsafe {
-            let mut tile = self.load(job, each, piece.start, len);
+            let mut tile = self.load(job, each, call, piece.start, len);
             if routes.stages_salts {
                 tile.operands[each.len()] = self.tiles[each.len()].0.as_mut_ptr().cast();
             }
-            self.apply(job, &tile, routes.narrow);
-            let salts = routes.stages_salts.then(|| &self.tiles[each.len()].0[..]);
-            for (route, buffer) in each.iter().zip(&self.tiles) {
-                if let Route::Staged { region, narrowing, role, .. } = *route
-                    && role.writes()
-                {
-                    self.stage.store(
-                        region,
-                        narrowing,
-                        &buffer.0,
-                        salts.filter(|_| role.is_salted()),
-                    );
-                }
-            }
+            self.apply(job, routes, &tile);
         }
-        for (sum, before) in self.sums.iter_mut().zip(before.iter().flatten()) {
-            sum.0[padding.clone()].copy_from_slice(&before[piece.len()..]);
+        let (tiles, [Aligned(salts), ..]) = self.tiles.split_at_mut(each.len()) else {
+            unreachable!("there is a tile for the salts")
+        };
+        let mut sums = self.sums.iter_mut();
+        for (route, Aligned(tile)) in each.iter().zip(tiles) {
+            match *route {
+                Route::Staged(array, role) if role.writes() => {
+                    let salts = (routes.stages_salts && role.is_salted()).then_some(&salts[..]);
+                    // SAFETY: the array has these elements, and they are this thread's.
+                    unsafe { self.stage.store(array, call, tile, salts) };
+                }
+                Route::Sum => {
+                    tile[piece.len()..len].fill(T::default());
+                    sums.next().expect("the sums were counted").add(self.isa, &mut tile[..len]);
+                }
+                _ => {}
+            }
         }
     }
 
@@ -127,64 +128,64 @@ impl<T: Real> Worker<T> {
         &mut self,
         job: &'a SweepJob,
         routes: &[Route<'_>],
+        call: &[usize],
         start: usize,
         len: usize,
     ) -> Tile<'a> {
+        let flag = job.nonfinite.as_ref().map(|flag| pointer(flag.address(call)));
         let mut tile = Tile {
             coefficients: &job.coefficients,
             scale: job.scale,
             operands: [ptr::null_mut(); MAX_OPERANDS],
             upcoming: [ptr::null(); MAX_OPERANDS],
-            // SAFETY: the job's flag is aligned, and all threads set it in this way alone.
-            nonfinite: job.nonfinite.map(|flag| unsafe { AtomicU32::from_ptr(pointer(flag)) }),
+            // SAFETY: the flag is aligned, and all threads set it in this way alone.
+            nonfinite: flag.map(|flag| unsafe { AtomicU32::from_ptr(flag) }),
             len,
         };
-        let first = |region: &Region| region.address + start * region.dtype.size();
-        let (mut sums, mut maxima) = (self.sums.iter_mut(), self.maxima.iter_mut());
         for (index, (route, Aligned(buffer))) in routes.iter().zip(&mut self.tiles).enumerate() {
-            // SAFETY: the regions have the piece's elements.
+            // SAFETY: the arrays have the piece's elements.
             unsafe {
                 match *route {
+                    Route::Absent => continue,
                     Route::Noise(key) => self.stage.noise(key, buffer),
-                    Route::Repeated(region) if start.is_multiple_of(CHUNK) => {
-                        self.stage.load(region, &Narrowing::Nearest, buffer);
+                    Route::Repeated(array) if start.is_multiple_of(CHUNK) => {
+                        self.stage.load(array, call, buffer);
                     }
-                    Route::Staged { region, narrowing, role, .. } if role.reads() => {
-                        self.stage.load(region, narrowing, buffer);
+                    Route::Staged(array, role) if role.reads() => {
+                        self.stage.load(array, call, buffer)
                     }
                     _ => {}
                 }
             }
-            tile.operands[index] = match route {
-                Route::Absent => continue,
-                Route::Max => ptr::from_mut(maxima.next().expect("a maximum for each")).cast(),
-                Route::Sum => {
-                    sums.next().expect("too many sums").0[start % LANES..].as_mut_ptr().cast()
+            // With nothing to prefetch, this is in the cache already.
+            let buffer = buffer.as_mut_ptr().cast();
+            (tile.operands[index], tile.upcoming[index]) = (buffer, buffer);
+            if let Route::Direct(array) | Route::Staged(array, _) = route
+                && array.view.layout().strides() == [1]
+            {
+                let first = array.view.address(call) + start * array.view.dtype().size();
+                tile.upcoming[index] = pointer(first + PREFETCH_BYTES);
+                if let Route::Direct(_) = route {
+                    tile.operands[index] = pointer(first);
                 }
-                Route::Direct(region) => pointer(first(region)),
-                _ => buffer.as_mut_ptr().cast(),
-            };
-            tile.upcoming[index] = match route {
-                Route::Direct(region) | Route::Staged { region, is_dense: true, .. } => {
-                    pointer(first(region) + PREFETCH_BYTES)
-                }
-                // Something that is in the cache already.
-                _ => tile.operands[index],
-            };
+            }
         }
         tile
     }
 
-    /// The tile's pointers must be as [`Tile`] describes, but for the `narrow` operands.
-    unsafe fn apply(&self, job: &SweepJob, tile: &Tile<'_>, narrow: u32) {
-        let Some(run_mixed) = self.kernel.run_mixed.filter(|_| narrow != 0) else {
+    /// The tile's pointers must be as [`Tile`] describes, but for the encoded operands.
+    unsafe fn apply(&self, job: &SweepJob, routes: &Routes<'_>, tile: &Tile<'_>) {
+        let Some(run_mixed) = job.kernel.run_mixed.filter(|_| routes.encoded != 0) else {
             // SAFETY: as for this function.
-            return unsafe { (self.kernel.run)(self.isa, tile) };
+            return unsafe { (job.kernel.run)(self.isa, tile) };
         };
-        let mut mixed = Mixed { narrow, draws: Default::default(), is_salted: job.is_salted };
-        for ((_, binding), draws) in job.operands.iter().zip(&mut mixed.draws) {
-            if let Binding::Memory(_, Narrowing::Stochastic(key)) = binding {
-                *draws = self.stage.draws(*key);
+        let mut mixed =
+            Mixed { encoded: routes.encoded, draws: Default::default(), is_salted: job.is_salted };
+        for (route, draws) in routes.each.iter().zip(&mut mixed.draws) {
+            if let Route::Direct(array) = route
+                && array.codec.is_random()
+            {
+                *draws = self.stage.draws(array.key);
             }
         }
         // SAFETY: as for this function.

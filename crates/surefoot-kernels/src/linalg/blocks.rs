@@ -3,10 +3,9 @@
 //! Small blocks run one in each vector lane, and large ones through the blocked Cholesky factor.
 //! The side alone chooses, so a block's bits do not depend on what it is batched with.
 
-use std::fmt;
 use std::sync::Mutex;
 
-use super::cholesky::{self, factor_len, inspect, inverse_len};
+use super::cholesky::{self, BlockStatus, factor_len, inspect, inverse_len};
 use super::interleaved::{self, EXTRA_ROWS};
 use super::line::line;
 use super::triangular::{Triangle, solve};
@@ -28,32 +27,6 @@ const MIN_NESTED: usize = 384;
 /// The fewest elements of input that pay for handing a task to another thread.
 const MIN_TASK: usize = 1 << 15;
 
-/// What became of a block. Of several faults, the one with the lowest code is reported.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(u8)]
-pub enum BlockStatus {
-    /// Its result was written.
-    #[default]
-    Done = 0,
-    /// It holds a NaN or an infinity, after damping.
-    NotFinite = 1,
-    /// It is past [`SYMMETRY_TOLERANCE`](super::SYMMETRY_TOLERANCE).
-    NotSymmetric = 2,
-    /// A pivot is not above [`pivot_tolerance`](super::pivot_tolerance), or the result overflows.
-    NotPositiveDefinite = 3,
-}
-
-impl fmt::Display for BlockStatus {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            BlockStatus::Done => "done",
-            BlockStatus::NotFinite => "not finite",
-            BlockStatus::NotSymmetric => "not symmetric",
-            BlockStatus::NotPositiveDefinite => "singular or not positive definite",
-        })
-    }
-}
-
 /// Inverts each `n` x `n` block, after adding `damping` to its diagonal. `blocks` holds them one
 /// after another, and `out` receives their inverses, which are exactly symmetric, in the same way.
 ///
@@ -70,21 +43,18 @@ pub fn block_inverse<T: Real>(
     Batch::new(blocks, None, n, damping)?.run_or_name_a_fault(out, workspace)
 }
 
-/// [`block_inverse`], where a bad block is no error: `statuses` tells what became of each.
+/// [`block_inverse`], where a bad block is no error: `report` gets its index and its status.
 pub fn block_inverse_with_status<T: Real>(
     out: &mut [T],
-    statuses: &mut [BlockStatus],
     blocks: &[T],
     n: usize,
     damping: f64,
     workspace: &mut Workspace<T>,
+    report: impl FnMut(usize, BlockStatus) + Send,
 ) -> Result<()> {
-    let batch = Batch::new(blocks, None, n, damping)?;
-    let (count, len) = (batch.count, statuses.len());
-    ensure!(len == count, InvalidInput, "there are {count} blocks, but {len} statuses");
-    statuses.fill(BlockStatus::Done);
-    let statuses = Mutex::new(statuses);
-    batch.run(out, workspace, &|index, status| lock(&statuses)[index] = status)
+    let report = Mutex::new(report);
+    let report = |index, status| lock(&report)(index, status);
+    Batch::new(blocks, None, n, damping)?.run(out, workspace, &report)
 }
 
 /// Multiplies `vector` by the inverse of the block-diagonal matrix that [`block_inverse`] takes,

@@ -4,7 +4,8 @@
 //! L11 = cholesky(A11);   L21 = A21 L11^-T;   L22 = cholesky(A22 - L21 L21^T)
 //! ```
 
-use super::blocks::BlockStatus;
+use std::fmt;
+
 use super::line::{line, padded};
 use super::product::{Outputs, multiply};
 use super::triangular::{LEAF, Triangle, middle, solve};
@@ -17,6 +18,32 @@ use crate::{Result, error};
 
 /// The smallest matrix whose inverse is worth sharing among threads.
 const PARALLEL_SIDE: usize = 256;
+
+/// What became of a block. Of several faults, the one with the lowest code is reported.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub enum BlockStatus {
+    /// Its result was written.
+    #[default]
+    Done = 0,
+    /// It holds a NaN or an infinity, after damping.
+    NotFinite = 1,
+    /// It is past [`SYMMETRY_TOLERANCE`].
+    NotSymmetric = 2,
+    /// A pivot is not above [`pivot_tolerance`], or the result overflows.
+    NotPositiveDefinite = 3,
+}
+
+impl fmt::Display for BlockStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            BlockStatus::Done => "done",
+            BlockStatus::NotFinite => "not finite",
+            BlockStatus::NotSymmetric => "not symmetric",
+            BlockStatus::NotPositiveDefinite => "singular or not positive definite",
+        })
+    }
+}
 
 /// The fraction of its diagonal element that each pivot of an `n` x `n` matrix must exceed. Rounding
 /// can leave about this much where a singular matrix should have zero.

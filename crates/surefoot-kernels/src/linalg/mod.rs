@@ -32,11 +32,9 @@ mod tridiagonal;
 mod view;
 mod workspace;
 
-pub use blocks::{
-    BlockStatus, block_inverse, block_inverse_with_status, block_solve, count_blocks,
-};
+pub use blocks::{block_inverse, block_inverse_with_status, block_solve, count_blocks};
 pub(crate) use blocks::{check_damping, name_faults};
-pub use cholesky::{cholesky, pivot_tolerance};
+pub use cholesky::{BlockStatus, cholesky, pivot_tolerance};
 pub use copy::copy;
 pub use eigen::{eigh, inverse_root};
 pub(crate) use product::{Outputs, Product, multiply_all};

@@ -16,10 +16,9 @@ use std::cmp::Reverse;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use smallvec::SmallVec;
+use crate::pool;
 
 use super::copy::{ROWS_AHEAD, copy_raw, mirror};
-use super::for_each_if;
 use super::line::line;
 use super::tile::{Strip, TILE_ROWS, tile_cols};
 use super::view::{MatMut, MatRef, Raw, pieces};
@@ -163,13 +162,17 @@ fn run<T: Real>(products: &mut [Product<'_, T>]) {
     let products = products.iter().filter(|product| product.work() > 0);
     let plans = products.map(|product| (product, Plan::new(product, grain)));
     let tasks = plans.flat_map(|(product, plan)| {
-        plan.blocks(product.outputs, product.c).map(move |block| (product, plan, block))
+        plan.blocks(product.outputs, [product.c.rows, product.c.cols])
+            .map(move |block| (product, plan, block))
     });
-    let tasks: SmallVec<[_; 8]> = tasks.collect();
-    for_each_if(total >= MIN_TASK / 4, tasks.iter(), |(product, plan, [rows, cols])| {
-        // SAFETY: the products' outputs are exclusive views, and the blocks of each are disjoint.
-        unsafe { product.compute(plan, rows.clone(), cols.clone()) }
-    });
+    // SAFETY: the products' outputs are exclusive views, and the blocks of each are disjoint.
+    let compute = |(product, plan, [rows, cols]): (&Product<'_, T>, Plan, [_; 2])| unsafe {
+        product.compute(&plan, rows, cols)
+    };
+    if total < MIN_TASK / 4 {
+        return tasks.for_each(compute);
+    }
+    pool::share(tasks.clone().take(num_threads()).count(), tasks, |own| own.for_each(compute));
 }
 
 /// The sizes of a task's block of outputs, of a stretch of the inner dimension, and of a panel.
@@ -219,10 +222,14 @@ impl Plan {
 
     /// The rows and columns of each task. From left to right, which hands out the long columns of a
     /// triangle first.
-    fn blocks<T>(self, outputs: Outputs, c: Raw<T>) -> impl Iterator<Item = [Range<usize>; 2]> {
-        pieces(0..c.cols, self.cols).flat_map(move |cols| {
+    fn blocks(
+        self,
+        outputs: Outputs,
+        size: [usize; 2],
+    ) -> impl Iterator<Item = [Range<usize>; 2]> + Clone {
+        pieces(0..size[1], self.cols).flat_map(move |cols| {
             let top = if outputs == Outputs::All { 0 } else { cols.start };
-            pieces(top..c.rows, self.rows).map(move |rows| [rows, cols.clone()])
+            pieces(top..size[0], self.rows).map(move |rows| [rows, cols.clone()])
         })
     }
 }

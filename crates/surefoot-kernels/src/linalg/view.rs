@@ -264,7 +264,7 @@ impl<T: Copy> MatMut<'_, T> {
 pub(super) fn pieces(
     range: Range<usize>,
     size: usize,
-) -> impl ExactSizeIterator<Item = Range<usize>> + DoubleEndedIterator + Send {
+) -> impl ExactSizeIterator<Item = Range<usize>> + DoubleEndedIterator + Clone + Send {
     let end = range.end;
     range.step_by(size).map(move |start| start..end.min(start + size))
 }

@@ -1,155 +1,183 @@
 //! Work that runs on the host whatever the device: the occasional decomposition.
 
-use std::cmp::Reverse;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 use std::sync::Mutex;
 
-use super::station::{Decomposition, Demand, Station};
-use super::{Op, Program, View};
-use crate::device::{Device, DeviceId};
-use crate::linalg::Workspace;
-use crate::region::Region;
-use crate::vector::Real;
-use crate::{Result, error, pool};
+use smallvec::SmallVec;
 
-/// Takes the host address of each region, and returns how many fallbacks it took.
-type Task = Box<dyn FnOnce(&[usize], &mut [Station]) -> Result<usize> + Send>;
+use super::workspaces::{Decomposition, Workspaces};
+use super::{Op, Program, View};
+use crate::device::{Device, DeviceId, Jobs};
+use crate::dtype::Dtype;
+use crate::linalg::Workspace;
+use crate::settings::num_threads;
+use crate::vector::Real;
+use crate::{Result, pool};
+
+/// Takes the host address of each view, and returns how many fallbacks it took.
+type Task = Box<dyn Fn(&[usize], &mut [Workspaces]) -> Result<usize> + Send + Sync>;
+
+/// The workspaces of one host task.
+pub type HostWorkspaces<'a, T> = SmallVec<[&'a mut Workspace<T>; 8]>;
 
 pub(super) struct HostJob {
-    pub regions: Vec<Region>,
-    /// The regions before this position are only read.
-    first_updated: usize,
-    pub demand: Demand,
-    task: Mutex<Option<Task>>,
+    /// Each with whether it is written. They are row-major.
+    pub views: Vec<(View, bool)>,
+    pub dtype: Dtype,
+    pub decompositions: Vec<Decomposition>,
+    pub task: Task,
 }
 
-impl Program<'_> {
-    /// Runs `task` on row-major views as host slices, in parallel with other tensors' tasks. On a
-    /// GPU the views are copied to the host, and the updated ones back.
+impl Program {
+    /// Runs `task` on row-major views as host slices, in parallel with the tasks of other calls. On
+    /// a GPU the views are copied to the host, and the updated ones back.
     ///
-    /// The task returns the number of times it fell back, as on a decomposition that failed. An
-    /// error from it interrupts the step, so it must not be an expected outcome.
+    /// The task gets one or more workspaces, for [`pool::for_each_with`], that each fit any of the
+    /// `decompositions`. It returns the number of times it fell back, as on a decomposition that
+    /// failed. An error from it interrupts the step, so it must not be an expected outcome.
     pub fn on_host<T: Real, const R: usize, const U: usize>(
         &mut self,
         read: [&View; R],
         updated: [&View; U],
-        task: impl FnOnce([&[T]; R], [&mut [T]; U]) -> Result<usize> + Send + 'static,
-    ) {
-        self.decompose_on_host(read, updated, [], |read, updated, _| task(read, updated));
-    }
-
-    /// [`on_host`](Self::on_host) for a task that makes these decompositions. It gets one or more
-    /// workspaces, for [`pool::for_each_with`]. Each has been made to fit any of them, before the
-    /// first write.
-    pub fn decompose_on_host<T: Real, const R: usize, const U: usize>(
-        &mut self,
-        read: [&View; R],
-        updated: [&View; U],
-        decompositions: impl IntoIterator<Item = Decomposition>,
-        task: impl FnOnce([&[T]; R], [&mut [T]; U], Vec<&mut Workspace<T>>) -> Result<usize>
+        decompositions: Vec<Decomposition>,
+        task: impl Fn([&[T]; R], [&mut [T]; U], HostWorkspaces<'_, T>) -> Result<usize>
         + Send
+        + Sync
         + 'static,
     ) {
-        let views: Vec<_> = read
-            .map(|view| (view, false))
-            .into_iter()
-            .chain(updated.map(|view| (view, true)))
-            .collect();
-        self.check_access(&views);
-        assert!(
-            views
-                .iter()
-                .all(|(view, _)| view.is_dense() && !view.is_empty() && view.dtype() == T::DTYPE)
-        );
+        let views = read.map(|view| (view, false)).into_iter().chain(updated.map(|it| (it, true)));
+        let views: Vec<_> = views.collect();
+        assert!(views.iter().all(|(view, _)| view.dtype() == T::DTYPE));
         let (read, updated) = (read.map(View::len), updated.map(View::len));
-        let task = move |addresses: &[usize], stations: &mut [Station]| {
+        let task = move |addresses: &[usize], workspaces: &mut [Workspaces]| {
             let first = |index: usize| std::ptr::with_exposed_provenance_mut::<T>(addresses[index]);
-            // SAFETY: `HostJob::run` passes each view's elements in host memory, and `check_access`
+            // SAFETY: `HostJob::run` passes each view's elements in host memory, and `push_host`
             // has shown that the updated ones are writable and overlap nothing.
             unsafe {
                 task(
+                    std::array::from_fn(|index| from_raw_parts(first(index), read[index])),
                     std::array::from_fn(|index| {
-                        std::slice::from_raw_parts(first(index), read[index])
+                        from_raw_parts_mut(first(R + index), updated[index])
                     }),
-                    std::array::from_fn(|index| {
-                        std::slice::from_raw_parts_mut(first(R + index), updated[index])
-                    }),
-                    stations.iter_mut().map(Station::workspace).collect(),
+                    workspaces.iter_mut().map(Workspaces::of).collect(),
                 )
             }
         };
-        let regions = views.iter().map(|(view, _)| view.region.clone()).collect();
-        self.ops.push(Op::Host(HostJob {
-            regions,
-            first_updated: R,
-            demand: Demand::new(T::DTYPE, decompositions),
-            task: Mutex::new(Some(Box::new(task))),
-        }));
+        self.push_host(&views, T::DTYPE, decompositions, Box::new(task));
+    }
+
+    pub(super) fn push_host(
+        &mut self,
+        views: &[(&View, bool)],
+        dtype: Dtype,
+        decompositions: Vec<Decomposition>,
+        task: Task,
+    ) {
+        self.check_access(views);
+        assert!(views.iter().all(|(view, _)| view.is_dense() && !view.is_empty()));
+        let views = views.iter().map(|&(view, written)| (view.clone(), written)).collect();
+        self.ops.push(Op::Host(HostJob { views, dtype, decompositions, task }));
     }
 }
 
-/// Runs independent jobs in parallel, and adds up their fallbacks.
+/// Makes the first few workspaces fit jobs that run together, and counts them.
+///
+/// There is one for each thread, unless that would take more memory than giving each decomposition
+/// its own. The other threads then help within the decompositions.
+pub(super) fn reserve(
+    device: &dyn Device,
+    jobs: &Jobs<'_, HostJob>,
+    workspaces: &mut Vec<Workspaces>,
+) -> Result<usize> {
+    let sizes = jobs.calls().flat_map(|(job, _)| &job.decompositions).map(|it| it.elements());
+    let worth = sizes.clone().max().map_or(usize::MAX, |most| sizes.sum::<usize>().div_ceil(most));
+    let count = worth.min(num_threads());
+    workspaces.resize_with(workspaces.len().max(count), Workspaces::default);
+    for (position, own) in workspaces[..count].iter_mut().enumerate() {
+        for (job, _) in jobs.iter() {
+            job.decompositions.iter().try_for_each(|&one| own.reserve(job.dtype, one))?;
+            if device.id() != DeviceId::Cpu && position.is_multiple_of(share(jobs, count)) {
+                own.reserve_copies(job.views.iter().map(|(view, _)| words(view)).sum())?;
+            }
+        }
+    }
+    Ok(count)
+}
+
+/// How many of the workspaces a call gets. The first of them holds its copies.
+fn share(jobs: &Jobs<'_, HostJob>, workspaces: usize) -> usize {
+    (workspaces / jobs.iter().map(|(_, calls)| calls.len()).sum::<usize>()).max(1)
+}
+
+fn words(view: &View) -> usize {
+    (view.len() * view.dtype().size()).div_ceil(size_of::<u64>())
+}
+
+/// Runs independent calls in parallel, and adds up their fallbacks.
 ///
 /// # Safety
-/// The regions must be valid on `device`, and the updated ones overlap no other.
-pub(super) unsafe fn run_all(
+/// The views must be valid on `device`, and the updated ones overlap no other.
+pub(super) unsafe fn run(
     device: &dyn Device,
-    mut jobs: Vec<&HostJob>,
-    stations: &mut [Station],
+    jobs: &Jobs<'_, HostJob>,
+    workspaces: &mut [Workspaces],
 ) -> Result<usize> {
-    // The largest first, so that the threads finish together.
-    jobs.sort_by_key(|job| Reverse(job.regions.iter().map(|it| it.layout.len()).sum::<usize>()));
-    let mut results: Vec<Result<usize>> = vec![Ok(0); jobs.len()];
-    let shares = stations.chunks_exact_mut((stations.len() / jobs.len()).max(1));
-    pool::nest(|| {
-        pool::for_each_with(shares, jobs.iter().zip(&mut results), |stations, (job, result)| {
+    let shares = workspaces.chunks_exact_mut(share(jobs, workspaces.len()));
+    let threads = jobs.calls().take(shares.len()).count();
+    let (shares, total) = (Mutex::new(shares), Mutex::new(Ok(0)));
+    let work = || {
+        pool::share(threads, jobs.calls(), |calls| {
+            let own = pool::lock(&shares).next().expect("a share for each thread");
             // SAFETY: as for this function.
-            *result = unsafe { job.run(device, stations) }
+            let found: Result<usize> =
+                calls.map(|(job, call)| unsafe { job.run(device, call, own) }).sum();
+            let mut total = pool::lock(&total);
+            *total = total.clone().and_then(|total: usize| Ok(total + found?));
         });
-    });
-    results.into_iter().sum()
+    };
+    // A lone decomposition has no loops that nest.
+    let is_lone = threads == 1 && jobs.iter().all(|(job, _)| job.decompositions.len() == 1);
+    if is_lone {
+        work()
+    } else {
+        pool::nest(work)
+    }
+    pool::lock(&total).clone()
 }
 
 impl HostJob {
-    unsafe fn run(&self, device: &dyn Device, stations: &mut [Station]) -> Result<usize> {
-        let task = pool::lock(&self.task).take();
-        let task = task.expect("a program runs once");
+    pub fn elements(&self) -> usize {
+        self.views.iter().map(|(view, _)| view.len()).sum()
+    }
+
+    unsafe fn run(
+        &self,
+        device: &dyn Device,
+        call: &[usize],
+        own: &mut [Workspaces],
+    ) -> Result<usize> {
         if device.id() == DeviceId::Cpu {
-            let addresses: Vec<_> = self.regions.iter().map(|region| region.address).collect();
-            return task(&addresses, stations);
+            let addresses = self.views.iter().map(|(view, _)| view.address(call));
+            return (self.task)(&SmallVec::<[_; 4]>::from_iter(addresses), own);
         }
-        let mut copies = Vec::new();
-        for region in &self.regions {
-            let mut copy = HostCopy::zeros(region.bytes().len())?;
-            // SAFETY: the region is dense and valid on the device.
-            unsafe { device.download(region.address, copy.bytes()) }?;
+        let mut memory = std::mem::take(&mut own[0].copies);
+        let (mut rest, mut copies) = (&mut memory[..], SmallVec::<[&mut [u8]; 4]>::new());
+        for (view, _) in &self.views {
+            let copy =
+                bytemuck::cast_slice_mut(rest.split_off_mut(..words(view)).expect("reserved"));
+            let copy = &mut copy[..view.len() * view.dtype().size()];
+            // SAFETY: the view is dense and valid on the device.
+            unsafe { device.download(view.address(call), copy) }?;
             copies.push(copy);
         }
-        let addresses: Vec<_> =
-            copies.iter_mut().map(|copy| copy.words.as_mut_ptr().expose_provenance()).collect();
-        let fallbacks = task(&addresses, stations)?;
-        for (region, copy) in self.regions.iter().zip(&mut copies).skip(self.first_updated) {
-            // SAFETY: the region is dense, valid on the device and writable.
-            unsafe { device.upload(region.address, copy.bytes()) }?;
+        let addresses = copies.iter_mut().map(|copy| copy.as_mut_ptr().expose_provenance());
+        let fallbacks = (self.task)(&SmallVec::<[_; 4]>::from_iter(addresses), own)?;
+        for ((view, _), copy) in self.views.iter().zip(copies).filter(|((_, written), _)| *written)
+        {
+            // SAFETY: the view is dense, valid on the device and writable.
+            unsafe { device.upload(view.address(call), copy) }?;
         }
+        own[0].copies = memory;
         Ok(fallbacks)
-    }
-}
-
-/// Bytes that are aligned for any element.
-struct HostCopy {
-    words: Vec<u64>,
-    len: usize,
-}
-
-impl HostCopy {
-    fn zeros(len: usize) -> Result<Self> {
-        let words = bytemuck::try_zeroed_vec(len.div_ceil(8));
-        let words =
-            words.map_err(|()| error!(OutOfMemory, "cannot allocate {len} bytes on the host"))?;
-        Ok(Self { words, len })
-    }
-
-    fn bytes(&mut self) -> &mut [u8] {
-        &mut bytemuck::cast_slice_mut(&mut self.words)[..self.len]
     }
 }

@@ -1,111 +1,128 @@
-//! A method's step for one tensor, recorded now and run later.
+//! A method's step for one tensor, recorded once and run for every tensor like it.
 //!
-//! Recording first has two uses. Everything can be compiled and allocated before the first write,
-//! so a step happens whole or not at all. And a method reads as straight-line code for one tensor,
-//! while the [`Runner`] batches the same operation of all tensors into one launch.
+//! A program knows its arguments' shapes, dtypes and layouts, but not their addresses. Each *call*
+//! of it supplies those. So a method reads as straight-line code for one tensor, while the
+//! [`Runner`] does the same operation of all calls in one launch. And everything can be compiled and
+//! allocated before the first write, so that a step happens whole or not at all.
 //!
 //! Misuse, such as mismatched shapes or a write that overlaps a read, is a bug in the method and
 //! panics while recording. Those checks are what make running a program safe.
 
-mod blocks;
+mod all_reduce;
 mod host;
-mod meeting;
+mod inverse;
 mod nonfinite;
 mod runner;
-mod station;
+mod schedule;
 mod sweep;
-mod view;
+mod workspaces;
 
-use std::sync::Arc;
+use std::any::Any;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use smallvec::SmallVec;
-
+pub use all_reduce::{Over, Reduction, Transport};
+pub use host::HostWorkspaces;
+pub use inverse::block_inverse;
 pub use nonfinite::NonFiniteGradients;
-pub use runner::{Outcome, Prepared, Runner};
-pub use station::Decomposition;
-pub use view::{Operand, View};
+pub use runner::{Outcome, Run, Runner};
+pub use workspaces::Decomposition;
 
-use crate::device::{Device, InverseJob, MarginsJob, Numbering, ProductForm, ProductJob, SweepJob};
+use crate::binned::StoredSum;
+use crate::device::{InverseJob, MarginsJob, ProductForm, ProductJob, SweepJob};
 use crate::dtype::Dtype;
-use crate::formula::{GradientScale, Kernel};
-use crate::layout::Layout;
+use crate::formula::GradientScale;
+use crate::layout::{Axes, Layout};
+use crate::noise::Numbering;
 use crate::order::BAND;
 use crate::region::Region;
-use crate::tensor::Tensor;
+pub use crate::view::{Array, Operand, View};
+use all_reduce::AllReduce;
 use host::HostJob;
-use meeting::Meeting;
 
-/// How many programs are worth a thread, to record them.
-pub const RECORDING_BATCH: usize = 128;
+/// Every program's first arguments, which the runner supplies. The caller's tensors follow.
+const SCRATCH: usize = 0;
+const OUTPUTS: usize = 1;
+const FLAGS: usize = 2;
+const FIRST_TENSOR: usize = 3;
+
+const SCRATCH_ALIGNMENT: usize = 256;
+const SUM_LEN: usize = size_of::<StoredSum>() / size_of::<f64>();
 
 /// A list of operations on tensors of one device.
-pub struct Program<'a> {
+pub struct Program {
+    /// What sweeps multiply gradients by.
+    pub scale: GradientScale<f64>,
+    /// Makes sweeps of this shape draw their random numbers as part of a larger tensor.
+    pub numbering: Option<Numbering>,
+    /// Whether stochastic rounding takes a [salt](crate::noise::salted). At first it does.
+    pub is_salted: bool,
     id: u64,
-    device: &'a Arc<dyn Device>,
-    tensors: usize,
     ops: Vec<Op>,
     scratch_bytes: usize,
     outputs: usize,
-    /// Whether it has a meeting.
-    meets: bool,
-    scale: GradientScale<f64>,
-    numbering: Option<Numbering>,
-    is_salted: bool,
-    /// The gradients to report on: which tensor each is, and its name.
-    watched: SmallVec<[(usize, &'a str); 2]>,
+    /// The arguments that have a flag, in the order of the flags.
+    watched: [Option<u32>; 2],
+    /// As in [`Device`](crate::device::Device).
+    largest_inverse: usize,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would be allocated in every step")]
 enum Op {
-    Sweep(Kernel, SweepJob),
+    Sweep(SweepJob),
     Margins(MarginsJob),
     Product(ProductJob),
     Inverse(InverseJob),
     Host(HostJob),
-    Meeting(Meeting),
+    AllReduce(AllReduce),
 }
 
-/// Scratch and outputs get their memory only when the program is about to run. Until then their
-/// addresses count from these, where no device has memory.
-const UNPLACED_SCRATCH: usize = 2 << (usize::BITS - 2);
-const UNPLACED_OUTPUTS: usize = 3 << (usize::BITS - 2);
-const SCRATCH_ALIGNMENT: usize = 256;
-
-impl<'a> Program<'a> {
-    /// An empty program, whose sweeps multiply gradients by `scale`.
-    pub fn new(device: &'a Arc<dyn Device>, scale: GradientScale<f64>) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Self {
-            id,
-            device,
-            tensors: 0,
-            // Most programs are one sweep, and there may be thousands of them.
-            ops: Vec::with_capacity(1),
-            scratch_bytes: 0,
-            outputs: 0,
-            meets: false,
-            scale,
-            numbering: None,
-            is_salted: true,
-            watched: SmallVec::new(),
+impl Op {
+    fn job(&self) -> &(dyn Any + Send + Sync) {
+        match self {
+            Op::Sweep(job) => job,
+            Op::Margins(job) => job,
+            Op::Product(job) => job,
+            Op::Inverse(job) => job,
+            Op::Host(job) => job,
+            Op::AllReduce(job) => job,
         }
     }
 
-    /// Makes sweeps of this shape draw their random numbers as part of a larger tensor.
-    pub fn number_as(&mut self, numbering: Numbering) {
-        self.numbering = Some(numbering);
+    fn shares_launch_with(&self, other: &Op) -> bool {
+        match (self, other) {
+            (Op::Sweep(own), Op::Sweep(other)) => own.kernel == other.kernel,
+            _ => std::mem::discriminant(self) == std::mem::discriminant(other),
+        }
+    }
+}
+
+impl Program {
+    /// An empty program, in the memory of `ops`.
+    fn new(mut ops: Vec<Op>, largest_inverse: usize) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        ops.clear();
+        Self {
+            scale: GradientScale::NONE,
+            numbering: None,
+            is_salted: true,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            ops,
+            scratch_bytes: 0,
+            outputs: 0,
+            watched: [None; 2],
+            largest_inverse,
+        }
     }
 
-    /// Makes stochastic rounding depend on its keys alone, with no [salt](crate::noise::salted).
-    pub fn omit_salt(&mut self) {
-        self.is_salted = false;
+    fn view(&self, argument: usize, writable: bool, region: Region) -> View {
+        View { program: self.id, argument: argument as u32, writable, region }
     }
 
-    /// Has [`Outcome::nonfinite`] give this name if a later sweep finds that the gradient has an
-    /// element that is not finite.
-    pub fn watch(&mut self, gradient: &View, name: &'a str) {
-        self.watched.push((gradient.tensor, name));
+    /// Has sweeps report whether this gradient has an element that is not finite. Each call must
+    /// then [name](Run::name) the watched gradients, of which there can be two.
+    pub fn watch(&mut self, gradient: &View) {
+        let free = self.watched.iter_mut().find(|argument| argument.is_none());
+        *free.expect("too many watched gradients") = Some(gradient.argument);
     }
 
     /// What sweeps multiply gradients by, for the operations that do not.
@@ -113,41 +130,31 @@ impl<'a> Program<'a> {
         self.scale.unscale * self.scale.clip
     }
 
-    /// Takes a tensor into the program.
-    pub fn bind(&mut self, tensor: Tensor<'a>) -> View {
-        assert_eq!(tensor.place(), self.device.id(), "a program runs on one device");
-        assert!(
-            tensor.region().bytes().end <= UNPLACED_SCRATCH || tensor.region().layout.is_empty()
-        );
-        let writable = tensor.is_writable();
-        self.view(tensor.into_region(), writable)
-    }
-
     /// A row-major temporary. It holds leftovers until it is written.
     pub fn scratch(&mut self, dtype: Dtype, shape: &[usize]) -> View {
         let layout = Layout::dense(shape).expect("scratch of a possible size");
-        let address = UNPLACED_SCRATCH + self.scratch_bytes;
-        self.scratch_bytes += (layout.len() * dtype.size()).next_multiple_of(SCRATCH_ALIGNMENT);
-        assert!(self.scratch_bytes < UNPLACED_OUTPUTS - UNPLACED_SCRATCH);
-        self.view(Region { address, dtype, layout }, true)
+        let (address, bytes) = (self.scratch_bytes, layout.len() * dtype.size());
+        let end = address.checked_add(bytes.next_multiple_of(SCRATCH_ALIGNMENT));
+        self.scratch_bytes = end.filter(|&end| end < usize::MAX / 4).expect("a possible size");
+        self.view(SCRATCH, true, Region { address, dtype, layout })
     }
 
-    /// A row-major `f64` temporary that comes back in [`Outcome::outputs`].
+    /// A row-major `f64` temporary that comes back in [`Runner::outputs`].
     pub fn output(&mut self, shape: &[usize]) -> View {
         let layout = Layout::dense(shape).expect("an output of a possible size");
-        let address = UNPLACED_OUTPUTS + self.outputs * size_of::<f64>();
+        let address = self.outputs * size_of::<f64>();
         self.outputs += layout.len();
-        self.view(Region { address, dtype: Dtype::F64, layout }, true)
+        self.view(OUTPUTS, true, Region { address, dtype: Dtype::F64, layout })
     }
 
-    /// How many numbers its outputs hold so far.
-    pub fn output_count(&self) -> usize {
-        self.outputs
+    /// A sum in scratch.
+    pub fn sum(&mut self) -> Operand {
+        Operand::Sum(self.scratch(Dtype::F64, &[SUM_LEN]))
     }
 
-    fn view(&mut self, region: Region, writable: bool) -> View {
-        self.tensors += 1;
-        View { program: self.id, tensor: self.tensors, writable, region }
+    /// A sum among the outputs, where it is a [`StoredSum`].
+    pub fn output_sum(&mut self) -> Operand {
+        Operand::Sum(self.output(&[SUM_LEN]))
     }
 
     /// The sums of squares of each row and each column of `[.., rows, columns]`, in `f64`, shaped
@@ -170,14 +177,15 @@ impl<'a> Program<'a> {
         let matrices = self.dense(matrices).reshape(&[stack, rows, columns]);
         self.check_access(&[(&matrices, false)]);
         assert!(!matrices.is_empty());
-        let row_sums = self.scratch(Dtype::F64, &[outer, &[rows, 1]].concat());
-        let column_sums = self.scratch(Dtype::F64, &[outer, &[1, columns]].concat());
+        let with = |rows, columns| Axes::from_iter(outer.iter().copied().chain([rows, columns]));
+        let row_sums = self.scratch(Dtype::F64, &with(rows, 1));
+        let column_sums = self.scratch(Dtype::F64, &with(1, columns));
         let bands = self.scratch(Dtype::F64, &[stack, rows.div_ceil(BAND), columns]);
         self.ops.push(Op::Margins(MarginsJob {
-            matrices: matrices.region,
-            rows: row_sums.region.clone(),
-            columns: column_sums.region.clone(),
-            bands: bands.region,
+            matrices,
+            rows: row_sums.clone(),
+            columns: column_sums.clone(),
+            bands,
             bound,
         }));
         (row_sums, column_sums)
@@ -191,13 +199,13 @@ impl<'a> Program<'a> {
         let stack = if let [stack, _, _] = out.shape() { *stack } else { 1 };
         let [out, left, right] = [out, left, right].map(|view| {
             let [.., rows, columns] = *view.shape() else { panic!("a product needs matrices") };
-            let layout = view.region.layout.broadcast(&[stack, rows, columns]);
+            let layout = view.layout().broadcast(&[stack, rows, columns]);
             let contiguous = layout.axes().skip(1).any(|(len, stride)| len == 1 || stride == 1);
             assert!(contiguous && !layout.is_empty(), "cannot multiply {layout:?}");
             assert!(view.dtype() == out.dtype() && !view.dtype().is_half());
-            Region { layout, ..view.region }
+            view.with_layout(0, layout)
         });
-        let [o, l, r] = [&out, &left, &right].map(|region| region.layout.shape());
+        let [o, l, r] = [&out, &left, &right].map(View::shape);
         assert!(
             o[1] == l[1] && l[2] == r[1] && r[2] == o[2],
             "cannot multiply {l:?} by {r:?} into {o:?}"
@@ -206,35 +214,13 @@ impl<'a> Program<'a> {
         self.ops.push(Op::Product(ProductJob { out, left, right, form }));
     }
 
-    /// Inverts the symmetric positive-definite blocks of a row-major `[count, n, n]`, after adding
-    /// `damping` to their diagonals. See [`InverseJob`] for `statuses` and for bad blocks.
-    pub fn invert_blocks(&mut self, out: &View, statuses: &View, blocks: &View, damping: f64) {
-        self.check_access(&[(out, true), (statuses, true), (blocks, false)]);
-        let (count, n, dtype) = (blocks.shape()[0], blocks.shape()[1], blocks.dtype());
-        for (view, shape, dtype) in [
-            (out, &[count, n, n][..], dtype),
-            (blocks, &[count, n, n], dtype),
-            (statuses, &[count], Dtype::F64),
-        ] {
-            assert!(
-                view.is_dense()
-                    && !view.is_empty()
-                    && view.shape() == shape
-                    && view.dtype() == dtype
-            );
-        }
-        assert!(!dtype.is_half() && (0.0..=dtype.limits().max).contains(&damping));
-        let [out, statuses, blocks] = [out, statuses, blocks].map(|view| view.region.clone());
-        self.ops.push(Op::Inverse(InverseJob { out, blocks, statuses, damping }));
-    }
-
     /// Panics unless the views, each marked as written or not, can be used by one operation.
     fn check_access(&self, views: &[(&View, bool)]) {
         for (index, &(view, written)) in views.iter().enumerate() {
             assert_eq!(view.program, self.id, "the view belongs to another program");
             assert!(view.writable || !written, "the view is read-only");
             for &(other, other_written) in &views[..index] {
-                let at_risk = (written || other_written) && view.tensor == other.tensor;
+                let at_risk = (written || other_written) && view.argument == other.argument;
                 assert!(
                     !(at_risk && view.region.overlaps(&other.region)),
                     "a written view is aliased"

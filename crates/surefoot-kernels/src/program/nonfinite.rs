@@ -12,33 +12,28 @@ use crate::pool::lock;
 
 pub(super) const FLAG_BYTES: usize = size_of::<u32>();
 
-/// A watched gradient: the position of its program in the run, and its name.
-type Label<Name> = (usize, Name);
-
-/// One device's flags, before and during a run.
-pub(super) struct Flags<'a> {
-    device: &'a dyn Device,
-    address: usize,
-    labels: Vec<Label<&'a str>>,
+/// The gradients' flags on one device. Every device has one for each name, and sets only its own.
+#[derive(Default)]
+pub(super) struct Flags {
     zeros: Vec<u8>,
-    download: Box<dyn Download>,
+    /// Kept from run to run, unless a copy into it was still to come.
+    download: Option<Box<dyn Download>>,
 }
 
-impl<'a> Flags<'a> {
-    pub fn new(
-        device: &'a dyn Device,
-        address: usize,
-        labels: Vec<Label<&'a str>>,
-    ) -> Result<Self> {
-        let zeros = vec![0; labels.len() * FLAG_BYTES];
-        Ok(Self { device, address, labels, download: device.prepare_download(zeros.len())?, zeros })
+impl Flags {
+    pub fn reserve(&mut self, device: &dyn Device, count: usize) -> Result<()> {
+        if self.download.is_none() || self.zeros.len() != count * FLAG_BYTES {
+            self.download = Some(device.prepare_download(count * FLAG_BYTES)?);
+            self.zeros.resize(count * FLAG_BYTES, 0);
+        }
+        Ok(())
     }
 
     /// # Safety
-    /// The address must lead to a flag for each label, which are the caller's to write.
-    pub unsafe fn clear(&self) -> Result<()> {
+    /// The address must lead to the flags, which are the caller's to write.
+    pub unsafe fn clear(&self, device: &dyn Device, address: usize) -> Result<()> {
         // SAFETY: as for this function.
-        unsafe { self.device.upload(self.address, &self.zeros) }
+        unsafe { device.upload(address, &self.zeros) }
     }
 }
 
@@ -46,69 +41,72 @@ impl<'a> Flags<'a> {
 #[derive(Clone, Default)]
 pub struct NonFiniteGradients(Option<Arc<Findings>>);
 
-/// Flags that are still on their way, with the label of each.
-type Pending = (Box<dyn Download>, Vec<Label<String>>);
-
-#[derive(Default)]
 struct Findings {
-    found: Vec<Label<String>>,
-    pending: Mutex<Vec<Pending>>,
+    /// The names of all the watched gradients.
+    watched: Vec<String>,
+    downloads: Mutex<Vec<Box<dyn Download>>>,
     names: OnceLock<Result<Vec<String>>>,
 }
 
 impl NonFiniteGradients {
-    /// Queues the copies, after the run's last launch.
+    /// Queues the copies, after the run's last launch. Each device's flags come with their address.
     ///
     /// # Safety
     /// As for [`Flags::clear`].
-    pub(super) unsafe fn collect(devices: Vec<Flags<'_>>) -> Result<Self> {
-        let (mut found, mut pending) = (Vec::new(), Vec::new());
-        let owned = |&(position, name): &Label<&str>| (position, name.to_owned());
-        for Flags { address, labels, mut download, .. } in devices {
+    pub(super) unsafe fn collect<'a>(
+        devices: impl Iterator<Item = (&'a mut Flags, usize)>,
+        watched: &[&str],
+    ) -> Result<Self> {
+        let mut downloads = Vec::new();
+        for (flags, address) in devices {
+            let download = flags.download.as_mut().expect("it has been reserved");
             // SAFETY: as for this function.
             unsafe { download.start(address) }?;
-            if download.is_done() {
-                found.extend(flagged(download.wait()?, &labels).map(owned));
-            } else {
-                pending.push((download, labels.iter().map(owned).collect()));
+            if !download.is_done() || download.wait()? != flags.zeros {
+                downloads.extend(flags.download.take());
             }
         }
-        let is_empty = found.is_empty() && pending.is_empty();
-        let findings = Findings { found, pending: pending.into(), names: OnceLock::new() };
-        Ok(Self((!is_empty).then(|| findings.into())))
+        Ok(Self((!downloads.is_empty()).then(|| {
+            let watched = watched.iter().map(|&name| name.to_owned()).collect();
+            Findings { watched, downloads: downloads.into(), names: OnceLock::new() }.into()
+        })))
+    }
+
+    /// These and then those of a later run. If there may be some in both, this waits for both.
+    pub fn and(self, later: Self) -> Result<Self> {
+        Ok(match (&self.0, &later.0) {
+            (Some(_), Some(_)) => [self.names()?, later.names()?].concat().into(),
+            _ => Self(self.0.or(later.0)),
+        })
     }
 
     /// Whether [`names`](Self::names) would return without waiting.
     pub fn is_known(&self) -> bool {
-        self.0.as_ref().is_none_or(|it| lock(&it.pending).iter().all(|(copy, _)| copy.is_done()))
+        self.0.as_ref().is_none_or(|it| lock(&it.downloads).iter().all(|copy| copy.is_done()))
     }
 
-    /// In the order of the programs. This waits for the run to end, and fails only if a device has.
+    /// In the order in which they were named. This waits for the run to end, and fails only if a device has.
     pub fn names(&self) -> Result<&[String]> {
         let Some(findings) = &self.0 else { return Ok(&[]) };
         let names = findings.names.get_or_init(|| {
-            let mut found = findings.found.clone();
-            for (mut download, labels) in std::mem::take(&mut *lock(&findings.pending)) {
-                found.extend(flagged(download.wait()?, &labels).cloned());
+            let mut is_set = vec![false; findings.watched.len()];
+            for mut download in std::mem::take(&mut *lock(&findings.downloads)) {
+                let flags = download.wait()?.as_chunks::<FLAG_BYTES>().0;
+                is_set.iter_mut().zip(flags).for_each(|(is_set, flag)| *is_set |= *flag != [0; 4]);
             }
-            found.sort_by_key(|&(position, _)| position);
-            Ok(found.into_iter().map(|(_, name)| name).collect())
+            let names = findings.watched.iter().zip(is_set).filter(|(_, is_set)| *is_set);
+            Ok(names.map(|(name, _)| name.clone()).collect())
         });
         names.as_deref().map_err(Clone::clone)
     }
-}
-
-fn flagged<'a, T>(flags: &[u8], labels: &'a [T]) -> impl Iterator<Item = &'a T> {
-    let flags = flags.as_chunks::<FLAG_BYTES>().0;
-    labels.iter().zip(flags).filter_map(|(label, flag)| (*flag != [0; FLAG_BYTES]).then_some(label))
 }
 
 /// For gradients that were measured before the run.
 impl From<Vec<String>> for NonFiniteGradients {
     fn from(names: Vec<String>) -> Self {
         let is_empty = names.is_empty();
-        let findings = Findings { names: Ok(names).into(), ..Findings::default() };
-        Self((!is_empty).then(|| findings.into()))
+        let (watched, downloads) = Default::default();
+        Self((!is_empty).then(|| Findings { watched, downloads, names: Ok(names).into() }.into()))
     }
 }
 

@@ -1,358 +1,329 @@
-//! Runs many programs together: places their scratch, and batches their like operations.
+//! Runs many calls together: finds their programs, gives them memory, and launches their work.
 
+use std::cmp::Reverse;
+use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
+use super::all_reduce::{self, Transport};
 use super::host::{self, HostJob};
-use super::meeting::{self, Meeting, SumOverPeers};
 use super::nonfinite::{FLAG_BYTES, Flags, NonFiniteGradients};
-use super::station::{self, Station};
-use super::{Op, Program, SCRATCH_ALIGNMENT, UNPLACED_OUTPUTS, UNPLACED_SCRATCH};
-use crate::device::{Batch, Binding, Device, Launch, Narrowing};
+use super::schedule::{self, Class, Part, Phase};
+use super::workspaces::Workspaces;
+use super::{FIRST_TENSOR, FLAGS, OUTPUTS, Op, Program, SCRATCH, SCRATCH_ALIGNMENT, View};
+use crate::classes::{Classes, recycle};
+use crate::device::{Batch, Device, JobCalls, Jobs, Launch};
 use crate::dtype::Dtype;
 use crate::region::Region;
-use crate::tensor::Buffer;
+use crate::tensor::{Buffer, Tensor};
 use crate::{Result, error};
 
-/// Programs share a launch until their scratch adds up to this. Later ones wait and reuse it, so
-/// scratch does not grow with the number of layers.
-const WAVE_BYTES: usize = 256 << 20;
-
-/// Keeps scratch memory from one run to the next.
-#[derive(Debug, Default)]
+/// Keeps its memory from one run to the next, so that a run like the last allocates next to nothing.
+#[derive(Default)]
 pub struct Runner {
-    arenas: Vec<Buffer>,
-    stations: Vec<Station>,
+    classes: Classes<Class>,
+    /// The class of each call, and its position there.
+    calls: Vec<(usize, usize)>,
+    /// GPUs first. They only queue their work, so the CPU can do its own meanwhile.
+    order: Vec<usize>,
+    arenas: Vec<Arena>,
+    workspaces: Vec<Workspaces>,
+    outputs: Vec<f64>,
+    parts: Vec<Part>,
+    jobs: Vec<JobCalls<'static>>,
+    names: Vec<&'static str>,
+}
+
+/// The runner's memory on one device: outputs, then flags, then scratch.
+struct Arena {
+    device: Arc<dyn Device>,
+    buffer: Option<Buffer>,
+    address: usize,
+    /// Its part of the run's outputs.
+    outputs: Range<usize>,
+    flags: Flags,
+}
+
+/// Calls that are being collected. Their tensors stay borrowed until they have run.
+pub struct Run<'a> {
+    runner: &'a mut Runner,
+    names: Vec<&'a str>,
 }
 
 /// What a run gives back.
-#[derive(Debug, Default)]
 pub struct Outcome {
-    /// Every [`Program::output`], in the order of the programs. Fetched with one copy per device.
-    pub outputs: Vec<f64>,
     /// The total that host tasks reported.
     pub fallbacks: usize,
     /// The [watched](Program::watch) gradients that were not finite.
     pub nonfinite: NonFiniteGradients,
 }
 
-/// Programs that are compiled and have their memory. Nothing has been written yet.
-#[derive(Default)]
-pub struct Prepared<'a> {
-    phases: Vec<Phase<'a>>,
-    read_backs: Vec<ReadBack<'a>>,
-    flags: Vec<Flags<'a>>,
-    outputs: usize,
-    stations: &'a mut [Station],
-}
-
-enum Phase<'a> {
-    Device(Launch<'a>),
-    Host { device: &'a dyn Device, jobs: Vec<&'a HostJob>, stations: usize },
-    Meetings(Vec<Meeting>),
-}
-
-struct ReadBack<'a> {
-    device: &'a dyn Device,
-    address: usize,
-    /// Where each program's outputs go among those of all devices.
-    targets: Vec<Range<usize>>,
-}
-
-/// A program, where its outputs go among those of all programs, and its own position among them.
-type Member<'a, 'p> = (&'a mut Program<'p>, Range<usize>, usize);
-
-/// Where one device's programs have their memory.
-struct Placement {
-    /// Which programs hold scratch at the same time.
-    waves: Vec<Range<usize>>,
-    outputs: usize,
-    flags: usize,
-}
-
 impl Runner {
-    /// Prepares and runs programs.
-    pub fn run(&mut self, mut programs: Vec<Program<'_>>) -> Result<Outcome> {
-        self.prepare(&mut programs)?.run()
+    /// Starts to collect calls.
+    pub fn start(&mut self) -> Run<'_> {
+        self.classes.clear();
+        self.calls.clear();
+        Run { names: recycle(&mut self.names), runner: self }
     }
 
-    /// Does everything that can be refused. Each program can be prepared once.
-    pub fn prepare<'a, 'p: 'a>(
-        &'a mut self,
-        programs: impl IntoIterator<Item = &'a mut Program<'p>>,
-    ) -> Result<Prepared<'a>> {
-        self.prepare_all(&mut programs.into_iter())
-    }
-
-    fn prepare_all<'a, 'p: 'a>(
-        &'a mut self,
-        programs: &mut dyn Iterator<Item = &'a mut Program<'p>>,
-    ) -> Result<Prepared<'a>> {
-        let mut prepared = Prepared::default();
-        let mut by_device: Vec<Vec<Member<'a, '_>>> = Vec::new();
-        for (position, program) in programs.enumerate() {
-            assert!(
-                std::mem::replace(&mut program.id, u64::MAX) != u64::MAX,
-                "a program runs once"
-            );
-            let target = prepared.outputs..prepared.outputs + program.outputs;
-            prepared.outputs = target.end;
-            match by_device
-                .iter_mut()
-                .find(|others| Arc::ptr_eq(others[0].0.device, program.device))
-            {
-                Some(others) => others.push((program, target, position)),
-                None => by_device.push(vec![(program, target, position)]),
-            }
-        }
-        // A GPU only queues its work, so it goes first and the CPU works meanwhile.
-        by_device.sort_by_key(|members| std::cmp::Reverse(members[0].0.device.id()));
-
-        let mut waiting = Vec::new();
-        for mut members in by_device {
-            // Those that meet form the last wave, so that nothing reuses their scratch meanwhile.
-            members.sort_by_key(|(program, ..)| program.meets);
-            let labels = Vec::from_iter(members.iter().flat_map(|(program, _, position)| {
-                program.watched.iter().map(|&(_, name)| (*position, name))
-            }));
-            let (mut programs, targets): (Vec<_>, Vec<_>) =
-                members.into_iter().map(|(program, target, _)| (program, target)).unzip();
-            let device = programs[0].device;
-            let Placement { waves, outputs: address, flags } = self.place(device, &mut programs)?;
-            if !labels.is_empty() {
-                prepared.flags.push(Flags::new(&**device, flags, labels)?);
-            }
-            let mut pending: Vec<&[Op]> = programs.into_iter().map(|it| &it.ops[..]).collect();
-            for wave in waves {
-                batch(&**device, &mut pending[wave], &mut prepared.phases)?;
-            }
-            if pending.iter().any(|ops| !ops.is_empty()) {
-                waiting.push((&**device, pending, targets.clone()));
-            }
-            if targets.iter().any(|target| !target.is_empty()) {
-                prepared.read_backs.push(ReadBack { device: &**device, address, targets });
-            }
-        }
-
-        loop {
-            let mut meetings = Vec::new();
-            for (_, pending, targets) in &mut waiting {
-                for (ops, target) in pending.iter_mut().zip(targets) {
-                    if let Some(Op::Meeting(meeting)) = ops.split_off_first() {
-                        meetings.push(meeting.after(target.start));
-                    }
-                }
-            }
-            if meetings.is_empty() {
-                break;
-            }
-            prepared.phases.push(Phase::Meetings(meetings));
-            for (device, pending, _) in &mut waiting {
-                batch(*device, pending, &mut prepared.phases)?;
-            }
-        }
-
-        for phase in &mut prepared.phases {
-            if let Phase::Host { jobs, stations, .. } = phase {
-                *stations =
-                    station::reserve(&mut self.stations, jobs.iter().map(|job| &job.demand))?;
-            }
-        }
-        Ok(Prepared { stations: &mut self.stations, ..prepared })
-    }
-
-    /// Gives outputs, flags and scratch their addresses, in that order.
-    fn place(
+    /// Records one program and runs it once. Returns its outputs.
+    pub fn run_once<const N: usize>(
         &mut self,
-        device: &Arc<dyn Device>,
-        programs: &mut [&mut Program<'_>],
-    ) -> Result<Placement> {
-        let output_bytes =
-            programs.iter().map(|program| program.outputs * size_of::<f64>()).sum::<usize>();
-        let flag_bytes = programs.iter().map(|it| it.watched.len() * FLAG_BYTES).sum::<usize>();
-        let scratch_start = (output_bytes + flag_bytes).next_multiple_of(SCRATCH_ALIGNMENT);
-        let (mut waves, mut offsets) =
-            (Vec::<Range<usize>>::new(), Vec::with_capacity(programs.len()));
-        let (mut used, mut most) = (0, 0);
-        for (index, program) in programs.iter().enumerate() {
-            let fits = program.scratch_bytes == 0 || used + program.scratch_bytes <= WAVE_BYTES;
-            match waves.last_mut() {
-                Some(wave) if fits || programs[index - 1].meets => wave.end += 1,
-                _ => {
-                    waves.push(index..index + 1);
-                    used = 0;
-                }
-            }
-            offsets.push(scratch_start + used);
-            used += program.scratch_bytes;
-            most = most.max(used);
-        }
-        if scratch_start + most == 0 {
-            return Ok(Placement { waves, outputs: 0, flags: 0 });
-        }
-
-        let arena = self.arena(device, scratch_start + most)?;
-        let (mut outputs, mut flags) = (arena, arena + output_bytes);
-        for (program, offset) in programs.iter_mut().zip(offsets) {
-            let mut settle = |region: &mut Region| match region.address {
-                UNPLACED_OUTPUTS.. => region.address = region.address - UNPLACED_OUTPUTS + outputs,
-                UNPLACED_SCRATCH.. => {
-                    region.address = region.address - UNPLACED_SCRATCH + arena + offset
-                }
-                _ => {}
-            };
-            for op in &mut program.ops {
-                op.for_each_region(&mut settle);
-                if let Op::Sweep(_, job) = op {
-                    job.nonfinite = job.nonfinite.map(|index| flags + index * FLAG_BYTES);
-                }
-            }
-            outputs += program.outputs * size_of::<f64>();
-            flags += program.watched.len() * FLAG_BYTES;
-        }
-        Ok(Placement { waves, outputs: arena, flags: arena + output_bytes })
+        mut tensors: [Tensor<'_>; N],
+        record: impl FnOnce(&mut Program, &[View; N]),
+    ) -> Result<Vec<f64>> {
+        let mut run = self.start();
+        run.call(0, &mut tensors, |program, views| {
+            record(program, views.first_chunk().expect("N"))
+        });
+        run.finish()?;
+        Ok(self.outputs(0).to_vec())
     }
 
-    /// The address of at least `bytes` of this device's scratch.
-    fn arena(&mut self, device: &Arc<dyn Device>, bytes: usize) -> Result<usize> {
-        let is_ours = |arena: &Buffer| Arc::ptr_eq(arena.tensor().device(), device);
-        self.arenas
-            .retain(|arena| !is_ours(arena) || arena.tensor().region().bytes().len() >= bytes);
-        let index = match self.arenas.iter().position(is_ours) {
-            Some(index) => index,
-            None => {
-                self.arenas.push(Buffer::zeros(
-                    device,
-                    Dtype::F64,
-                    &[bytes.div_ceil(size_of::<f64>())],
-                )?);
-                self.arenas.len() - 1
+    /// The [outputs](Program::output) of one of the last run's calls, which count in the order in
+    /// which they were added.
+    pub fn outputs(&self, call: usize) -> &[f64] {
+        let (class, position) = self.calls[call];
+        let Class { program, first_output, .. } = &self.classes[class];
+        &self.outputs[first_output + position * program.outputs..][..program.outputs]
+    }
+
+    fn arena_of(&mut self, device: &Arc<dyn Device>) -> usize {
+        let known = self.arenas.iter().position(|arena| Arc::ptr_eq(&arena.device, device));
+        known.unwrap_or_else(|| {
+            let (device, flags) = (Arc::clone(device), Flags::default());
+            self.arenas.push(Arena { device, buffer: None, address: 0, outputs: 0..0, flags });
+            self.arenas.len() - 1
+        })
+    }
+
+    /// Gives every call's outputs, flags and scratch their addresses.
+    fn place(&mut self, flags: usize) -> Result<()> {
+        let Self { classes, order, arenas, parts, .. } = self;
+        order.clear();
+        order
+            .extend((0..arenas.len()).filter(|&at| classes.iter().any(|class| class.device == at)));
+        order.sort_unstable_by_key(|&at| Reverse(arenas[at].device.id()));
+        parts.clear();
+        let mut outputs = 0;
+        for &device in &*order {
+            let (arena, first) = (&mut arenas[device], outputs);
+            for class in classes.iter_mut().filter(|class| class.device == device) {
+                class.first_output = outputs;
+                outputs += class.calls() * class.program.outputs;
             }
-        };
-        Ok(self.arenas[index].tensor().region().address)
+            arena.outputs = first..outputs;
+            let header = arena.outputs.len() * size_of::<f64>() + flags * FLAG_BYTES;
+            let header = header.next_multiple_of(SCRATCH_ALIGNMENT);
+            arena
+                .reserve(header.saturating_add(schedule::cut_into_waves(classes, device, parts)))?;
+            if flags > 0 {
+                arena.flags.reserve(&*arena.device, flags)?;
+            }
+            for class in classes.iter_mut().filter(|class| class.device == device) {
+                let starts =
+                    (0..).map(|call| class.first_output - first + call * class.program.outputs);
+                let arguments = class.arguments();
+                for (call, output) in class.addresses.chunks_exact_mut(arguments).zip(starts) {
+                    call[SCRATCH] += arena.address + header;
+                    call[OUTPUTS] = arena.address + output * size_of::<f64>();
+                    call[FLAGS] += arena.flags_address();
+                }
+            }
+        }
+        self.outputs.resize(outputs, 0.0);
+        Ok(())
     }
 }
 
-/// Takes the next operation of the first unfinished program, along with that of every program
-/// that is about to do the same, until each is done or has come to a meeting.
-fn batch<'a>(
-    device: &'a dyn Device,
-    pending: &mut [&'a [Op]],
-    phases: &mut Vec<Phase<'a>>,
-) -> Result<()> {
-    macro_rules! take {
-        ($pattern:pat $(if $guard:expr)? => $job:ident) => {
-            pending.iter_mut().filter_map(|ops| match *ops {
-                [$pattern, rest @ ..] $(if $guard)? => {
-                    *ops = rest;
-                    Some($job)
-                }
-                _ => None,
-            }).collect()
-        };
+impl std::fmt::Debug for Runner {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Runner").finish_non_exhaustive()
     }
-    let is_work = |op: &&Op| !matches!(op, Op::Meeting(_));
-    while let Some(next) = pending.iter().find_map(|&ops| ops.first().filter(is_work)) {
-        let batch = match next {
-            Op::Sweep(kernel, _) => {
-                Batch::Sweep(*kernel, take!(Op::Sweep(other, job) if other == kernel => job))
-            }
-            Op::Margins(_) => Batch::Margins(take!(Op::Margins(job) => job)),
-            Op::Product(_) => Batch::Product(take!(Op::Product(job) => job)),
-            Op::Inverse(_) => Batch::Inverse(take!(Op::Inverse(job) => job)),
-            Op::Host(_) => {
-                phases.push(Phase::Host { device, jobs: take!(Op::Host(job) => job), stations: 0 });
-                continue;
-            }
-            Op::Meeting(_) => unreachable!("a meeting is not work"),
-        };
-        // SAFETY: each job comes from another program. Programs hold their written tensors
-        // exclusively, have scratch of their own within a wave, and checked each job's views.
-        phases.push(Phase::Device(unsafe { device.prepare(batch) }?));
-    }
-    Ok(())
 }
 
-impl Op {
-    fn for_each_region(&mut self, visit: &mut impl FnMut(&mut Region)) {
-        match self {
-            Op::Sweep(_, job) => {
-                job.partials.iter_mut().for_each(&mut *visit);
-                for (_, binding) in &mut job.operands {
-                    if let Binding::Memory(region, narrowing) = binding {
-                        visit(region);
-                        if let Narrowing::Master(master) = narrowing {
-                            visit(master);
-                        }
-                    }
-                }
-            }
-            Op::Margins(job) => {
-                [&mut job.matrices, &mut job.rows, &mut job.columns, &mut job.bands]
-                    .into_iter()
-                    .for_each(visit)
-            }
-            Op::Product(job) => {
-                [&mut job.out, &mut job.left, &mut job.right].into_iter().for_each(visit)
-            }
-            Op::Inverse(job) => {
-                [&mut job.out, &mut job.blocks, &mut job.statuses].into_iter().for_each(visit)
-            }
-            Op::Host(job) => job.regions.iter_mut().for_each(visit),
-            Op::Meeting(_) => {}
+impl Arena {
+    fn reserve(&mut self, bytes: usize) -> Result<()> {
+        if bytes > self.buffer.as_ref().map_or(0, |it| it.tensor().region().bytes().len()) {
+            // The old one goes first, so that the two need not fit together.
+            self.buffer = None;
+            let buffer =
+                Buffer::zeros(&self.device, Dtype::F64, &[bytes.div_ceil(size_of::<f64>())])?;
+            self.address = self.buffer.insert(buffer).tensor().region().address;
         }
-    }
-}
-
-impl Prepared<'_> {
-    /// Runs the programs. After an error, their tensors may be half written.
-    pub fn run(self) -> Result<Outcome> {
-        self.run_with_peers(&mut |_, _| Err(error!(InvalidInput, "a shard has no peers")))
-    }
-
-    /// The same, for programs that sum over shards.
-    pub fn run_with_peers(self, sum: SumOverPeers<'_>) -> Result<Outcome> {
-        let Self { phases, read_backs, flags, outputs, stations: all } = self;
-        let (mut outputs, mut fallbacks) = (vec![0.0; outputs], 0);
-        // SAFETY: `place` put the flags in the arena, which is still borrowed.
-        flags.iter().try_for_each(|flags| unsafe { flags.clear() })?;
-        for phase in phases {
-            match phase {
-                Phase::Device(launch) => launch()?,
-                Phase::Host { device, jobs, stations } => {
-                    // SAFETY: as for the batches.
-                    fallbacks += unsafe { host::run_all(device, jobs, &mut all[..stations]) }?;
-                }
-                Phase::Meetings(meetings) => {
-                    read_backs.iter().try_for_each(|back| back.fetch(&mut outputs))?;
-                    meeting::hold(&meetings, &mut outputs, sum)?;
-                    read_backs.iter().try_for_each(|back| back.put_back(&outputs))?;
-                }
-            }
-        }
-        read_backs.iter().try_for_each(|back| back.fetch(&mut outputs))?;
-        // SAFETY: the same.
-        let nonfinite = unsafe { NonFiniteGradients::collect(flags) }?;
-        Ok(Outcome { outputs, fallbacks, nonfinite })
-    }
-}
-
-impl ReadBack<'_> {
-    fn fetch(&self, outputs: &mut [f64]) -> Result<()> {
-        let mut values = vec![0.0_f64; self.targets.iter().map(Range::len).sum()];
-        // SAFETY: `place` put that many outputs at the start of the arena, which is still borrowed.
-        unsafe { self.device.download(self.address, bytemuck::cast_slice_mut(&mut values)) }?;
-        self.positions().zip(values).for_each(|(position, value)| outputs[position] = value);
         Ok(())
     }
 
-    fn put_back(&self, outputs: &[f64]) -> Result<()> {
-        let values: Vec<f64> = self.positions().map(|position| outputs[position]).collect();
-        // SAFETY: as in `fetch`.
-        unsafe { self.device.upload(self.address, bytemuck::cast_slice(&values)) }
+    fn flags_address(&self) -> usize {
+        self.address + self.outputs.len() * size_of::<f64>()
+    }
+}
+
+/// A phase that can no longer be refused.
+enum Prepared<'a> {
+    Launch(Launch<'a>),
+    /// With the number of its workspaces.
+    Host(&'a dyn Device, Jobs<'a, HostJob>, usize),
+    AllReduce(usize),
+}
+
+impl<'a> Run<'a> {
+    /// Adds a call on one or more tensors of one device, and returns the number of its program.
+    ///
+    /// Calls share a program if they have the same `key` and their tensors differ only in their
+    /// addresses. The first of them records it, and programs are numbered in that order.
+    pub fn call<'t: 'a>(
+        &mut self,
+        key: u64,
+        tensors: impl IntoIterator<Item = &'a mut Tensor<'t>>,
+        record: impl FnOnce(&mut Program, &[View]),
+    ) -> usize {
+        let tensors: SmallVec<[&Tensor<'_>; 16]> = tensors.into_iter().map(|it| &*it).collect();
+        let (runner, lead) = (&mut *self.runner, tensors[0]);
+        let is_beside = |it: &&Tensor<'_>| {
+            Arc::ptr_eq(it.device(), lead.device()) || it.place() == lead.place()
+        };
+        assert!(tensors.iter().all(is_beside), "a program runs on one device");
+        let device = runner.arena_of(lead.device());
+        let fits = |(view, tensor): (&View, &&Tensor<'_>)| {
+            (view.dtype(), view.writable) == (tensor.dtype(), tensor.is_writable())
+                && *view.layout() == tensor.region().layout
+        };
+        let matches = |class: &Class| {
+            (class.key, class.device, class.tensors.len()) == (key, device, tensors.len())
+                && class.tensors.iter().zip(&tensors).all(fits)
+        };
+        let make = |spare: Option<Class>| {
+            let memory = spare.map(|it| (it.program.ops, it.tensors, it.addresses));
+            let (ops, mut views, mut addresses) = memory.unwrap_or_default();
+            let mut program = Program::new(ops, lead.device().largest_inverse());
+            views.clear();
+            views.extend((FIRST_TENSOR..).zip(&tensors).map(|(argument, tensor)| {
+                let region = Region { address: 0, ..tensor.region().clone() };
+                program.view(argument, tensor.is_writable(), region)
+            }));
+            addresses.clear();
+            record(&mut program, &views);
+            Ok::<_, Infallible>(Class {
+                key,
+                device,
+                tensors: views,
+                program,
+                addresses,
+                first_output: 0,
+            })
+        };
+        let digest = [key, lead.region().layout.len() as u64];
+        let Ok(number) = runner.classes.find_or_add(digest, matches, make);
+
+        let class = &mut runner.classes[number];
+        runner.calls.push((number, class.calls()));
+        class.addresses.extend([0, 0, self.names.len() * FLAG_BYTES]);
+        class.addresses.extend(tensors.iter().map(|tensor| tensor.region().address));
+        let watched = class.program.watched.iter().flatten();
+        self.names.extend(watched.map(|_| ""));
+        number
     }
 
-    fn positions(&self) -> impl Iterator<Item = usize> {
-        self.targets.iter().cloned().flatten()
+    /// Names the latest call's [watched](Program::watch) gradients, in order.
+    pub fn name(&mut self, names: impl DoubleEndedIterator<Item = &'a str>) {
+        self.names.iter_mut().rev().zip(names.rev()).for_each(|(own, name)| *own = name);
+    }
+
+    /// Runs the calls. After an error, their tensors may be half written.
+    pub fn finish(self) -> Result<Outcome> {
+        self.finish_if(|| Ok(true), &mut |_, _, _| {
+            Err(error!(InvalidInput, "a shard has no peers"))
+        })
+    }
+
+    /// Does everything that can be refused, and then runs the calls if `go_ahead` says so. No
+    /// tensor is written before that.
+    pub fn finish_if(
+        mut self,
+        go_ahead: impl FnOnce() -> Result<bool>,
+        transport: &mut Transport<'_>,
+    ) -> Result<Outcome> {
+        let (runner, is_watched) = (self.runner, !self.names.is_empty());
+        runner.place(self.names.len())?;
+        let Runner { classes, calls, order, arenas, workspaces, outputs, parts, .. } = runner;
+        let mut jobs = recycle(&mut runner.jobs);
+        let phases = schedule::phases(classes, parts, &mut jobs).into_iter().map(|phase| {
+            let (lead, device, jobs) = match phase {
+                Phase::Jobs(lead, device, range) => (lead, &*arenas[device].device, &jobs[range]),
+                Phase::AllReduce(round) => return Ok(Prepared::AllReduce(round)),
+            };
+            let batch = match lead {
+                Op::Sweep(job) => Batch::Sweep(job.kernel, Jobs::new(jobs)),
+                Op::Margins(_) => Batch::Margins(Jobs::new(jobs)),
+                Op::Product(_) => Batch::Product(Jobs::new(jobs)),
+                Op::Inverse(_) => Batch::Inverse(Jobs::new(jobs)),
+                _ => {
+                    let count = host::reserve(device, &Jobs::new(jobs), workspaces)?;
+                    return Ok(Prepared::Host(device, Jobs::new(jobs), count));
+                }
+            };
+            // SAFETY: calls hold their written tensors exclusively, have scratch of their own
+            // within a wave, and fit the program that checked each job's views.
+            unsafe { device.prepare(batch) }.map(Prepared::Launch)
+        });
+        let phases = phases.collect::<Result<Vec<_>>>()?;
+        let (is_run, mut fallbacks) = (go_ahead()?, 0);
+
+        let in_use = || order.iter().map(|&at| &arenas[at]).filter(|_| is_run);
+        let with_outputs = || in_use().filter(|arena| !arena.outputs.is_empty());
+        let fetch = |outputs: &mut [f64]| {
+            with_outputs().try_for_each(|arena| {
+                let target = bytemuck::cast_slice_mut(&mut outputs[arena.outputs.clone()]);
+                // SAFETY: `place` put that many outputs at the start of the arena.
+                unsafe { arena.device.download(arena.address, target) }
+            })
+        };
+        for arena in in_use().filter(|_| is_watched) {
+            // SAFETY: `place` put the flags there.
+            unsafe { arena.flags.clear(&*arena.device, arena.flags_address()) }?;
+        }
+        for phase in phases.into_iter().filter(|_| is_run) {
+            match phase {
+                Prepared::Launch(launch) => launch()?,
+                Prepared::Host(device, jobs, count) => {
+                    // SAFETY: as for the batches.
+                    fallbacks += unsafe { host::run(device, &jobs, &mut workspaces[..count]) }?;
+                }
+                Prepared::AllReduce(round) => {
+                    fetch(outputs)?;
+                    let members = calls.iter().filter_map(|&(class, position)| {
+                        let Class { program, first_output, .. } = &classes[class];
+                        let mut member = program.all_reduces().nth(round)?.clone();
+                        let first = first_output + position * program.outputs;
+                        member.outputs = first + member.outputs.start..first + member.outputs.end;
+                        Some(member)
+                    });
+                    all_reduce::run(members, outputs, transport)?;
+                    for arena in with_outputs() {
+                        let source = bytemuck::cast_slice(&outputs[arena.outputs.clone()]);
+                        // SAFETY: as in `fetch`.
+                        unsafe { arena.device.upload(arena.address, source) }?;
+                    }
+                }
+            }
+        }
+        fetch(outputs)?;
+        runner.jobs = recycle(&mut jobs);
+
+        let flagged = arenas
+            .iter_mut()
+            .enumerate()
+            .filter(|(at, _)| is_run && is_watched && order.contains(at));
+        let flags = flagged.map(|(_, arena)| {
+            let address = arena.flags_address();
+            (&mut arena.flags, address)
+        });
+        // SAFETY: `place` put the flags there.
+        let nonfinite = unsafe { NonFiniteGradients::collect(flags, &self.names) }?;
+        runner.names = recycle(&mut self.names);
+        Ok(Outcome { fallbacks, nonfinite })
     }
 }

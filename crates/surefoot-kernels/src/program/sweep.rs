@@ -2,41 +2,53 @@
 
 use smallvec::SmallVec;
 
-use super::{Op, Operand, Program, View};
-use crate::device::{Binding, Narrowing, Numbering, SweepJob};
+use super::nonfinite::FLAG_BYTES;
+use super::{FLAGS, Op, Operand, Program, SUM_LEN, View};
+use crate::codec::Codec;
+use crate::device::SweepJob;
 use crate::dtype::Dtype;
 use crate::fields::{Fields, Role};
-use crate::formula::{Formula, Kernel, MAX_OPERANDS, MAX_SUMS};
+use crate::formula::{Formula, MAX_OPERANDS, MAX_SUMS};
+use crate::kernel::Kernel;
 use crate::layout::{Axes, Layout};
-use crate::order::CHUNK;
+use crate::noise::Numbering;
 use crate::region::Region;
 use crate::{fields, formulas};
 
-type Operands = SmallVec<[(Role, Operand); MAX_OPERANDS]>;
-
-impl Program<'_> {
+impl Program {
     /// Applies a formula to every element, computing as suits `dtype`.
     ///
-    /// The first view that is not a reduction gives the shape. Views that are only read are
-    /// broadcast to it, and a reduction's view is one `f64`. No written view may overlap another
-    /// view. Operands convert to and from the precision, but halves need `f32`.
+    /// The first array gives the shape, and those that are only read are broadcast to it. No
+    /// written view may overlap another view. Operands convert to and from the precision, but
+    /// halves need `f32`.
     pub fn sweep<F: Formula>(
         &mut self,
         dtype: Dtype,
         k: F::Coefficients<f64>,
         x: F::Operands<Operand>,
     ) {
-        let mut coefficients = SmallVec::new();
-        k.for_each(|_, value| coefficients.push(value));
-        let mut operands = Operands::new();
-        x.for_each(|field, operand| operands.push((field.role, operand)));
-        self.record_sweep(Kernel::of::<F>(dtype), coefficients, &operands);
+        let mut job = SweepJob {
+            kernel: Kernel::of::<F>(dtype),
+            len: 0,
+            coefficients: SmallVec::new(),
+            scale: self.scale,
+            operands: SmallVec::new(),
+            partials: None,
+            numbering: None,
+            is_salted: self.is_salted,
+            nonfinite: None,
+        };
+        k.for_each(|_, value| job.coefficients.push(value));
+        x.for_each(|field, operand| job.operands.push((field.role, operand)));
+        self.complete(&mut job);
+        self.ops.push(Op::Sweep(job));
     }
 
-    /// Copies between any layouts, and converts the dtype.
+    /// Copies between any layouts and codecs.
     pub fn copy(&mut self, to: impl Into<Operand>, from: impl Into<Operand>) {
         let (to, from) = (to.into(), from.into());
-        let is_wide = |operand: &Operand| matches!(operand, Operand::Tensor(view, _) if view.dtype() == Dtype::F64);
+        let is_wide =
+            |it: &Operand| matches!(it, Operand::Array(it) if it.view.dtype() == Dtype::F64);
         let dtype = if is_wide(&to) && is_wide(&from) { Dtype::F64 } else { Dtype::F32 };
         self.sweep::<Copying>(dtype, (), Ends { to, from });
     }
@@ -51,100 +63,83 @@ impl Program<'_> {
         copy
     }
 
-    fn record_sweep(
-        &mut self,
-        kernel: Kernel,
-        coefficients: SmallVec<[f64; 12]>,
-        operands: &Operands,
-    ) {
-        self.check_operands(kernel, operands);
-        let lead = operands.iter().find_map(|(role, operand)| match operand {
-            Operand::Tensor(view, _) if !role.reduces() => Some(&view.region.layout),
+    /// Checks a sweep's operands, gives them one order of elements, and fills in the rest of it.
+    fn complete(&mut self, job: &mut SweepJob) {
+        for (role, operand) in &mut job.operands {
+            if let (Operand::Sum(sum), Role::Read) = (&operand, role) {
+                *operand = sum.at(0).into();
+            }
+        }
+        self.check_operands(job);
+        let lead = job.operands.iter().find_map(|(_, operand)| match operand {
+            Operand::Array(array) => Some(array.view.layout().clone()),
             _ => None,
         });
-        let lead = lead.expect("a sweep needs a tensor");
+        let lead = lead.expect("a sweep needs an array");
         let shape = lead.shape();
+        job.len = lead.len();
 
-        // Without a reduction the order of elements is free, so follow the lead's memory.
-        let reductions = operands.iter().filter(|(role, _)| role.reduces()).count();
-        let order: Option<Axes> =
-            (reductions == 0 && !lead.is_dense()).then(|| lead.memory_order());
+        // No result depends on the order of the elements, so follow the lead's memory.
+        let order: Option<Axes> = (!lead.is_dense()).then(|| lead.memory_order());
         let arrange = |layout: &Layout| match &order {
             None if layout.shape() == shape => layout.coalesced(),
             None => layout.broadcast(shape).coalesced(),
             Some(order) => layout.broadcast(shape).permuted(order).coalesced(),
         };
-        let place = |role: Role, view: &View| {
-            assert!(!role.writes() || view.shape() == shape, "written views share one shape");
-            Region { layout: arrange(&view.region.layout), ..view.region }
-        };
-        let bind = |role: Role, operand: &Operand| match operand {
-            Operand::Absent => Binding::Absent,
-            Operand::Noise(key) => Binding::Noise(*key),
-            Operand::Tensor(view, _) if role.reduces() => {
-                Binding::Memory(view.region.clone(), Narrowing::Nearest)
+        for (role, operand) in &mut job.operands {
+            let Operand::Array(array) = operand else { continue };
+            for plane in std::iter::once(&mut array.view).chain(&mut array.second) {
+                assert!(!role.writes() || plane.shape() == shape, "written views share one shape");
+                plane.region.layout = arrange(plane.layout());
             }
-            Operand::Tensor(view, narrowing) => Binding::Memory(
-                place(role, view),
-                match narrowing {
-                    Narrowing::Master(master) => Narrowing::Master(Box::new(place(role, master))),
-                    Narrowing::Stochastic(key) if role.writes() && view.dtype().is_half() => {
-                        Narrowing::Stochastic(*key)
-                    }
-                    _ => Narrowing::Nearest,
-                },
-            ),
-        };
+            if !role.writes() {
+                array.codec = array.codec.for_reading();
+            }
+            let flag = self.watched.iter().position(|&it| it == Some(array.view.argument));
+            if let (Role::Gradient, Some(flag)) = (role, flag) {
+                let layout = Layout::dense(&[]).expect("one element");
+                let region = Region { address: flag * FLAG_BYTES, dtype: Dtype::F32, layout };
+                job.nonfinite = Some(self.view(FLAGS, true, region));
+            }
+        }
 
-        let shard = self.numbering.clone().filter(|numbering| numbering.layout.shape() == shape);
-        let reordered =
-            || Some(Numbering { first: 0, layout: order.as_ref().and(Layout::dense(shape).ok())? });
-        let numbering = shard.or_else(reordered).map(|Numbering { first, layout }| {
-            Box::new(Numbering { first, layout: arrange(&layout) })
-        });
-        // Which of the program's flags it is, until the runner gives those their addresses.
-        let nonfinite = operands.iter().find_map(|operand| match operand {
-            (Role::Gradient, Operand::Tensor(view, _)) => {
-                self.watched.iter().position(|&(tensor, _)| tensor == view.tensor)
-            }
-            _ => None,
-        });
-        let operands =
-            operands.iter().map(|(role, operand)| (*role, bind(*role, operand))).collect();
-        let len = lead.len();
-        let partials = (reductions > 0)
-            .then(|| self.scratch(Dtype::F64, &[reductions, len.div_ceil(CHUNK)]).region);
-        let (scale, is_salted) = (self.scale, self.is_salted);
-        let job = SweepJob {
-            len,
-            coefficients,
-            scale,
-            operands,
-            partials,
-            numbering,
-            is_salted,
-            nonfinite,
-        };
-        self.ops.push(Op::Sweep(kernel, job));
+        if job.is_random() {
+            let shard = self.numbering.clone().filter(|it| it.layout.shape() == shape);
+            let own = || Some(Numbering { first: 0, layout: Layout::dense(shape).ok()? });
+            job.numbering = (shard.or_else(|| order.as_ref().and_then(|_| own())))
+                .map(|Numbering { first, layout }| Numbering { first, layout: arrange(&layout) });
+        }
+        let sums = job.operands.iter().filter(|(role, _)| role.reduces()).count();
+        assert!(job.operands.len() < MAX_OPERANDS && sums <= MAX_SUMS);
+        if sums > 0 && job.chunks() != 1 {
+            job.partials = Some(self.scratch(Dtype::F64, &[sums, job.chunks(), SUM_LEN]));
+        }
     }
 
-    fn check_operands(&self, kernel: Kernel, operands: &Operands) {
-        let sums =
-            operands.iter().filter(|(role, _)| matches!(role, Role::Sum | Role::SumOfSquares));
-        assert!(operands.len() < MAX_OPERANDS && sums.count() <= MAX_SUMS);
+    fn check_operands(&self, job: &SweepJob) {
         let mut views = SmallVec::<[(&View, bool); MAX_OPERANDS]>::new();
-        for (role, operand) in operands {
-            let written = role.writes() || role.reduces();
-            let Operand::Tensor(view, narrowing) = operand else {
-                assert!(!(written && matches!(operand, Operand::Noise(_))), "noise is read-only");
-                continue;
-            };
-            assert!(!role.reduces() || (view.dtype(), view.len()) == (Dtype::F64, 1));
-            assert!(!view.dtype().is_half() || kernel.precision == Dtype::F32);
-            views.push((view, written));
-            if let Narrowing::Master(master) = narrowing {
-                assert!(view.dtype().is_half() && master.dtype() == Dtype::F32);
-                views.push((master, written));
+        for (role, operand) in &job.operands {
+            assert_eq!(role.reduces(), matches!(operand, Operand::Sum(_)), "only a sum reduces");
+            match operand {
+                Operand::Absent => {}
+                Operand::Noise(_) => assert!(!role.writes(), "noise is read-only"),
+                Operand::Sum(sum) => {
+                    assert!(sum.is_dense() && (sum.dtype(), sum.len()) == (Dtype::F64, SUM_LEN));
+                    views.push((sum, true));
+                }
+                Operand::Array(array) => {
+                    let dtypes = array.codec.planes().into_iter().flatten();
+                    assert!(
+                        array.planes().map(View::dtype).eq(dtypes),
+                        "the codec has other planes"
+                    );
+                    assert!(!array.view.dtype().is_half() || job.kernel.precision == Dtype::F32);
+                    assert_ne!(
+                        array.codec == Codec::Cast(array.view.dtype()),
+                        array.view.dtype().is_half()
+                    );
+                    views.extend(array.planes().map(|plane| (plane, role.writes())));
+                }
             }
         }
         self.check_access(&views);

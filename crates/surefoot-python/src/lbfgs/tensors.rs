@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use numpy::{Element, PyArray1, PyArrayMethods, PyReadonlyArray1};
 use pyo3::prelude::*;
-use surefoot::lbfgs::raw::{Driver, Ring};
+use surefoot::lbfgs::raw::Driver;
 use surefoot::{Result, Tensor};
 use surefoot_kernels::vectors::Space;
 use surefoot_kernels::{ensure, error};
@@ -33,19 +33,16 @@ fn on_list<'py, R: Send>(
     written: usize,
     work: impl FnOnce(Vec<Tensor<'_>>) -> Result<R> + Send,
 ) -> PyResult<R> {
-    let mut reader = Reader::new(py)?;
-    let writable = |index: usize| index < written;
-    let held = objects.into_iter().enumerate().map(|(index, object)| match writable(index) {
-        true => reader.output("L-BFGS", "output", object),
-        false => reader.input("L-BFGS", "input", object),
+    let reader = Reader::new(py)?;
+    let lent = objects.iter().enumerate().map(|(index, object)| {
+        let part = if index < written { "output" } else { "input" };
+        // SAFETY: `Space` checks each pass for tensors that overlap.
+        unsafe { reader.lend("L-BFGS", part, object, index < written) }
     });
-    let held = held.collect::<PyResult<Vec<_>>>()?;
-    // SAFETY: `Space` checks each pass for tensors that overlap. As with any operation of PyTorch's,
-    // a program must not use the tensors from another thread meanwhile.
-    let lent = held.iter().enumerate().map(|(index, held)| unsafe { held.lend(writable(index)) });
-    let tensors = lent.collect::<Result<Vec<_>>>().map_err(raise)?;
+    let tensors = lent.collect::<PyResult<Vec<_>>>()?;
     let result = py.detach(|| work(tensors)).map_err(raise)?;
-    reader.mark_written(held.iter().take(written))?;
+    objects.into_iter().take(written).for_each(|object| reader.will_write(object));
+    reader.finish_writing()?;
     Ok(result)
 }
 
@@ -159,36 +156,4 @@ fn download<'py, T: Element>(py: Python<'py>, tensor: &Tensor<'_>) -> PyResult<O
     let bytes = array.call_method1("view", ("uint8",))?.cast_into::<PyArray1<u8>>()?;
     tensor.download(0, bytes.try_readwrite()?.as_slice_mut()?).map_err(raise)?;
     Ok(array)
-}
-
-/// A ring of pairs and its direction, for benchmarks and checks of a device.
-#[pyclass(module = "surefoot._native.lbfgs")]
-pub struct History {
-    space: Space,
-    ring: Ring,
-}
-
-#[pymethods]
-impl History {
-    /// Keeps up to `size` pairs of vectors like this one.
-    #[new]
-    fn new(like: Object<'_>, size: usize) -> PyResult<Self> {
-        on_tensors([like], false, |[like]| {
-            Ok(Self { space: Space::of(&like)?, ring: Ring::new(size)? })
-        })
-    }
-
-    fn push(&mut self, s: Object<'_>, y: Object<'_>) -> PyResult<bool> {
-        on_tensors([s, y], false, |pair| {
-            self.space.follow("s", &pair[0])?;
-            self.ring.push(&mut self.space, pair)
-        })
-    }
-
-    fn direction(&mut self, gradient: Object<'_>, out: Object<'_>) -> PyResult<()> {
-        on_tensors([out, gradient], true, |[out, gradient]| {
-            self.space.follow("the gradient", &gradient)?;
-            self.ring.direction(&mut self.space, gradient, out)
-        })
-    }
 }

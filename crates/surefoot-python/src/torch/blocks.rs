@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use pyo3::prelude::*;
-use surefoot_kernels::program::Runner;
+use surefoot_kernels::program::{self, Runner};
 
 use super::tensor::Reader;
 use crate::error::raise;
@@ -18,13 +18,16 @@ pub fn block_inverse<'py>(
     // Kept, since allocating on a GPU takes longer than inverting.
     thread_local!(static RUNNER: RefCell<Runner> = RefCell::default());
     let py = blocks.py();
-    let mut reader = Reader::new(py)?;
-    let (blocks, out) =
-        (reader.input("blocks", "tensor", blocks)?, reader.output("out", "tensor", out)?);
-    // SAFETY: `out` is the caller's new tensor, and as with any PyTorch operation, other threads
-    // must leave `blocks` alone meanwhile.
-    let (blocks, out) =
-        unsafe { (blocks.lend(false).map_err(raise)?, out.lend(true).map_err(raise)?) };
-    py.detach(|| RUNNER.with_borrow_mut(|runner| runner.block_inverse(out, blocks, damping)))
-        .map_err(raise)
+    let reader = Reader::new(py)?;
+    // SAFETY: `out` is the caller's new tensor, and `blocks` is only read.
+    let (blocks, out) = unsafe {
+        (
+            reader.lend("blocks", "tensor", &blocks, false)?,
+            reader.lend("out", "tensor", &out, true)?,
+        )
+    };
+    py.detach(|| {
+        RUNNER.with_borrow_mut(|runner| program::block_inverse(runner, out, blocks, damping))
+    })
+    .map_err(raise)
 }

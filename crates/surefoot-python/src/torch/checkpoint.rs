@@ -6,17 +6,17 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use serde_json::json;
+use surefoot::engine::Precision;
 use surefoot::engine::saved::{
     Contents, OwnGroup, Rates, SavedGroup, SavedGuard, SavedOptimizer, SavedParameter, SavedWeight,
 };
-use surefoot::engine::{GuardState, Precision};
 use surefoot::{Algorithm, Attachments};
 use surefoot_kernels::error;
 
-use super::state::read_counters;
-use super::tensor::{Held, Reader};
-use crate::error::{raise, raise_in};
-use crate::guard::{SavedCounters, guard_state};
+use super::state::{read_counters, write_counters};
+use super::tensor::Reader;
+use crate::error::raise;
+use crate::guard::{SavedCounters, guard_of};
 use crate::options::{Method, precision};
 
 type Dict<'py> = Bound<'py, PyDict>;
@@ -40,16 +40,11 @@ impl<'py> Group<'py> {
     }
 }
 
-/// The guard, which every group has a copy of.
-fn guard(group: Option<&Dict<'_>>) -> PyResult<Option<GuardState>> {
-    let Some(group) = group else { return Ok(None) };
-    let options = group.get_item("guard")?.filter(|options| !options.is_none());
-    let counters = group.get_item("guard_counters")?.map(|it| it.extract()).transpose()?;
-    options.map(|options| guard_state(&options, counters)).transpose()
-}
-
 /// All weights but those of a dtype that no step would take, such as frozen integers.
-fn weights(reader: &Reader<'_>, groups: &[Group<'_>]) -> PyResult<BTreeMap<String, SavedWeight>> {
+fn weights<'py>(
+    reader: &Reader<'py>,
+    groups: &[Group<'py>],
+) -> PyResult<BTreeMap<String, SavedWeight>> {
     let mut weights = BTreeMap::new();
     for (name, param) in groups.iter().flat_map(|group| &group.params) {
         if let Some(dtype) = reader.dtype(param)? {
@@ -81,10 +76,10 @@ impl Checkpoint {
         state: Dict<'py>,
         mut user_values: BTreeMap<String, String>,
     ) -> PyResult<()> {
-        let (py, mut reader) = (state.py(), Reader::new(state.py())?);
+        let (py, reader) = (state.py(), Reader::new(state.py())?);
         let own = groups.iter().map(|(options, ..)| Group::read(method, options));
         let own = own.collect::<PyResult<Vec<_>>>()?;
-        let (mut saved_groups, mut parameters, mut held) =
+        let (mut saved_groups, mut parameters, mut lent) =
             (Vec::new(), BTreeMap::new(), Vec::new());
         for (group, (_, unscheduled, origins)) in own.iter().zip(&groups) {
             for (name, param) in &group.params {
@@ -94,7 +89,8 @@ impl Checkpoint {
                 let mut slots = BTreeSet::new();
                 for (slot, tensor) in slots_of(&entry, &group.algorithm)? {
                     slots.insert(slot.clone());
-                    held.push((name, slot, reader.input(name, "state", tensor)?));
+                    // SAFETY: it is only read.
+                    lent.push((name, slot, unsafe { reader.lend(name, "state", &tensor, false) }?));
                 }
                 let user_values = user_values.remove(name);
                 if counters.step > 0 || !slots.is_empty() || user_values.is_some() {
@@ -116,19 +112,14 @@ impl Checkpoint {
             steps: parameters.values().map(|parameter| parameter.counters.step).max().unwrap_or(0),
             lr_scale: 1.0,
             schedule_factor: None,
-            guard: guard(groups.first().map(|(options, ..)| options))?.as_ref().map(SavedGuard::of),
+            guard: guard_of(groups.first().map(|(options, ..)| options))?
+                .as_ref()
+                .map(SavedGuard::of),
             parameters,
             weights: weights(&reader, &own)?,
         };
-        let slots = held.iter().map(|(name, slot, tensor)| {
-            // SAFETY: they are only read, and as in a step no other thread may write them.
-            Ok((
-                name.as_str(),
-                slot.as_str(),
-                unsafe { tensor.lend(false) }.map_err(raise_in(name))?,
-            ))
-        });
-        let slots = slots.collect::<PyResult<Vec<_>>>()?;
+        let slots =
+            lent.iter().map(|(name, slot, tensor)| (name.as_str(), slot.as_str(), tensor.share()));
         py.detach(|| contents.write(&path, slots, &Attachments::new())).map_err(raise)
     }
 
@@ -140,7 +131,7 @@ impl Checkpoint {
         groups: Vec<Dict<'py>>,
         state: Dict<'py>,
     ) -> PyResult<Fit<'py>> {
-        let mut reader = Reader::new(state.py())?;
+        let reader = Reader::new(state.py())?;
         let own = groups.iter().map(|options| Group::read(method, options));
         let own = own.collect::<PyResult<Vec<_>>>()?;
         let mut saved = SavedOptimizer::new(&self.0).map_err(raise)?;
@@ -152,13 +143,12 @@ impl Checkpoint {
             options.push(saved_options(&saved, group).map_err(raise)?);
             for (name, param) in &group.params {
                 if saved.contents.parameters.contains_key(name) {
-                    let weight = reader.output(name, "weight", param.clone())?;
                     let old = state.get_item(param)?.map(Bound::cast_into).transpose()?;
-                    entries.set_item(name, entry(&saved, &mut reader, name, &weight, old)?)?;
+                    entries.set_item(name, entry(&saved, &reader, name, param, old)?)?;
                 }
             }
         }
-        let guard = guard(groups.first())?.map(|guard| saved.resume(&guard));
+        let guard = guard_of(groups.first())?.map(|guard| saved.resume(&guard));
         let guard = guard.transpose().map_err(raise)?;
         Ok((options, guard.as_ref().map(SavedCounters::of), entries))
     }
@@ -171,16 +161,17 @@ impl Checkpoint {
 
     /// Overwrites the tensors of the entries that [`fit`](Self::fit) gave.
     fn read(&self, entries: Dict<'_>) -> PyResult<()> {
-        let (py, mut reader) = (entries.py(), Reader::new(entries.py())?);
+        let (py, reader) = (entries.py(), Reader::new(entries.py())?);
         let saved = SavedOptimizer::new(&self.0).map_err(raise)?;
         for (name, parameter) in &saved.contents.parameters {
             let entry = entries.as_any().get_item(name)?;
             for slot in &parameter.slots {
-                let held = reader.output(name, "state", entry.get_item(slot)?)?;
-                // SAFETY: one tensor is lent at a time, and as in a step no other thread may use it.
-                let target = unsafe { held.lend(true) }.map_err(raise_in(name))?;
+                let object = entry.get_item(slot)?;
+                // SAFETY: one tensor is in use at a time.
+                let target = unsafe { reader.lend(name, "state", &object, true) }?;
                 py.detach(|| saved.read(name, slot, target)).map_err(raise)?;
-                reader.mark_written([&held].into_iter())?;
+                reader.will_write(object);
+                reader.finish_writing()?;
             }
         }
         Ok(())
@@ -236,32 +227,28 @@ fn saved_options(saved: &SavedOptimizer<'_>, group: &Group<'_>) -> surefoot::Res
 /// A parameter's saved counters, with a tensor for each saved slot to be read into.
 fn entry<'py>(
     saved: &SavedOptimizer<'_>,
-    reader: &mut Reader<'py>,
+    reader: &Reader<'py>,
     name: &str,
-    weight: &Held<'py>,
+    weight: &Bound<'py, PyAny>,
     old: Option<Dict<'py>>,
 ) -> PyResult<Dict<'py>> {
     let SavedParameter { counters, slots, .. } = &saved.contents.parameters[name];
-    let entry = PyDict::new(weight.object.py());
-    entry.set_item("step", counters.step)?;
-    if counters.stream != 0 {
-        entry.set_item("stream", counters.stream)?;
-    }
-    counters.scalars.iter().try_for_each(|(scalar, value)| entry.set_item(scalar, value))?;
-    let device = weight.object.getattr("device")?;
+    let entry = PyDict::new(weight.py());
+    write_counters(&entry, counters)?;
+    // SAFETY: only their descriptions are used.
+    let describe = |part, object: &_| unsafe { reader.lend(name, part, object, true) };
+    let place = describe("weight", weight)?.place();
     for slot in slots {
         let (dtype, shape) = saved.slot(name, slot).map_err(raise)?;
         let old = old.as_ref().map(|old| old.get_item(slot)).transpose()?.flatten();
-        let tensor = match old.and_then(|old| reader.output(name, "state", old).ok()) {
-            Some(Held { object, region, .. })
-                if (region.dtype, region.layout.shape()) == (dtype, shape)
-                    && object.getattr("device")?.eq(&device)? =>
-            {
-                object
-            }
-            _ => reader.zeros(weight, shape, dtype)?,
+        let fits = |old: &_| {
+            describe("state", old)
+                .is_ok_and(|it| (it.dtype(), it.shape(), it.place()) == (dtype, shape, place))
         };
-        entry.set_item(slot, tensor)?;
+        entry.set_item(
+            slot,
+            old.filter(fits).map_or_else(|| reader.zeros(weight, shape, dtype), Ok)?,
+        )?;
     }
     Ok(entry)
 }

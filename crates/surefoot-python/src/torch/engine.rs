@@ -1,21 +1,31 @@
 //! One native call per step: reads the groups, runs the engine without the GIL, and records the result.
 
+use numpy::{PyArray1, PyArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
-use surefoot::engine::{self, Action, Collective, GuardState, Observation, Request, Task};
+use surefoot::engine::{self, Action, Observation, Reduction, Request, StepPlan};
 use surefoot::{GradStats, Report, Result};
-use surefoot_kernels::ensure;
+use surefoot_kernels::{ensure, error};
 
-use super::job::Job;
+use super::group::Groups;
 use super::outcome::Outcome;
-use super::state::{Group, link_biases};
-use super::tensor::{Held, Reader};
+use super::tensor::Reader;
 use crate::error::{raise, raise_in};
-use crate::guard::{SavedCounters, guard_state};
+use crate::guard::{SavedCounters, guard_of};
 
-/// An optimizer's scratch memory. The package's lock keeps it to one call at a time.
+/// What the processes of a job have agreed on, and a way to add up numbers with them.
+#[derive(FromPyObject)]
+struct Agreement {
+    /// Of each one's gradients.
+    summaries: Vec<Vec<f64>>,
+    nonfinite: Vec<String>,
+    /// Takes the number of some peers, whether it is their maximum that is wanted, and an array.
+    all_reduce: Py<PyAny>,
+}
+
+/// An optimizer's plan and scratch memory. The package's lock keeps it to one call at a time.
 #[pyclass(module = "surefoot._native")]
 #[derive(Default)]
 pub struct Engine(engine::Engine);
@@ -40,11 +50,11 @@ impl Engine {
 
     /// Applies an action to all groups, or to none, and fills in `outcome`. The first of `guarded`
     /// gives the guard, and all of them get its new counters. `unscaled` says that its loss scale
-    /// was not applied. `job` reaches the other processes, if they take part.
+    /// was not applied.
     ///
-    /// Without a `job`, no Python code runs from the first write to the last. So no signal handler
-    /// does either, which could raise `KeyboardInterrupt` or save the state.
-    #[pyo3(signature = (outcome, action, groups, guarded, unscaled, factor=1.0, job=None))]
+    /// Without an `agreement`, no Python code runs from the first write to the last. So no signal
+    /// handler does either, which could raise `KeyboardInterrupt` or save the state.
+    #[pyo3(signature = (outcome, action, groups, guarded, unscaled, factor=1.0, agreement=None))]
     #[expect(clippy::too_many_arguments, reason = "a struct would cost a conversion on every step")]
     fn run(
         engine: &Bound<'_, Self>,
@@ -54,59 +64,61 @@ impl Engine {
         guarded: Vec<Bound<'_, PyDict>>,
         unscaled: bool,
         factor: f64,
-        job: Option<Py<PyAny>>,
+        agreement: Option<Agreement>,
     ) -> PyResult<()> {
-        let py = groups.py();
-        let action = match action {
-            "step" => Action::Step,
-            "allocate" => Action::Allocate,
-            "hessian" => Action::Hessian,
-            "hessian_from_gradient" => Action::HessianFromGradient(factor),
-            "eval" => Action::Eval,
-            "train" => Action::Train,
-            _ => return Err(PyValueError::new_err(format!("there is no action {action:?}"))),
-        };
-        let mut guard = guarded.first().map(read_guard).transpose()?;
-        let groups =
-            groups.iter().map(|group| Group::read(&group, action)).collect::<PyResult<Vec<_>>>()?;
-        let (mut reader, mut loans) = (Reader::new(py)?, Vec::new());
-        for group in &groups {
-            group.borrow(&mut reader, action, &mut loans)?;
-        }
-        link_biases(&mut loans);
+        let (py, action) = (groups.py(), parse_action(action, factor)?);
+        let (mut guard, reader) = (guard_of(guarded.first())?, Reader::new(py)?);
+        let mut groups = Groups::read(&groups, action)?;
+        let mut plan = engine.try_borrow_mut()?.0.plan(action);
+        // SAFETY: the plan ends with this call, and `all_reduce` gets none of its tensors.
+        unsafe { groups.lend(&reader, &mut plan) }?;
 
-        let mut tasks = Vec::with_capacity(loans.len());
-        for loan in &mut loans {
-            // SAFETY: the tasks go to the engine. As with any operation of PyTorch's, a program
-            // must not use the tensors from another thread meanwhile.
-            tasks.push(unsafe { loan.task() }?);
-        }
-        let mut job = job.map(|conference| Job::new(conference, unscaled));
-        let engine = &mut *engine.try_borrow_mut()?;
+        let (engine, mut exception) = (&mut engine.try_borrow_mut()?.0, None);
         let result = py.detach(|| {
-            let job = job.as_mut().map(|job| job as &mut dyn Collective);
-            let request =
-                Request { action, guard: guard.as_mut(), stats: None, job, lr_scale: 1.0 };
-            engine.apply(tasks, request, unscaled)
+            let stats = agreement.as_ref().map(Agreement::stats).transpose()?;
+            let mut transport = |peers, reduction, numbers: &mut [f64]| {
+                let agreement = agreement
+                    .as_ref()
+                    .ok_or_else(|| error!(InvalidInput, "a shard has no peers"))?;
+                exception =
+                    Python::attach(|py| agreement.reduce(py, peers, reduction, numbers)).err();
+                ensure!(exception.is_none(), Device, "a collective failed");
+                Ok(())
+            };
+            let request = Request {
+                guard: guard.as_mut(),
+                stats: stats.as_ref(),
+                transport: Some(&mut transport),
+                lr_scale: None,
+            };
+            run_if_scaled(engine, plan, request, unscaled)
         });
         let is_applied = result.as_ref().map(|report| !report.skipped()).map_err(Clone::clone);
         outcome.set(result);
-        let is_applied =
-            is_applied.map_err(|error| job.and_then(Job::exception).unwrap_or(raise(error)))?;
+        let is_applied = is_applied.map_err(|error| exception.unwrap_or_else(|| raise(error)))?;
 
         let _paused = PausedCollector::new(py);
         if is_applied {
-            loans.iter().try_for_each(|loan| loan.commit())?;
-            groups.iter().try_for_each(Group::commit)?;
-            reader.mark_written(loans.iter().flat_map(|loan| loan.written(action)))?;
+            groups.commit()?;
+            reader.finish_writing()?;
         }
         if let Some(guard) = &guard {
             let counters = SavedCounters::of(guard).into_pyobject(py)?;
-            for group in guarded {
-                group.set_item(intern!(py, "guard_counters"), &counters)?;
-            }
+            guarded
+                .iter()
+                .try_for_each(|group| group.set_item(intern!(py, "guard_counters"), &counters))?;
         }
         Ok(())
+    }
+
+    /// Raises what `run` would raise whatever the gradients hold, and changes nothing.
+    fn rehearse(&mut self, action: &str, groups: Bound<'_, PyList>, factor: f64) -> PyResult<()> {
+        let (py, action) = (groups.py(), parse_action(action, factor)?);
+        let (reader, mut groups, mut plan) =
+            (Reader::new(py)?, Groups::read(&groups, action)?, self.0.plan(action));
+        // SAFETY: the plan ends with this call.
+        unsafe { groups.lend(&reader, &mut plan) }?;
+        py.detach(|| self.0.rehearse(plan)).map_err(raise)
     }
 
     /// Adds a layer's inputs and output gradients, as `rows`, to its two sums.
@@ -119,14 +131,12 @@ impl Engine {
         has_bias: bool,
         loss_scale: f64,
     ) -> PyResult<()> {
-        let mut reader = Reader::new(py)?;
-        let [first, second] = sums.map(|sum| reader.output(name, "sum", sum));
-        let [inputs, grads] = rows.map(|rows| reader.input(name, "observation", rows));
-        let (sums, rows) = ([first?, second?], [inputs?, grads?]);
+        let reader = Reader::new(py)?;
         // SAFETY: the package made the sums for this alone, and the rest is only read.
-        let lend = |held, writable| unsafe { Held::lend(held, writable) }.map_err(raise_in(name));
-        let sums = [lend(&sums[0], true)?, lend(&sums[1], true)?];
-        let (inputs, output_grads) = (lend(&rows[0], false)?, lend(&rows[1], false)?);
+        let lend = |part, object, writable| unsafe { reader.lend(name, part, object, writable) };
+        let sums = [lend("sum", &sums[0], true)?, lend("sum", &sums[1], true)?];
+        let (inputs, output_grads) =
+            (lend("observation", &rows[0], false)?, lend("observation", &rows[1], false)?);
         let observation = Observation { inputs, output_grads, has_bias, loss_scale };
         py.detach(|| self.0.observe(sums, observation, false)).map_err(raise_in(name))
     }
@@ -161,31 +171,64 @@ impl Engine {
         grads: Vec<(String, Bound<'_, PyAny>)>,
         loss_scale: f64,
     ) -> PyResult<GradStats> {
-        let mut reader = Reader::new(py)?;
-        let held = grads
-            .into_iter()
-            .map(|(name, grad)| reader.input(&name, "gradient", grad).map(|grad| (name, grad)));
-        let held = held.collect::<PyResult<Vec<_>>>()?;
-        let tensors = held.iter().map(|(name, grad)| {
-            // SAFETY: they are only read, and as in `run` no other thread may write them.
-            Ok((&**name, unsafe { grad.lend(false) }.map_err(raise_in(name))?))
-        });
+        let reader = Reader::new(py)?;
+        // SAFETY: they are only read.
+        let lend = |name, grad| unsafe { reader.lend(name, "gradient", grad, false) };
+        let tensors = grads.iter().map(|(name, grad)| Ok((&**name, lend(name, grad)?)));
         let tensors = tensors.collect::<PyResult<Vec<_>>>()?;
         py.detach(|| self.0.inspect(tensors, loss_scale)).map_err(raise)
     }
+}
 
-    fn apply(
-        &mut self,
-        tasks: Vec<Task<'_>>,
-        request: Request<'_>,
-        unscaled: bool,
-    ) -> Result<Report> {
-        if unscaled && request.job.is_none() {
-            let grads =
-                tasks.iter().filter_map(|task| Some((task.name, task.grad.as_ref()?.share())));
-            check_unscaled(&self.0.inspect(grads, 1.0)?)?;
+fn parse_action(name: &str, factor: f64) -> PyResult<Action> {
+    Ok(match name {
+        "step" => Action::Step,
+        "allocate" => Action::Allocate,
+        "hessian" => Action::Hessian,
+        "hessian_from_gradient" => Action::HessianFromGradient(factor),
+        "eval" => Action::Eval,
+        "train" => Action::Train,
+        "finish" => Action::Finish,
+        _ => return Err(PyValueError::new_err(format!("there is no action {name:?}"))),
+    })
+}
+
+/// Refuses gradients that are `unscaled`, unless they are zero, which is the same at any scale.
+fn run_if_scaled(
+    engine: &mut engine::Engine,
+    plan: StepPlan<'_>,
+    request: Request<'_>,
+    unscaled: bool,
+) -> Result<Report> {
+    if unscaled {
+        let stats =
+            request.stats.cloned().map_or_else(|| engine.inspect(plan.gradients(), 1.0), Ok)?;
+        let advice = "the guard has a loss scale, so gradients must come from optimizer.scale(loss).backward()";
+        ensure!(stats.norm() == 0.0, InvalidInput, "{advice}");
+    }
+    engine.run(plan, request)
+}
+
+impl Agreement {
+    fn stats(&self) -> Result<GradStats> {
+        let mut stats = GradStats::default();
+        for summary in &self.summaries {
+            stats.merge(&GradStats::from_summary(summary)?);
         }
-        self.0.run(tasks, request)
+        Ok(stats.with_nonfinite(self.nonfinite.clone()))
+    }
+
+    fn reduce(
+        &self,
+        py: Python<'_>,
+        peers: usize,
+        reduction: Reduction,
+        numbers: &mut [f64],
+    ) -> PyResult<()> {
+        let array = PyArray1::from_slice(py, numbers);
+        self.all_reduce.call1(py, (peers, reduction == Reduction::Max, &array))?;
+        numbers.copy_from_slice(&array.to_vec()?);
+        Ok(())
     }
 }
 
@@ -209,22 +252,6 @@ impl Drop for PausedCollector<'_> {
             unsafe { pyo3::ffi::PyGC_Enable() };
         }
     }
-}
-
-/// Zero is the same at any scale.
-pub(super) fn check_unscaled(stats: &GradStats) -> Result<()> {
-    ensure!(
-        stats.norm() == 0.0,
-        InvalidInput,
-        "the guard has a loss scale, so gradients must come from optimizer.scale(loss).backward()"
-    );
-    Ok(())
-}
-
-fn read_guard(group: &Bound<'_, PyDict>) -> PyResult<GuardState> {
-    let saved = group.get_item(intern!(group.py(), "guard_counters"))?;
-    let saved = saved.map(|saved| saved.extract()).transpose()?;
-    guard_state(&group.as_any().get_item(intern!(group.py(), "guard"))?, saved)
 }
 
 /// What clipping multiplies gradients by.

@@ -5,8 +5,7 @@ mod checkpoint;
 mod device;
 mod dlpack;
 mod engine;
-mod job;
-mod kfac;
+mod group;
 mod openmp;
 mod outcome;
 mod state;
@@ -17,11 +16,13 @@ use pyo3::prelude::*;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     std::sync::LazyLock::force(&openmp::PROCESS);
+    module.add("WEIGHT_SLOTS", surefoot_kernels::codec::SECOND_PLANES)?;
     module.add_class::<checkpoint::Checkpoint>()?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<outcome::Outcome>()?;
+    module.add_class::<state::SlotSpec>()?;
     module.add_function(wrap_pyfunction!(blocks::block_inverse, module)?)?;
-    module.add_function(wrap_pyfunction!(kfac::wanted_sums, module)?)?;
+    module.add_function(wrap_pyfunction!(state::wanted_sums, module)?)?;
     module.add_function(wrap_pyfunction!(state::slots, module)?)?;
     module.add_function(wrap_pyfunction!(engine::clip_multiplier, module)?)
 }

@@ -1,15 +1,14 @@
 //! Where a PyTorch tensor's elements are, asked anew on every call since they can move.
 
-use std::borrow::Cow;
+use std::cell::RefCell;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use pyo3::types::{PyDict, PyList, PyTuple};
 use surefoot::{Dtype, Tensor};
-use surefoot_kernels::device::{Device, DeviceId};
+use surefoot_kernels::device::DeviceId;
 use surefoot_kernels::error;
 use surefoot_kernels::layout::{Axes, Layout};
 use surefoot_kernels::region::Region;
@@ -59,32 +58,16 @@ impl Torch {
     }
 }
 
-/// A PyTorch tensor that is being kept alive, and where its elements are.
-pub struct Held<'py> {
-    pub object: Bound<'py, PyAny>,
-    /// What `region` describes if the tensor itself is misaligned, as in a mapped file.
-    aligned_copy: Option<Bound<'py, PyAny>>,
-    pub region: Region,
-    device: &'static Arc<dyn Device>,
-}
-
-impl Held<'_> {
-    /// Lends the elements.
-    ///
-    /// # Safety
-    /// While they are lent, no other code may write or free them, nor read them if `writable`.
-    pub unsafe fn lend(&self, writable: bool) -> surefoot::Result<Tensor<'_>> {
-        // SAFETY: `self` keeps the memory that PyTorch reported alive. The rest is the caller's.
-        unsafe { Tensor::from_raw(self.device, self.region.clone(), writable) }
-    }
-}
-
-/// Reads the tensors of one call. Errors speak of a tensor as the `part` of the parameter `name`.
+/// Lends PyTorch's tensors to Rust for one call, and keeps them alive meanwhile. Errors speak of a
+/// tensor as the `part` of the parameter `name`.
 pub struct Reader<'py> {
     py: Python<'py>,
     torch: &'static Torch,
-    devices: Devices,
-    keys: Vec<(&'static str, Bound<'py, PyString>)>,
+    devices: RefCell<Devices>,
+    lent: RefCell<Vec<Bound<'py, PyAny>>>,
+    written: RefCell<Vec<Bound<'py, PyAny>>>,
+    /// Writable tensors that are misaligned, as in a mapped file, each with the copy that was lent.
+    copies: RefCell<Vec<[Bound<'py, PyAny>; 2]>>,
     _threads: SharedThreads,
 }
 
@@ -96,81 +79,79 @@ impl<'py> Reader<'py> {
         let threads = torch.module.bind(py).call_method0(intern!(py, "get_num_threads"))?;
         let threads = threads.extract()?;
         suggest_num_threads(threads)?;
+        let (devices, lent, written, copies) = Default::default();
         Ok(Self {
             py,
             torch,
-            devices: Devices::default(),
-            keys: Vec::new(),
+            devices,
+            lent,
+            written,
+            copies,
             _threads: SharedThreads::new(threads),
         })
     }
 
-    /// A tensor that will only be read. One that is sparse or lazily negated is copied.
-    pub fn input(
-        &mut self,
+    /// Lends a tensor's elements. One that is sparse or lazily negated is copied, or refused if it
+    /// is to be `writable`.
+    ///
+    /// # Safety
+    /// While the result is in use, no other code may write or free the elements, nor read them if
+    /// `writable`. That is what PyTorch asks of a program during any of its own operations.
+    /// Writable tensors that may overlap must go to code that checks for that, as the engine does.
+    pub unsafe fn lend(
+        &self,
         name: &str,
         part: &str,
-        tensor: Bound<'py, PyAny>,
-    ) -> PyResult<Held<'py>> {
-        let tensor = match self.hold(name, part, tensor)? {
-            Ok(held) => return Ok(held),
-            Err(tensor) => tensor.call_method0("to_dense")?.call_method0("resolve_neg")?,
+        object: &Bound<'py, PyAny>,
+        writable: bool,
+    ) -> PyResult<Tensor<'_>> {
+        let copy = match self.locate(name, part, object)? {
+            Some((region, place)) if region.address.is_multiple_of(region.dtype.size()) => {
+                let device = self.devices.borrow_mut().get(self.py, place)?;
+                self.lent.borrow_mut().push(object.clone());
+                // SAFETY: `lent` keeps the memory that PyTorch reported alive. The rest is the caller's.
+                return unsafe { Tensor::from_raw(device, region, writable) }
+                    .map_err(raise_in(name));
+            }
+            Some(_) => object.call_method0("detach")?.call_method0("clone")?,
+            None if writable => return Err(unsupported(name, part, "sparse or a negated view")),
+            None => object.call_method0("to_dense")?.call_method0("resolve_neg")?,
         };
-        self.output(name, part, tensor)
+        self.copies.borrow_mut().extend(writable.then(|| [object.clone(), copy.clone()]));
+        // SAFETY: nothing else has the copy.
+        unsafe { self.lend(name, part, &copy, writable) }
     }
 
-    /// A tensor that will be changed in place.
-    pub fn output(
-        &mut self,
-        name: &str,
-        part: &str,
-        tensor: Bound<'py, PyAny>,
-    ) -> PyResult<Held<'py>> {
-        self.hold(name, part, tensor)?
-            .map_err(|_| unsupported(name, part, "sparse or a negated view"))
+    /// Notes a tensor for [`finish_writing`](Self::finish_writing).
+    pub fn will_write(&self, object: Bound<'py, PyAny>) {
+        self.written.borrow_mut().push(object);
     }
 
-    /// The name of a slot as a Python string. Every parameter has the same fixed ones.
-    #[expect(clippy::ptr_arg, reason = "only a borrowed name is worth remembering")]
-    pub fn key(&mut self, name: &Cow<'static, str>) -> Bound<'py, PyString> {
-        let &Cow::Borrowed(name) = name else { return PyString::new(self.py, name) };
-        if let Some((_, key)) = self.keys.iter().find(|(known, _)| *known == name) {
-            return key.clone();
+    /// Tells autograd of the writes, so that it refuses a stale backward pass.
+    pub fn finish_writing(&self) -> PyResult<()> {
+        for [object, copy] in self.copies.take() {
+            object.call_method0("detach")?.call_method1("copy_", (copy,))?;
         }
-        let key = PyString::intern(self.py, name);
-        self.keys.push((name, key.clone()));
-        key
+        self.torch
+            .increment_version
+            .call1(self.py, (PyList::new(self.py, self.written.take())?,))
+            .map(drop)
     }
 
     /// A tensor of zeros on the weight's device, and in its memory order if they have one shape.
     pub fn zeros(
         &self,
-        weight: &Held<'py>,
+        weight: &Bound<'py, PyAny>,
         shape: &[usize],
         dtype: Dtype,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (torch, keywords) = (self.torch.module.bind(self.py), PyDict::new(self.py));
         keywords.set_item("dtype", self.torch_dtype(dtype))?;
-        if shape == weight.region.layout.shape() {
-            return torch.call_method("zeros_like", (&weight.object,), Some(&keywords));
+        if *shape == *axes(&weight.getattr("shape")?)? {
+            return torch.call_method("zeros_like", (weight,), Some(&keywords));
         }
-        keywords.set_item("device", weight.object.getattr("device")?)?;
+        keywords.set_item("device", weight.getattr("device")?)?;
         torch.call_method("zeros", (shape,), Some(&keywords))
-    }
-
-    /// Finishes writing tensors, and tells autograd, so that it refuses a stale backward pass.
-    pub fn mark_written<'a>(&self, tensors: impl Iterator<Item = &'a Held<'py>>) -> PyResult<()>
-    where
-        'py: 'a,
-    {
-        let mut objects = Vec::new();
-        for Held { object, aligned_copy, .. } in tensors {
-            if let Some(copy) = aligned_copy {
-                object.call_method0("detach")?.call_method1("copy_", (copy,))?;
-            }
-            objects.push(object);
-        }
-        self.torch.increment_version.call1(self.py, (PyList::new(self.py, objects)?,)).map(drop)
     }
 
     /// `None` for a dtype that Surefoot does not support.
@@ -197,34 +178,28 @@ impl<'py> Reader<'py> {
         Err(unsupported(name, part, &format!("a {}", class.name()?)))
     }
 
-    /// Gives the tensor back if its memory does not hold its elements just as they are.
-    fn hold(
-        &mut self,
+    /// `None` if the tensor's memory does not hold its elements just as they are.
+    fn locate(
+        &self,
         name: &str,
         part: &str,
-        object: Bound<'py, PyAny>,
-    ) -> PyResult<Result<Held<'py>, Bound<'py, PyAny>>> {
-        self.check_type(name, part, &object)?;
+        object: &Bound<'py, PyAny>,
+    ) -> PyResult<Option<(Region, DeviceId)>> {
+        self.check_type(name, part, object)?;
         if object.call_method0(intern!(self.py, "is_neg"))?.is_truthy()? {
-            return Ok(Err(object));
+            return Ok(None);
         }
         // SAFETY: `check_type` has found it to be a tensor.
-        let quick = self.torch.exchange.as_ref().and_then(|api| unsafe { api.describe(&object) });
-        let (region, place) = match quick {
-            Some(found) => found,
-            None if object.getattr(intern!(self.py, "layout"))?.is(&self.torch.strided) => {
-                self.describe(name, part, &object)?
-            }
-            None => return Ok(Err(object)),
-        };
-        self.check_storage(name, part, &object, &region)?;
-        let device = self.devices.get(self.py, place)?;
-        if region.address.is_multiple_of(region.dtype.size()) {
-            return Ok(Ok(Held { object, aligned_copy: None, region, device }));
-        }
-        let copy = object.call_method0("detach")?.call_method0("clone")?;
-        let (region, _) = self.describe(name, part, &copy)?;
-        Ok(Ok(Held { object, aligned_copy: Some(copy), region, device }))
+        let found =
+            match self.torch.exchange.as_ref().and_then(|api| unsafe { api.describe(object) }) {
+                Some(found) => found,
+                None if object.getattr(intern!(self.py, "layout"))?.is(&self.torch.strided) => {
+                    self.describe(name, part, object)?
+                }
+                None => return Ok(None),
+            };
+        self.check_storage(name, part, object, &found.0)?;
+        Ok(Some(found))
     }
 
     /// Refuses a tensor that reaches past the end of its storage.

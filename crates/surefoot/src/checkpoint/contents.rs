@@ -7,8 +7,10 @@ use serde::{Deserialize, Serialize};
 use surefoot_kernels::{Result, ensure, error};
 
 use super::{Attachments, Checkpoint, stored_dtype};
-use crate::engine::{Counters, GuardCounters, GuardState, Precision};
+use crate::guard::{GuardCounters, GuardState};
 use crate::options::NON_NEGATIVE;
+use crate::precision::Precision;
+use crate::state::Counters;
 use crate::{Algorithm, Dtype, Tensor};
 
 const KIND: &str = "optimizer";

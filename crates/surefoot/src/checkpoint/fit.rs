@@ -7,8 +7,8 @@ use serde_json::Value;
 use surefoot_kernels::{Result, error};
 
 use super::contents::{SavedGroup, SavedOptimizer};
-use crate::engine::{Action, Counters, Precision, slot_specs};
-use crate::{Algorithm, Dtype};
+use crate::Algorithm;
+use crate::precision::Precision;
 
 /// AdamW's options, and what Muon calls them for the tensors that it hands to AdamW.
 const ADAMW_IN_MUON: [(&str, &str); 5] = [
@@ -174,17 +174,10 @@ impl Applied {
         if name != "muon" {
             return Self { name, options };
         }
-        let has_adamws_slots = |shape| {
-            let (precision, counters) = (Precision::default(), Counters::default());
-            slot_specs(algorithm, precision, Action::Step, shape, Dtype::F32, &counters)
-                .is_ok_and(|specs| specs.iter().any(|spec| spec.name == "exp_avg"))
-        };
-        if options["use_muon"] == false || shape.is_some_and(has_adamws_slots) {
-            let mut adamw = Algorithm::from(crate::AdamW::new()).options();
-            for (plain, in_muon) in ADAMW_IN_MUON {
-                adamw[plain] = options[in_muon].take();
-            }
-            return Self { name: "adamw", options: adamw };
+        if let Ok(adamw) = algorithm.applied_to(shape.unwrap_or(&[1; 64]), false)
+            && adamw.name() != name
+        {
+            return Self { name: adamw.name(), options: adamw.options() };
         }
         for (_, in_muon) in ADAMW_IN_MUON.into_iter().filter(|(plain, in_muon)| plain != in_muon) {
             options[in_muon].take();

@@ -10,8 +10,7 @@ mod write;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use surefoot_kernels::formula::GradientScale;
-use surefoot_kernels::program::{Program, Runner};
+use surefoot_kernels::program::Runner;
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::{Result, error};
 
@@ -50,10 +49,7 @@ fn staging(tensor: &Tensor<'_>) -> Result<Option<Buffer>> {
 }
 
 fn copy(to: Tensor<'_>, from: Tensor<'_>) -> Result<()> {
-    let mut program = Program::new(to.device(), GradientScale::NONE);
-    let (to, from) = (program.bind(to), program.bind(from));
-    program.copy(to, from);
-    Runner::default().run(vec![program]).map(drop)
+    Runner::default().run_once([to, from], |program, [to, from]| program.copy(to, from)).map(drop)
 }
 
 #[derive(Debug, Serialize, Deserialize)]

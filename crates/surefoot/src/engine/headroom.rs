@@ -2,33 +2,18 @@
 //!
 //! State, scratch and workspaces are allocated in a way that returns an error. Short lists, the
 //! stacks of new threads and each thread's buffer for packing matrices are not: if one of those does
-//! not fit, the process ends. So a step that may need them first makes sure that they would fit.
+//! not fit, the process ends. So a step that multiplies matrices first makes sure that they fit.
 
 use surefoot_kernels::settings::num_threads;
 use surefoot_kernels::{Result, error};
-
-use super::{Reach, Task};
 
 /// glibc gives a block of this size back to the system at once, and learns no habit from it.
 const BASE_BYTES: usize = 33 << 20;
 /// A stack and a packing buffer, both in our pool and in a framework's.
 const THREAD_BYTES: usize = 12 << 20;
 
-/// The check that a step of these tasks needs.
-pub(super) fn check_for(tasks: &[Task<'_>]) -> fn() -> Result<()> {
-    if is_needed(tasks) { check } else { || Ok(()) }
-}
-
-/// Whether a step packs matrices. An element-wise one makes next to no such allocations.
-fn is_needed(tasks: &[Task<'_>]) -> bool {
-    tasks.iter().any(|task| {
-        task.layer.is_some()
-            || matches!(task.algorithm.reach(task.weight.shape()), Reach::Whole { .. })
-    })
-}
-
 /// The memory is never touched, so this takes microseconds.
-fn check() -> Result<()> {
+pub(super) fn check() -> Result<()> {
     let (bytes, mut block) = (BASE_BYTES + THREAD_BYTES * num_threads(), Vec::<u8>::new());
     let reserved = block.try_reserve_exact(bytes);
     // Otherwise the compiler may leave out an allocation that nothing uses.

@@ -5,15 +5,13 @@ mod state;
 mod stats;
 mod unguarded;
 
-use surefoot_kernels::float_mode::DefaultFloatMode;
-use surefoot_kernels::program::Runner;
 use surefoot_kernels::{Result, ensure};
 
 pub use loss_scale::DynamicLossScale;
 pub(crate) use state::Verdict;
 pub use state::{GuardCounters, GuardState};
 pub use stats::GradStats;
-pub(crate) use stats::Summing;
+pub(crate) use stats::Inspector;
 pub(crate) use unguarded::BadSteps;
 
 use crate::options::Range;
@@ -144,7 +142,6 @@ pub fn clip_multiplier(norm: f64, max_norm: f64, eps: f64) -> Result<f64> {
 
 /// The Euclidean norm of the finite entries. No square overflows or underflows on the way.
 pub fn l2_norm<T: Element>(values: &[T]) -> Result<f64> {
-    let _mode = DefaultFloatMode::enter();
     let tensor = Tensor::from_slice(&[values.len()], values)?;
-    Ok(GradStats::measure(&mut Runner::default(), [("", tensor)], 1.0, Summing::Finite)?.norm())
+    Ok(Inspector::default().inspect([("", tensor)], 1.0)?.finite_norm())
 }

@@ -58,7 +58,8 @@ impl GuardState {
     }
 
     /// The same options, in place of a guard that has been at work.
-    pub(crate) fn succeeding(self, old: &Self) -> Self {
+    #[must_use]
+    pub fn succeeding(self, old: &Self) -> Self {
         let keeps_scale = self.options.loss_scale == old.options.loss_scale;
         let loss_scale = if keeps_scale { old.loss_scale() } else { self.loss_scale() };
         Self { counters: GuardCounters { loss_scale, ..old.counters }, ..self }

@@ -4,10 +4,8 @@
 //! last, and damping makes it invertible.
 
 use surefoot_kernels::device::ProductForm;
-use surefoot_kernels::formula::GradientScale;
 use surefoot_kernels::program::{Program, View};
 
-use crate::Tensor;
 use crate::matrix::sweeps::flush;
 use crate::rules::prelude::*;
 
@@ -38,47 +36,46 @@ pub(super) fn columns_by_block(matrix: &View, stack: &View) -> View {
 }
 
 /// `to = from * stack`, with the stack as one block-diagonal matrix.
-pub(super) fn multiply_columns(program: &mut Program<'_>, to: &View, from: &View, stack: &View) {
+pub(super) fn multiply_columns(program: &mut Program, to: &View, from: &View, stack: &View) {
     let [to, from] = [to, from].map(|matrix| columns_by_block(matrix, stack));
     program.product(&to, &from, stack, ProductForm::PLAIN);
 }
 
 /// `factor = keep * factor + rate * sum`.
-pub(super) fn fold(program: &mut Program<'_>, factor: &View, sum: &View, keep: f64, rate: f64) {
+pub(super) fn fold(program: &mut Program, factor: &View, sum: &View, keep: f64, rate: f64) {
     let x = Folded { factor: factor.into(), sum: sum.into() };
     // Infinity times a sum of zero would be NaN.
     let rate = rate.min(factor.dtype().limits().max);
     program.sweep::<Fold>(factor.dtype(), Shares { keep, rate }, x);
 }
 
-/// A program whose one output is the trace of a stack.
-pub(crate) fn trace(stack: Tensor<'_>) -> Program<'_> {
-    let mut program = Program::new(stack.device(), GradientScale::NONE);
-    let x =
-        Summed { entry: program.bind(stack).diagonal().into(), sum: program.output(&[]).into() };
-    program.sweep::<Mean>(Dtype::F64, Count { count: 1.0 }, x);
-    program
+/// Makes `sum` the trace of a stack, over `count`.
+pub(super) fn trace(program: &mut Program, sum: Operand, stack: &View, count: f64) {
+    program.sweep::<Mean>(
+        Dtype::F64,
+        Count { count },
+        Summed { entry: stack.diagonal().into(), sum },
+    );
 }
 
 /// Damps a layer's two factors, of sides `lens`, and inverts them. Each block's status becomes an
 /// output of the program, and a block that fails keeps the inverse that it had.
 pub(super) fn invert(
-    program: &mut Program<'_>,
-    inverses: &[View; 2],
-    factors: &[View; 2],
+    program: &mut Program,
+    inverses: [&View; 2],
+    factors: [&View; 2],
     lens: [usize; 2],
     damping: f64,
 ) {
     let means = [0, 1].map(|which| {
-        let mean = program.scratch(Dtype::F64, &[]);
-        let x = Summed { entry: factors[which].diagonal().into(), sum: (&mean).into() };
-        program.sweep::<Mean>(Dtype::F64, Count { count: lens[which] as f64 }, x);
+        let mean = program.sum();
+        trace(program, mean.clone(), factors[which], lens[which] as f64);
         mean
     });
-    for (which, (inverse, factor)) in inverses.iter().zip(factors).enumerate() {
+    for (which, (inverse, factor)) in inverses.into_iter().zip(factors).enumerate() {
         let damped = program.scratch(factor.dtype(), factor.shape());
         program.copy(&damped, factor);
-        let [own, other] = [which, 1 - which].map(|which| Operand::from(&means[which]));
+        let [own, other] = [which, 1 - which].map(|which| means[which].clone());
         let x = Damped { entry: damped.diagonal().into(), own, other };
         program.sweep::<Damp>(Dtype::F64, Ridge { ridge: damping.sqrt() }, x);
 

@@ -5,8 +5,8 @@
 //! two agree, an outlier is scaled down.
 
 use super::{Kfac, OBSERVATIONS, UNIT};
-use crate::engine::Counters;
 use crate::slices;
+use crate::state::Counters;
 
 /// An observation is an outlier if its trace is this many times that of its factor.
 const OUTLIER: f64 = 16.0;
@@ -17,23 +17,23 @@ const LEAST_TRACE: f64 = 0.03;
 const UNITS: (f64, f64) = (1e-150, 1e150);
 
 /// The traces of a layer's sums, and of its factors before the step.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Traces {
-    pub sums: [f64; 2],
-    pub factors: [f64; 2],
-}
+type Traces = [f64; 4];
 
 /// What is known of a layer before its step.
-pub(crate) struct Prior<'a> {
-    options: &'a Kfac,
+#[derive(Debug)]
+pub(crate) struct Prior {
+    options: Kfac,
     observations: f64,
     saved_unit: f64,
     /// The traces, and what turns each sum into a factor, if the step brings observations.
     observed: Option<(Traces, [f64; 2])>,
+    /// Set by [`agree_on_unit`]: whether its factors are kept, and the new [`UNIT`].
+    continues: bool,
+    next_unit: f64,
 }
 
 /// `factor = keep * factor + add * sum`, for the inputs and then for the outputs.
-pub(crate) struct Intake {
+pub(super) struct Intake {
     pub keep: [f64; 2],
     pub add: [f64; 2],
     /// The layer's new [`OBSERVATIONS`] and [`UNIT`].
@@ -46,8 +46,8 @@ pub(super) fn unit_of(saved: f64) -> f64 {
     if saved == 0.0 { 1.0 } else { saved.clamp(UNITS.0, UNITS.1) }
 }
 
-/// The intake of each layer that has observations. The order of the layers changes no bit.
-pub(crate) fn intakes(mut layers: Vec<Prior<'_>>) -> Vec<Option<Intake>> {
+/// Decides what the layers share. Their order changes no bit.
+pub(crate) fn agree_on_unit(layers: &mut [Prior]) {
     let is_legacy = layers.iter().any(Prior::predates_units);
     let settled = layers.iter().filter(|it| it.is_settled()).map(Prior::unit).reduce(f64::max);
     // The largest, since all layers but the last may start with output gradients of zero.
@@ -58,7 +58,7 @@ pub(crate) fn intakes(mut layers: Vec<Prior<'_>>) -> Vec<Option<Intake>> {
         layers.iter_mut().flat_map(|it| &mut it.observed).for_each(|(_, by)| by[1] *= boost);
     }
 
-    let (each, has_unit) = (|| layers.iter(), settled.is_some());
+    let has_unit = settled.is_some();
     let continues = |it: &Prior| {
         it.is_settled()
             || (it.is_confirmed() && (has_unit || agree(largest, slices::square(it.unit()))))
@@ -66,10 +66,11 @@ pub(crate) fn intakes(mut layers: Vec<Prior<'_>>) -> Vec<Option<Intake>> {
     let unit = if is_legacy {
         0.0
     } else {
-        let needed = each().filter(|it| continues(it)).map(Prior::needed_unit).reduce(f64::max);
+        let needed =
+            layers.iter().filter(|it| continues(it)).map(Prior::needed_unit).reduce(f64::max);
         unit_of(needed.unwrap_or(largest.sqrt()))
     };
-    each().map(|it| it.intake(continues(it), unit)).collect()
+    layers.iter_mut().for_each(|it| (it.continues, it.next_unit) = (continues(it), unit));
 }
 
 /// Zero agrees with nothing, since it says nothing of scale.
@@ -77,15 +78,18 @@ fn agree(a: f64, b: f64) -> bool {
     a < OUTLIER * b && b < OUTLIER * a
 }
 
-impl<'a> Prior<'a> {
-    pub fn new(
-        options: &'a Kfac,
-        counters: &Counters,
-        observed: Option<(Traces, [f64; 2])>,
-    ) -> Self {
+impl Prior {
+    pub fn new(options: &Kfac, counters: &Counters, observed: Option<(Traces, [f64; 2])>) -> Self {
         let [observations, saved_unit] =
-            [OBSERVATIONS, UNIT].map(|name| counters.scalars.get(name).copied().unwrap_or(0.0));
-        Self { options, observations, saved_unit, observed }
+            [OBSERVATIONS, UNIT].map(|name| counters.scalars.get(name).unwrap_or(0.0));
+        Self {
+            options: options.clone(),
+            observations,
+            saved_unit,
+            observed,
+            continues: false,
+            next_unit: 0.0,
+        }
     }
 
     fn unit(&self) -> f64 {
@@ -108,7 +112,7 @@ impl<'a> Prior<'a> {
 
     /// The traces of this step's factors and of the averaged ones, both without the unit.
     fn sizes(&self) -> Option<([f64; 2], [f64; 2])> {
-        let (Traces { sums, factors: [inputs, outputs] }, multipliers) = self.observed?;
+        let ([sums @ .., inputs, outputs], multipliers) = self.observed?;
         Some((
             [0, 1].map(|i| sums[i] * multipliers[i]),
             [inputs, outputs * slices::square(self.unit())],
@@ -121,7 +125,9 @@ impl<'a> Prior<'a> {
         self.unit().max((held / OUTLIER).sqrt())
     }
 
-    fn intake(&self, continues: bool, unit: f64) -> Option<Intake> {
+    /// What becomes of its observations, if it has any.
+    pub(super) fn intake(&self) -> Option<Intake> {
+        let (continues, unit) = (self.continues, self.next_unit);
         let ((seen, held), (_, multipliers)) = (self.sizes()?, self.observed?);
         let (square, decay) = (slices::square(unit_of(unit)), self.options.factor_decay);
         let observations = if continues { self.observations + 1.0 } else { 1.0 };

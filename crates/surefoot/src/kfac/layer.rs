@@ -1,16 +1,14 @@
-//! What makes a layer of a weight and a bias, as the engine is told it.
+//! What makes a layer of a weight and a bias, and what can be wrong with one.
 
 use surefoot_kernels::error;
 
 use super::factor::{is_stack_for, stack_shape};
-use super::{
-    FACTORS, FAILED_BLOCKS, HAS_BIAS, INVERSES, Kfac, OBSERVATIONS, RAISED_DAMPING, Sums,
-    TRANSPOSED, Traces, UNIT,
-};
-use crate::Algorithm;
-use crate::engine::{Counters, SlotSpec, SlotSpecs, Task};
+use super::sums::Sums;
+use super::{FACTORS, HAS_BIAS, INVERSES, Kfac, LAYER_SCALARS, OBSERVATIONS, TRANSPOSED, UNIT};
+use crate::Tensor;
 use crate::matrix::refresh::is_due;
 use crate::rules::prelude::*;
+use crate::state::SlotSpec;
 
 /// What decides a layer's slots, besides the shape of its weight.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -19,25 +17,6 @@ pub struct Form {
     pub has_bias: bool,
     /// Whether the weight's last axis holds the outputs, and not its first.
     pub transposed: bool,
-}
-
-/// The layer whose weight a [`Task`] is.
-pub struct LayerTask<'a> {
-    /// Its form.
-    pub form: Form,
-    /// The position of the bias among the tasks, if it takes part in this step.
-    pub bias: Option<usize>,
-    /// What has been observed since the last step.
-    pub sums: Option<Sums<'a>>,
-    /// The engine measures these, if there are sums.
-    pub(crate) traces: Traces,
-}
-
-impl<'a> LayerTask<'a> {
-    /// A layer's part in one step.
-    pub fn new(form: Form, bias: Option<usize>, sums: Option<Sums<'a>>) -> Self {
-        Self { form, bias, sums, traces: Traces::default() }
-    }
 }
 
 impl Form {
@@ -60,82 +39,112 @@ impl Form {
         [inputs + usize::from(self.has_bias), outputs]
     }
 
-    /// As a weight's state holds it.
-    fn scalars(self) -> [(&'static str, f64); 2] {
-        [(HAS_BIAS, flag(self.has_bias)), (TRANSPOSED, flag(self.transposed))]
+    fn factor_shapes(self, options: &Kfac, widths: [usize; 2]) -> [[usize; 3]; 2] {
+        self.lens(widths).map(|len| stack_shape(len, options.block_size))
     }
 
     /// Every scalar in the state of a layer's weight, with its value before any step.
-    pub fn initial_scalars(self) -> impl Iterator<Item = (&'static str, f64)> {
-        let zeros = [OBSERVATIONS, UNIT, RAISED_DAMPING, FAILED_BLOCKS].map(|name| (name, 0.0));
-        zeros.into_iter().chain(self.scalars())
+    pub(crate) fn initial_scalars(self) -> [(&'static str, f64); 6] {
+        let is_set =
+            |name| (name == HAS_BIAS && self.has_bias) || (name == TRANSPOSED && self.transposed);
+        LAYER_SCALARS.map(|name| (name, flag(is_set(name))))
     }
 
-    /// Refuses state that was made for another form, or for other blocks.
-    pub(crate) fn check(self, task: &Task<'_>) -> Result<()> {
-        for (name, now) in self.scalars() {
-            let saved = task.counters.scalars.get(name).copied().unwrap_or(now);
-            ensure!(
-                saved == now,
-                Mismatch,
-                "its state is of a layer with {name} = {}, but now that is {}",
-                saved != 0.0,
-                now != 0.0
-            );
+    /// Gives a weight's clock the scalars that it lacks, or all of them anew if its state is new.
+    pub(crate) fn start(self, clock: &mut Clock) {
+        if clock.is_first {
+            self.initial_scalars()
+                .into_iter()
+                .for_each(|(name, value)| *clock.scalar(name) = value);
         }
-        for (name, len) in FACTORS.into_iter().zip(self.lens(self.widths(task.weight.shape())?)) {
-            if let Some(slot) = task.slots.iter().find(|slot| slot.spec.name == name) {
-                check_blocks(name, len, slot.tensor.shape(), &slot.spec.shape)?;
-            }
-        }
-        Ok(())
+        clock.counters.scalars.fill_in(self.initial_scalars());
     }
 
     /// Adds the slots that a weight needs for being that of a layer.
-    pub fn list_slots(
-        self,
-        algorithm: &Algorithm,
-        shape: &[usize],
-        dtype: Dtype,
-        specs: &mut SlotSpecs,
-    ) -> Result<()> {
-        let shapes = kfac(algorithm)?.factor_shapes(self, self.widths(shape)?);
-        let spec = |(name, shape): (&'static str, &[usize; 3])| SlotSpec {
-            name: name.into(),
-            shape: shape[..].into(),
-            dtype: dtype.computed_in(),
-            consumed: false,
-            replicated: false,
-        };
-        specs.extend(FACTORS.into_iter().chain(INVERSES).zip(shapes.iter().cycle()).map(spec));
+    pub(crate) fn list_slots(self, options: &Kfac, slots: &mut SlotList<'_>) -> Result<()> {
+        let shapes = self.factor_shapes(options, self.widths(slots.shape)?);
+        for (name, shape) in FACTORS.into_iter().chain(INVERSES).zip(shapes.iter().cycle()) {
+            slots.exact(name, shape);
+        }
         Ok(())
     }
 
     /// The shapes of the [`Sums`] that a layer's next step is to bring, or `None` if it takes none.
     pub fn wanted_sums(
         self,
-        algorithm: &Algorithm,
+        options: &Kfac,
         widths: [usize; 2],
         counters: &Counters,
-    ) -> Result<Option<[[usize; 3]; 2]>> {
-        let options = kfac(algorithm)?;
-        let has_factors = counters.scalars.get(OBSERVATIONS).is_some_and(|&count| count > 0.0);
+    ) -> Option<[[usize; 3]; 2]> {
+        let has_factors = counters.scalars.get(OBSERVATIONS).is_some_and(|count| count > 0.0);
         let (frequency, warmup) = (options.factor_frequency, options.precondition_warmup);
         let is_wanted = !has_factors || is_due(counters.step.saturating_add(1), frequency, warmup);
-        Ok((is_wanted && !widths.contains(&0)).then(|| options.factor_shapes(self, widths)))
+        (is_wanted && !widths.contains(&0)).then(|| self.factor_shapes(options, widths))
     }
-}
 
-impl Kfac {
-    fn factor_shapes(&self, form: Form, widths: [usize; 2]) -> [[usize; 3]; 2] {
-        form.lens(widths).map(|len| stack_shape(len, self.block_size))
+    /// Refuses state that no run can have produced, or that was made for another form or other blocks.
+    pub(crate) fn check_state<'a>(
+        self,
+        shape: &[usize],
+        counters: &Counters,
+        slots: impl Iterator<Item = (&'a SlotSpec, &'a Tensor<'a>)>,
+    ) -> Result<()> {
+        for (name, now) in [(HAS_BIAS, self.has_bias), (TRANSPOSED, self.transposed)] {
+            let is_same = counters.scalars.get(name).is_none_or(|saved| saved == flag(now));
+            ensure!(
+                is_same,
+                Mismatch,
+                "its state is of a layer with {name} = {}, but now that is {now}",
+                !now
+            );
+        }
+        let [observations, unit] =
+            [OBSERVATIONS, UNIT].map(|it| counters.scalars.get(it).unwrap_or(0.0));
+        ensure!(
+            observations >= 0.0 && observations.fract() == 0.0,
+            Mismatch,
+            "its {OBSERVATIONS:?} is no count"
+        );
+        ensure!(unit >= 0.0, Mismatch, "its {UNIT:?} is negative");
+
+        let lens = self.lens(self.widths(shape)?);
+        let stacks =
+            slots.filter(|(spec, _)| FACTORS.contains(&spec.name) || INVERSES.contains(&spec.name));
+        for ((spec, stack), &len) in stacks.zip(lens.iter().cycle()) {
+            check_blocks(spec.name, len, stack.shape(), &spec.shape)?;
+            ensure!(stack.region().layout.is_dense(), Mismatch, "its factors are not row-major");
+        }
+        Ok(())
     }
-}
 
-fn kfac(algorithm: &Algorithm) -> Result<&Kfac> {
-    let name = algorithm.name();
-    let refuse = || error!(Mismatch, "it is part of a layer, so it needs kfac and not {name}");
-    algorithm.as_kfac().ok_or_else(refuse)
+    /// Refuses sums that do not go with the layer's weight.
+    pub(crate) fn check_sums(
+        self,
+        options: &Kfac,
+        weight: &Tensor<'_>,
+        sums: &Sums<'_>,
+    ) -> Result<()> {
+        let (widths, seen) = (self.widths(weight.shape())?, sums.widths);
+        ensure!(
+            seen == widths,
+            InvalidInput,
+            "it has {widths:?} inputs and outputs, but {seen:?} were observed"
+        );
+        let (dtype, place) = (weight.dtype().computed_in(), weight.place());
+        let (lens, shapes) = (self.lens(widths), self.factor_shapes(options, widths));
+        for (which, (sum, shape)) in sums.tensors.iter().zip(shapes).enumerate() {
+            check_blocks(FACTORS[which], lens[which], sum.shape(), &shape)?;
+            ensure!(
+                (sum.dtype(), sum.shape(), sum.place()) == (dtype, &shape[..], place),
+                InvalidInput,
+                "its observations make a factor of {} {:?} on {}, but it needs {dtype} {shape:?} on {place}",
+                sum.dtype(),
+                sum.shape(),
+                sum.place()
+            );
+        }
+        Ok(())
+    }
 }
 
 /// Refuses a stack that suits a factor of side `len`, but under another `block_size`.
@@ -148,81 +157,34 @@ fn check_blocks(name: &str, len: usize, found: &[usize], needed: &[usize]) -> Re
     Ok(())
 }
 
-/// Refuses a layer whose parts do not go together. Each task is known to be sound on its own.
-pub(crate) fn check_layer<'a>(
-    task: &Task<'a>,
-    layer: &LayerTask<'_>,
-    bias: Option<&Task<'a>>,
+/// Refuses a bias that does not go with the weight of this name. Each comes with its options.
+pub(crate) fn check_bias(
+    (bias, own): (&Tensor<'_>, &Kfac),
+    (weight, theirs): (&Tensor<'_>, &Kfac),
+    name: &str,
+    form: Form,
 ) -> Result<()> {
-    if let Some(Task { name, .. }) = bias.into_iter().chain([task]).find(|it| it.shard.is_some()) {
-        return Err(error!(Unsupported, "a layer cannot be sharded").in_parameter(name));
-    }
-    let outputs = check_weight(task, layer).map_err(|error| error.in_parameter(task.name))?;
-    let Some(bias) = bias else { return Ok(()) };
-    check_bias(bias, task, outputs).map_err(|error| error.in_parameter(bias.name))
-}
-
-/// Returns the number of outputs.
-fn check_weight(task: &Task<'_>, layer: &LayerTask<'_>) -> Result<usize> {
-    let (options, weight) = (kfac(task.algorithm)?, &task.weight);
-    let widths = layer.form.widths(weight.shape())?;
-    let names = [FACTORS, INVERSES].concat();
-    let mut stacks = task.slots.iter().filter(|slot| names.contains(&&*slot.spec.name));
+    let [_, outputs] = form.widths(weight.shape())?;
     ensure!(
-        stacks.all(|slot| slot.tensor.region().layout.is_dense()),
-        Mismatch,
-        "its factors are not row-major"
-    );
-    let is_count = |value: &f64| *value >= 0.0 && value.fract() == 0.0;
-    let observations = task.counters.scalars.get(OBSERVATIONS);
-    ensure!(observations.is_none_or(is_count), Mismatch, "its {OBSERVATIONS:?} is no count");
-    let unit = task.counters.scalars.get(UNIT);
-    ensure!(unit.is_none_or(|&unit| unit >= 0.0), Mismatch, "its {UNIT:?} is negative");
-
-    let Some(sums) = &layer.sums else { return Ok(widths[1]) };
-    ensure!(
-        sums.widths == widths,
-        InvalidInput,
-        "it has {widths:?} inputs and outputs, but {:?} were observed",
-        sums.widths
-    );
-    let (dtype, place) = (weight.dtype().computed_in(), weight.place());
-    let (lens, shapes) = (layer.form.lens(widths), options.factor_shapes(layer.form, widths));
-    for (which, (sum, shape)) in sums.tensors.iter().zip(shapes).enumerate() {
-        check_blocks(FACTORS[which], lens[which], sum.shape(), &shape)?;
-        ensure!(
-            (sum.dtype(), sum.shape(), sum.place()) == (dtype, &shape[..], place),
-            InvalidInput,
-            "its observations make a factor of {} {:?} on {}, but it needs {dtype} {shape:?} on {place}",
-            sum.dtype(),
-            sum.shape(),
-            sum.place()
-        );
-    }
-    Ok(widths[1])
-}
-
-fn check_bias(bias: &Task<'_>, of: &Task<'_>, outputs: usize) -> Result<()> {
-    let (own, weight, name) = (&bias.weight, &of.weight, of.name);
-    ensure!(
-        kfac(bias.algorithm)?.maximize == kfac(of.algorithm)?.maximize,
+        own.maximize == theirs.maximize,
         InvalidOption,
         "it is the bias of {name:?}, so it must agree with that on maximize"
     );
     ensure!(
-        own.region().layout.len() == outputs && bias.layer.is_none(),
+        bias.region().layout.len() == outputs,
         InvalidInput,
         "it has shape {:?}, but is the bias of {name:?}, which has {outputs} outputs",
-        own.shape()
+        bias.shape()
     );
+    let [own, theirs] = [bias, weight].map(|tensor| (tensor.dtype(), tensor.place()));
     ensure!(
-        (own.dtype().computed_in(), own.place()) == (weight.dtype().computed_in(), weight.place()),
+        (own.0.computed_in(), own.1) == (theirs.0.computed_in(), theirs.1),
         InvalidInput,
         "it is {} on {}, but is the bias of {name:?}, which is {} on {}",
-        own.dtype(),
-        own.place(),
-        weight.dtype(),
-        weight.place()
+        own.0,
+        own.1,
+        theirs.0,
+        theirs.1
     );
     Ok(())
 }

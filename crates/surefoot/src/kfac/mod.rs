@@ -23,11 +23,10 @@ mod layer;
 mod step;
 mod sums;
 
-pub(crate) use factor::trace;
-pub(crate) use intake::{Prior, Traces, intakes};
-pub(crate) use layer::check_layer;
-pub use layer::{Form, LayerTask};
-pub(crate) use step::{Member, conclude, record, start};
+pub(crate) use intake::{Prior, agree_on_unit};
+pub use layer::Form;
+pub(crate) use layer::check_bias;
+pub(crate) use step::{Member, conclude, record, record_traces};
 pub use sums::{Observation, Sums};
 
 use crate::AdamW;
@@ -35,8 +34,9 @@ use crate::rules::prelude::*;
 
 options! {
     /// The natural gradient, with each layer's curvature taken as a Kronecker product of two
-    /// factors. Parameters that are not part of an observed [`Layer`](crate::Layer) go to AdamW.
+    /// factors (Martens and Grosse 2015). Parameters outside the observed layers go to AdamW.
     ///
+    /// # Example
     /// ```
     /// use surefoot::{Kfac, Layer, Optimizer, Param, Tensor};
     ///
@@ -54,7 +54,7 @@ options! {
     /// ])?;
     /// # Ok::<(), surefoot::Error>(())
     /// ```
-    pub struct Kfac {
+    pub struct Kfac as "KFAC(lr, damping, momentum, weight_decay)" {
         /// The learning rate of the layers.
         lr: f64 = 0.1, RATE;
         /// What is added to the curvature's eigenvalues, roughly: each factor gets a share.
@@ -85,7 +85,7 @@ options! {
 }
 
 /// The slots of a layer's weight, each for its inputs and then for its outputs.
-pub(crate) const FACTORS: [&str; 2] = ["input_factor", "output_factor"];
+const FACTORS: [&str; 2] = ["input_factor", "output_factor"];
 const INVERSES: [&str; 2] = ["input_inverse", "output_inverse"];
 
 /// How many steps' observations are in the factors.
@@ -101,26 +101,30 @@ const FAILED_BLOCKS: &str = "failed_blocks";
 const HAS_BIAS: &str = "has_bias";
 const TRANSPOSED: &str = "transposed";
 
-impl Kfac {
-    fn adamw(&self) -> AdamW {
-        let adamw = AdamW::new().lr(self.adamw_lr).betas(self.adamw_betas).eps(self.adamw_eps);
-        adamw.weight_decay(self.weight_decay)
+/// The numbers that only the weight of a layer keeps.
+pub(crate) const LAYER_SCALARS: [&str; 6] =
+    [OBSERVATIONS, UNIT, RAISED_DAMPING, FAILED_BLOCKS, HAS_BIAS, TRANSPOSED];
+
+impl Fallback for Kfac {
+    type Rule = AdamW;
+
+    fn takes(&self, _: &[usize], is_layer: bool) -> Result<bool> {
+        Ok(is_layer)
+    }
+
+    fn fallback(&self) -> AdamW {
+        AdamW::beside(self, self.adamw_lr, self.adamw_betas, self.adamw_eps)
     }
 }
 
 impl Method for Kfac {
-    fn layer_scalar_names(&self) -> &'static [&'static str] {
-        &[OBSERVATIONS, UNIT, RAISED_DAMPING, FAILED_BLOCKS, HAS_BIAS, TRANSPOSED]
+    /// A layer has AdamW's slots, to which its [`Form`] adds. So it can take either update at any
+    /// step, and its slots do not depend on what has been observed.
+    fn slots(&self, slots: &mut SlotList<'_>) {
+        self.fallback().slots(slots);
     }
 
-    /// A layer has these too, and more. So it can take either update at any step, and its slots do
-    /// not depend on what has been observed.
-    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
-        self.adamw().slots(slots)
-    }
-
-    /// A tensor on its own. A layer's step is [`record`].
-    fn record(&self, step: &mut Step<'_>) {
-        self.adamw().record(step);
+    fn record(&self, _: &mut Recorder<'_>) {
+        unreachable!("a layer's weight is recorded together with its bias");
     }
 }

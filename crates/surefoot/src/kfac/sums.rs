@@ -3,7 +3,7 @@
 
 use surefoot_kernels::device::ProductForm;
 use surefoot_kernels::formula::GradientScale;
-use surefoot_kernels::program::Program;
+use surefoot_kernels::program::{Program, Runner, View};
 
 use super::factor::{columns_by_block, is_stack_for, padded_len};
 use crate::Tensor;
@@ -73,29 +73,35 @@ impl<'a> Observation<'a> {
         }
     }
 
-    /// The programs that add this to `sums`, or for the first observation overwrite them.
-    pub(crate) fn record(self, sums: [Tensor<'a>; 2], is_first: bool) -> Result<Vec<Program<'a>>> {
+    /// Adds this to `sums`, or for the first observation overwrites them.
+    pub(crate) fn add_to(
+        self,
+        runner: &mut Runner,
+        sums: [Tensor<'a>; 2],
+        is_first: bool,
+    ) -> Result<()> {
         POSITIVE.check("the loss scale", &self.loss_scale)?;
         self.size()?;
         let [of_inputs, of_outputs] = sums;
-        Ok(vec![
-            add_outer_products(of_inputs, self.inputs, self.has_bias, 1.0, is_first)?,
-            add_outer_products(of_outputs, self.output_grads, false, self.loss_scale, is_first)?,
-        ])
+        let mut sides = [
+            ([of_inputs, self.inputs], self.has_bias, 1.0),
+            ([of_outputs, self.output_grads], false, self.loss_scale),
+        ];
+        let mut run = runner.start();
+        for (key, (tensors, extend, scale)) in (0..).zip(&mut sides) {
+            check_sum(tensors, *extend)?;
+            run.call(key, tensors, |program, views| {
+                add_outer_products(program, (&views[0], &views[1]), *extend, *scale, is_first);
+            });
+        }
+        run.finish().map(drop)
     }
 }
 
-fn add_outer_products<'a>(
-    sum: Tensor<'a>,
-    rows: Tensor<'a>,
-    extend: bool,
-    scale: f64,
-    is_first: bool,
-) -> Result<Program<'a>> {
-    let (height, width) = (rows.shape()[0], rows.shape()[1]);
-    let len = width + usize::from(extend);
+fn check_sum([sum, rows]: &[Tensor<'_>; 2], extend: bool) -> Result<()> {
+    let width = rows.shape()[1];
     ensure!(
-        is_stack_for(len, sum.shape())
+        is_stack_for(width + usize::from(extend), sum.shape())
             && (sum.dtype(), sum.place()) == (rows.dtype().computed_in(), rows.place())
             && sum.is_writable()
             && sum.region().layout.is_dense(),
@@ -107,15 +113,24 @@ fn add_outer_products<'a>(
         sum.shape(),
         sum.place()
     );
+    Ok(())
+}
 
-    let mut program = Program::new(rows.device(), GradientScale::NONE);
-    let (sum, rows) = (program.bind(sum), program.bind(rows));
+fn add_outer_products(
+    program: &mut Program,
+    (sum, rows): (&View, &View),
+    extend: bool,
+    scale: f64,
+    is_first: bool,
+) {
+    let (height, width) = (rows.shape()[0], rows.shape()[1]);
+    let len = width + usize::from(extend);
     let (dtype, padded) = (sum.dtype(), padded_len(sum.shape()));
     let band = (SCRATCH / padded).max(MIN_ROWS);
     let scratch = program.scratch(dtype, &[band.min(height), padded]);
     for (columns, value) in [(width..len, 1.0), (len..padded, 0.0)] {
         if !columns.is_empty() && height > 0 {
-            fill(&mut program, &scratch.narrow(1, columns), value);
+            fill(program, &scratch.narrow(1, columns), value);
         }
     }
     for start in (0..height).step_by(band) {
@@ -124,10 +139,9 @@ fn add_outer_products<'a>(
         let x = Scaled { to: to.narrow(1, 0..width).into(), from: from.into() };
         program.sweep::<Scale>(dtype, Multiplier { by: 1.0 / scale }, x);
 
-        let (blocks, beta) = (columns_by_block(&to, &sum), flag(start > 0 || !is_first));
-        program.product(&sum, &blocks.t(), &blocks, ProductForm { beta, ..ProductForm::SYMMETRIC });
+        let (blocks, beta) = (columns_by_block(&to, sum), flag(start > 0 || !is_first));
+        program.product(sum, &blocks.t(), &blocks, ProductForm { beta, ..ProductForm::SYMMETRIC });
     }
-    Ok(program)
 }
 
 fields! {

@@ -104,19 +104,26 @@ impl<T: Real> Batch<T> {
             "the values and gradients have {found:?} elements, not {wanted:?}"
         );
         let running = self.solvers.iter_mut().filter(|solver| solver.reason().is_none());
-        let tasks = running.zip(values).zip(gradients.chunks(self.variables)).collect();
+        let evaluations = values.iter().zip(gradients.chunks(self.variables));
+        let mut tasks: Vec<_> = running.zip(evaluations).map(|task| (task, Ok(()))).collect();
         // One run of problems for each thread, which then tends to find them in its own cache.
         let share = self.rows.len().div_ceil(settings::num_threads());
-        let at_a_time = share.max(TASK_VARIABLES.div_ceil(self.variables));
-        let outcomes = pool::map(tasks, at_a_time, |((solver, &value), gradient)| {
-            match solver.tell(value, gradient) {
-                Err(error) if error.kind() == ErrorKind::NonFinite => solver.driver.abandon(),
-                outcome => outcome?,
-            }
-            Ok(())
-        });
+        pool::for_each(
+            tasks.chunks_mut(share.max(TASK_VARIABLES.div_ceil(self.variables))),
+            |tasks| {
+                for ((solver, (value, gradient)), outcome) in tasks {
+                    match solver.tell(**value, gradient) {
+                        Err(error) if error.kind() == ErrorKind::NonFinite => {
+                            solver.driver.abandon()
+                        }
+                        told => *outcome = told,
+                    }
+                }
+            },
+        );
+        let outcome = tasks.into_iter().try_for_each(|(_, outcome)| outcome);
         self.collect_points();
-        outcomes.into_iter().collect()
+        outcome
     }
 
     /// Runs all to their ends. `objective(points, rows, values, gradients)` overwrites the last two.

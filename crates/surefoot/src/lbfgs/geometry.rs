@@ -8,8 +8,8 @@ use std::fmt::Debug;
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::vectors::{Operand, Space};
 
-use super::bounded::ActiveSet;
 use super::inverse_hessian::InverseHessian;
+use super::triangle::Triangle;
 use crate::Result;
 
 /// A point and the gradient there, without that of the penalty.
@@ -30,6 +30,16 @@ pub(super) struct Ray {
     pub first_step: f64,
     /// The step that reaches a bound or a kink.
     pub max_step: f64,
+}
+
+/// Which variables are free, and the pairs' products over each side. These are updated as
+/// variables change sides, so their rounding depends on the past and they are part of a checkpoint.
+#[derive(Debug)]
+pub(super) struct ActiveSet {
+    /// 1 or 0 for each variable.
+    pub free: Buffer,
+    /// `[s, y]` of the older pair, with the newer's `s` over `A` and then with its `y` over `F`.
+    pub products: Triangle<4>,
 }
 
 pub(super) trait Geometry: Debug + Send + Sync {

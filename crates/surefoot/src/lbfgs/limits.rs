@@ -5,9 +5,9 @@
 
 use std::hint::select_unpredictable as select;
 
+use surefoot_kernels::device::Extent;
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::vector::Real;
-use surefoot_kernels::vectors::Extent;
 use surefoot_kernels::{ensure, error};
 
 use super::geometry::Ray;

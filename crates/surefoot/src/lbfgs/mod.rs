@@ -49,5 +49,4 @@ pub mod raw {
     pub use super::driver::Driver;
     pub use super::options::TorchRules;
     pub use super::persist::Snapshot;
-    pub use super::ring::Ring;
 }

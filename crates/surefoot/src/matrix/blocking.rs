@@ -9,7 +9,7 @@ use std::ops::{Range, RangeInclusive};
 
 use surefoot_kernels::layout::Axes;
 
-use crate::method::{Reach, SlotList, Step};
+use crate::method::{Recorder, Sharding, SlotList};
 use surefoot_kernels::program::View;
 
 /// Merging makes no axis longer than this.
@@ -199,24 +199,28 @@ impl Blocking {
     }
 
     /// The arithmetic is SOAP's with a refresh every ten steps. The others' grows in the same way.
-    pub fn reach(&self) -> Reach {
+    pub fn sharding(&self) -> Sharding {
         let flops = |factors: &Factors| {
             let side = if factors.is_diagonal { 1.0 } else { factors.side as f64 };
             side * (5.0 * factors.elements.len() as f64 + 0.5 * factors.entries.len() as f64)
         };
         let sweeps = 100.0 * self.shape.iter().map(|&len| len as f64).product::<f64>();
-        Reach::Whole { flops: sweeps + self.factors().map(flops).sum::<f64>() }
+        let flops = sweeps + self.factors().map(flops).sum::<f64>();
+        Sharding::WholeTensor { flops, needs_weight: false }
     }
 
     /// Lists slots of packed factors, if there are any factors.
     pub fn list(&self, slots: &mut SlotList<'_>, names: [&'static str; 2]) {
         // Never the weight's own shape, which would allow the slot any layout.
         let shape = &[1, self.packed_len][usize::from(slots.shape.len() != 1)..];
-        names.into_iter().filter(|_| self.packed_len > 0).for_each(|name| slots.exact(name, shape));
+        names
+            .into_iter()
+            .filter(|_| self.packed_len > 0)
+            .for_each(|name| _ = slots.exact(name, shape));
     }
 
     /// The slots that [`list`](Self::list) listed, if it did.
-    pub fn packed(&self, step: &Step<'_>, names: [&str; 2]) -> Option<[View; 2]> {
+    pub fn packed(&self, step: &Recorder<'_>, names: [&str; 2]) -> Option<[View; 2]> {
         (self.packed_len > 0).then(|| names.map(|name| step.view(name).reshape(&[self.packed_len])))
     }
 }

@@ -23,7 +23,7 @@ pub(super) enum Factor {
 }
 
 impl<'a> Blocks<'a> {
-    pub fn new(step: &mut Step<'_>, blocking: &'a Blocking) -> Self {
+    pub fn new(step: &mut Recorder<'_>, blocking: &'a Blocking) -> Self {
         let (dtype, len) = (step.dtype(), step.weight.len());
         let [data, spare] = [(); 2].map(|()| step.program.scratch(dtype, &[len]));
         Self { blocking, shape: step.weight.shape().into(), data, spare }
@@ -40,7 +40,7 @@ impl<'a> Blocks<'a> {
     }
 
     /// Lays the elements out block after block.
-    pub fn cut(&mut self, program: &mut Program<'_>) {
+    pub fn cut(&mut self, program: &mut Program) {
         self.rearrange(|stack, shape, from, to| {
             let grid = grid(stack, &from.reshape(shape));
             program.copy(part(to, stack).reshape(grid.shape()), grid);
@@ -48,7 +48,7 @@ impl<'a> Blocks<'a> {
     }
 
     /// Undoes [`cut`](Self::cut).
-    pub fn join(&mut self, program: &mut Program<'_>) {
+    pub fn join(&mut self, program: &mut Program) {
         self.rearrange(|stack, shape, from, to| {
             let grid = grid(stack, &to.reshape(shape));
             program.copy(&grid, part(from, stack).reshape(grid.shape()));
@@ -65,7 +65,7 @@ impl<'a> Blocks<'a> {
     }
 
     /// Multiplies each block along each preconditioned axis by its factor in `packed`.
-    pub fn multiply(&mut self, program: &mut Program<'_>, packed: &View, form: Factor) {
+    pub fn multiply(&mut self, program: &mut Program, packed: &View, form: Factor) {
         for axis in &self.blocking.axes {
             for factors in axis {
                 self.multiply_along(program, factors, packed, form);
@@ -77,7 +77,7 @@ impl<'a> Blocks<'a> {
     /// Leaves the result in the spare buffer.
     fn multiply_along(
         &self,
-        program: &mut Program<'_>,
+        program: &mut Program,
         factors: &Factors,
         packed: &View,
         form: Factor,
@@ -106,7 +106,7 @@ impl<'a> Blocks<'a> {
     }
 
     /// The blocks as `[count, side, everything else]`. A middle axis needs a copy, in the spare buffer.
-    fn unfolded(&self, program: &mut Program<'_>, factors: &Factors) -> View {
+    fn unfolded(&self, program: &mut Program, factors: &Factors) -> View {
         let &Factors { count, before, side, after, .. } = factors;
         let mut axis_first = around(&self.data, factors).permute(&[0, 2, 1, 3]);
         if before > 1 && after > 1 {
@@ -119,7 +119,7 @@ impl<'a> Blocks<'a> {
 
     /// Moves each factor in `packed` to `beta` times itself plus `1 - beta` times `X X'`, where `X`
     /// is its block unfolded along its axis. Diagonals are always overwritten.
-    pub fn average_grams(&self, program: &mut Program<'_>, packed: &View, beta: f64) {
+    pub fn average_grams(&self, program: &mut Program, packed: &View, beta: f64) {
         for factors in self.blocking.factors() {
             let (x, gram) = (self.unfolded(program, factors), factors.of(packed));
             if factors.is_diagonal {
@@ -144,13 +144,13 @@ impl<'a> Blocks<'a> {
     }
 
     /// For each stack, the squared norm of each block.
-    pub fn squared_norms(&self, program: &mut Program<'_>) -> Vec<View> {
+    pub fn squared_norms(&self, program: &mut Program) -> Vec<View> {
         let norms = |stack| squared_norms(program, &matrices(&self.data, stack));
         self.blocking.stacks.iter().map(norms).collect()
     }
 
     /// Multiplies each block by a number, given as [`squared_norms`](Self::squared_norms) gives them.
-    pub fn scale(&mut self, program: &mut Program<'_>, by: &[View]) {
+    pub fn scale(&mut self, program: &mut Program, by: &[View]) {
         for (stack, by) in self.blocking.stacks.iter().zip(by) {
             multiply(program, &matrices(&self.spare, stack), &matrices(&self.data, stack), by);
         }
@@ -163,7 +163,7 @@ impl<'a> Blocks<'a> {
 }
 
 /// Makes every factor in `packed` the identity.
-pub(super) fn set_identities(program: &mut Program<'_>, blocking: &Blocking, packed: &View) {
+pub(super) fn set_identities(program: &mut Program, blocking: &Blocking, packed: &View) {
     fill(program, packed, 0.0);
     blocking.factors().for_each(|factors| fill(program, &diagonals(factors, packed), 1.0));
 }

@@ -20,7 +20,7 @@ use super::blocking::{Blocking, Factors, Policy};
 use super::blocks::{Blocks, Factor, diagonals, set_identities};
 use super::newton_schulz::largest_magnitude;
 use super::prelude::*;
-use super::refresh::{each_factor, fallbacks, is_due, is_first, largest_on_diagonal, scale};
+use super::refresh::{each_factor, fallbacks, is_due, largest_on_diagonal, scale};
 use super::sweeps::{flush, load_gradient, multiply};
 use crate::slices::{dot, zeros};
 
@@ -33,13 +33,14 @@ options! {
     /// PSGD-Kron: learns a triangular factor for each axis, so that the momentum comes out white. It
     /// takes no root and no eigendecomposition. Its random probes follow the optimizer's seed.
     ///
+    /// # Example
     /// ```
     /// use surefoot::{Kron, Optimizer};
     ///
     /// let optimizer = Optimizer::new(Kron::new().lr(5e-4))?.with_seed(7);
     /// # Ok::<(), surefoot::Error>(())
     /// ```
-    pub struct Kron {
+    pub struct Kron as "Kron(lr, momentum, weight_decay)" {
         /// The learning rate, which is about the root mean square of a step.
         lr: f64 = 1e-3, RATE;
         /// The decay rate of the average of the gradient.
@@ -69,52 +70,47 @@ options! {
 const PACKED: [&str; 2] = ["factors", "preconditioners"];
 
 impl Method for Kron {
-    fn reach(&self, shape: &[usize]) -> Reach {
-        self.policy().blocking(shape).reach()
+    fn sharding(&self, shape: &[usize]) -> Sharding {
+        self.policy().blocking(shape).sharding()
     }
 
     fn layout_options(&self) -> &'static [&'static str] {
         Policy::OPTIONS
     }
 
-    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
+    fn slots(&self, slots: &mut SlotList<'_>) {
         slots.moment("momentum_buffer");
         self.policy().blocking(slots.shape).list(slots, PACKED);
-        Ok(())
     }
 
-    fn record(&self, step: &mut Step<'_>) {
+    fn record(&self, step: &mut Recorder<'_>) {
         let blocking = self.policy().blocking(step.weight.shape());
         let packed = blocking.packed(step, PACKED).expect("every axis has a factor");
-        let (mut x, square) = (Blocks::new(step, &blocking), step.number());
+        let (mut x, square) = (Blocks::new(step, &blocking), step.program.sum());
         load_gradient(step, &x.whole());
-        let k = Rates { rate: 1.0 - self.momentum, unbias: 1.0 / step.clock.filled(self.momentum) };
+        let k = Rates {
+            rate: 1.0 - self.momentum,
+            unbias: 1.0 / step.clock.bias_correction(self.momentum),
+        };
         let averaged = Averaged {
             momentum_buffer: step.slot("momentum_buffer"),
             value: x.whole().into(),
-            square: (&square).into(),
+            square: square.clone(),
         };
         step.sweep::<Average>(k, averaged);
-        x.cut(&mut step.program);
+        x.cut(step.program);
 
         let t = step.clock.counters.step;
-        if is_first(&step.clock) || is_due(t, self.precondition_frequency, self.precondition_warmup)
-        {
+        if step.clock.is_first || is_due(t, self.precondition_frequency, self.precondition_warmup) {
             self.refresh(step, &blocking, &packed, x.flat(), &square);
         }
-        x.multiply(&mut step.program, &packed[1], Factor::Plain);
-        x.join(&mut step.program);
+        x.multiply(step.program, &packed[1], Factor::Plain);
+        x.join(step.program);
 
-        let lr = step.clock.rate(self.lr);
-        let k = Limit {
-            keep: 1.0 - lr * self.weight_decay,
-            lr,
-            norm: MAX_RMS * (step.weight.len() as f64).sqrt(),
-        };
-        step.sweep::<Measure>((), Measured { value: x.whole().into(), square: (&square).into() });
-        let moved =
-            Moved { weight: step.weight(), direction: x.whole().into(), square: square.into() };
-        step.sweep::<Move>(k, moved);
+        let k = Limit { norm: MAX_RMS * (step.weight.len() as f64).sqrt() };
+        step.sweep::<Measure>((), Measured { value: x.whole().into(), square: square.clone() });
+        step.sweep::<Shrink>(k, Limited { direction: x.whole().into(), square });
+        step.finish_along(&x.whole());
     }
 }
 
@@ -127,15 +123,15 @@ impl Kron {
     /// Fits the factors to `momentum`, whose squares add up to `square`.
     fn refresh(
         &self,
-        step: &mut Step<'_>,
+        step: &mut Recorder<'_>,
         blocking: &Blocking,
         [triangles, preconditioners]: &[View; 2],
         momentum: &View,
-        square: &View,
+        square: &Operand,
     ) {
         let (dtype, noise) = (step.dtype(), Operand::Noise(step.key("probe")));
-        let (mut x, is_first) = (Blocks::new(step, blocking), is_first(&step.clock));
-        let program = &mut step.program;
+        let (mut x, is_first) = (Blocks::new(step, blocking), step.clock.is_first);
+        let program = &mut *step.program;
         // With less, a preconditioner that had grown on zeros could overflow on the next gradient.
         let eps = self.eps.max(libm::cbrt(dtype.limits().min_normal));
         let level = Level { len: momentum.len() as f64, eps };
@@ -144,7 +140,7 @@ impl Kron {
             for factors in &blocking.axes[0] {
                 let x = Started {
                     diagonal: diagonals(factors, triangles).into(),
-                    square: square.into(),
+                    square: square.clone(),
                 };
                 program.sweep::<Start>(dtype, level, x);
             }
@@ -155,7 +151,7 @@ impl Kron {
             to: x.flat().into(),
             momentum: momentum.into(),
             noise: noise.clone(),
-            square: square.into(),
+            square: square.clone(),
         };
         program.sweep::<Damp>(dtype, level, damped);
         x.multiply(program, triangles, Factor::Plain);
@@ -206,7 +202,7 @@ impl Kron {
 
 /// Multiplies `left` by these factors of `right`, into those of `out`.
 fn product(
-    program: &mut Program<'_>,
+    program: &mut Program,
     factors: &Factors,
     out: &View,
     left: &View,
@@ -220,11 +216,11 @@ fn product(
 }
 
 /// Multiplies the probe along each axis by the inverse of its factor's transpose.
-fn balance_and_solve<T: Real>(program: &mut Program<'_>, blocking: &Blocking, updated: [&View; 2]) {
+fn balance_and_solve<T: Real>(program: &mut Program, blocking: &Blocking, updated: [&View; 2]) {
     let mut singles: Vec<Factors> = blocking.singles().collect();
     singles.sort_by_key(|factor| factor.elements.start);
     let axes = blocking.axes.len();
-    program.on_host::<T, 0, 2>([], updated, move |[], [triangles, probe]| {
+    program.on_host::<T, 0, 2>([], updated, Vec::new(), move |[], [triangles, probe], _| {
         singles.chunks(axes).for_each(|factors| balance(factors, triangles));
         for factor in &singles {
             let block = &mut probe[factor.elements.clone()];
@@ -273,14 +269,14 @@ fn solve<T: Real>(block: &mut [T], factor: &Factors, entries: &[T]) -> Result<()
 
 /// Turns each difference `D` in `changes` into `I - rate / |sum| * triu(D)`, or `I` if it must.
 fn find_changes<T: Real>(
-    program: &mut Program<'_>,
+    program: &mut Program,
     blocking: &Blocking,
     rate: f64,
     sums: &View,
     changes: &View,
 ) {
     let blocking = blocking.clone();
-    program.decompose_on_host::<T, 1, 1>([sums], [changes], [], move |[sums], [changes], room| {
+    program.on_host::<T, 1, 1>([sums], [changes], Vec::new(), move |[sums], [changes], room| {
         let outcomes = each_factor(&blocking, changes, room, |factor, change, _| {
             let norm = norm_from_below(factor, &sums[factor.entries.clone()]);
             match norm {
@@ -325,7 +321,7 @@ fields! {
     struct Rates { rate, unbias }
     #[derive(Clone, Copy)]
     struct Level { len, eps }
-    struct Limit { keep, lr, norm }
+    struct Limit { norm }
 
     struct Averaged { momentum_buffer, value: Moment, square: SumOfSquares }
     struct Started { diagonal: Write, square: Read }
@@ -333,7 +329,7 @@ fields! {
     struct Probed { to: Write, noise: Read }
     struct Grams { first: Update, second: Update }
     struct Measured { value: Read, square: SumOfSquares }
-    struct Moved { weight: Update, direction: Read, square: Read }
+    struct Limited { direction: Update, square: Read }
 }
 
 impl<L: Lane> Level<L> {
@@ -377,8 +373,7 @@ formulas! {
         x.square = x.value;
     }
 
-    fn Move<L>(k: Limit<L>, x: Moved<L>) {
-        let stride = k.lr * k.norm / x.square.sqrt().max(k.norm);
-        x.weight = descend(x.weight, k.keep, stride, x.direction);
+    fn Shrink<L>(k: Limit<L>, x: Limited<L>) {
+        x.direction = x.direction * (k.norm / x.square.sqrt().max(k.norm));
     }
 }

@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 
 use super::newton_schulz::{FINITE, MUON, NewtonSchulz, STEPS};
 use super::prelude::*;
-use super::sweeps::move_weight;
 use super::unfolding::Unfolding;
 use crate::AdamW;
 
@@ -33,8 +32,8 @@ pub enum LrAdjustment {
 options! {
     /// Orthogonalised momentum for matrices and convolutions, and AdamW for vectors.
     ///
+    /// # Example
     /// Embeddings and the output head train better under AdamW too:
-    ///
     /// ```
     /// use surefoot::{Muon, Optimizer};
     ///
@@ -44,7 +43,9 @@ options! {
     ///     .with_group(["experts"], muon.stack_axes(1))?;
     /// # Ok::<(), surefoot::Error>(())
     /// ```
-    pub struct Muon {
+    pub struct Muon
+        as "Muon(lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn=None)"
+    {
         /// The learning rate of the matrices.
         lr: f64 = 1e-3, RATE;
         /// Each step shrinks a weight by this times its learning rate, under AdamW too.
@@ -61,7 +62,7 @@ options! {
         eps: f64 = 1e-7, NON_NEGATIVE;
         /// The number of iterations.
         ns_steps: usize = 5, STEPS;
-        /// How the learning rate follows the shape.
+        /// How the learning rate follows the shape: `original`, `match_rms_adamw` or `spectral_unclamped`.
         adjust_lr_fn: LrAdjustment = LrAdjustment::Original;
         /// How many leading axes count separate matrices, such as experts.
         stack_axes: usize = 0;
@@ -80,40 +81,37 @@ options! {
 }
 
 impl Muon {
-    /// `None` for a tensor that goes to AdamW.
-    fn unfolding(&self, shape: &[usize]) -> Result<Option<Unfolding>> {
-        if self.use_muon {
-            Unfolding::new(shape, self.stack_axes, self.output_axis)
-        } else {
-            Ok(None)
-        }
+    /// The tensor must be one that Muon takes.
+    fn unfolding(&self, shape: &[usize]) -> Unfolding {
+        Unfolding::new(shape, self.stack_axes, self.output_axis).ok().flatten().expect("a matrix")
+    }
+}
+
+impl Fallback for Muon {
+    type Rule = AdamW;
+
+    fn takes(&self, shape: &[usize], _: bool) -> Result<bool> {
+        Ok(self.use_muon && Unfolding::new(shape, self.stack_axes, self.output_axis)?.is_some())
     }
 
-    fn adamw(&self) -> AdamW {
-        let adamw = AdamW::new().lr(self.adamw_lr).betas(self.adamw_betas).eps(self.adamw_eps);
-        adamw.weight_decay(self.weight_decay)
+    fn fallback(&self) -> AdamW {
+        AdamW::beside(self, self.adamw_lr, self.adamw_betas, self.adamw_eps)
     }
 }
 
 impl Method for Muon {
-    fn reach(&self, shape: &[usize]) -> Reach {
-        self.unfolding(shape).ok().flatten().map_or(Reach::Element, |it| it.reach())
+    fn sharding(&self, shape: &[usize]) -> Sharding {
+        self.unfolding(shape).sharding(false)
     }
 
-    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
-        if self.unfolding(slots.shape)?.is_none() {
-            return self.adamw().slots(slots);
-        }
+    fn slots(&self, slots: &mut SlotList<'_>) {
         slots.moment("momentum_buffer");
-        Ok(())
     }
 
-    fn record(&self, step: &mut Step<'_>) {
-        let Ok(Some(unfolding)) = self.unfolding(step.weight.shape()) else {
-            return self.adamw().record(step);
-        };
+    fn record(&self, step: &mut Recorder<'_>) {
+        let unfolding = self.unfolding(step.weight.shape());
         let dtype = step.dtype();
-        let matrices = unfolding.scratch(&mut step.program, dtype);
+        let matrices = unfolding.scratch(step.program, dtype);
         let ahead = if self.nesterov { self.momentum } else { 1.0 };
         let k =
             Mixing { momentum: self.momentum, rate: 1.0 - self.momentum, ahead, now: 1.0 - ahead };
@@ -124,19 +122,16 @@ impl Method for Muon {
         };
         step.sweep::<Average>(k, x);
 
-        let iteration = NewtonSchulz::new().steps(self.ns_steps).coefficients(self.ns_coefficients);
-        let iteration = iteration.polar_express(self.polar_express);
-        let direction = iteration.record(&mut step.program, &matrices, self.eps);
-
         let (outputs, inputs) = (unfolding.outputs as f64, unfolding.inputs() as f64);
         let adjustment = match self.adjust_lr_fn {
             LrAdjustment::Original => (outputs / inputs).max(1.0).sqrt(),
             LrAdjustment::MatchRmsAdamw => 0.2 * outputs.max(inputs).sqrt(),
             LrAdjustment::SpectralUnclamped => (outputs / inputs).sqrt(),
         };
-        let lr = step.clock.rate(self.lr);
-        let keep = 1.0 - lr * self.weight_decay;
-        move_weight(step, keep, lr * adjustment, &unfolding.as_weight(&direction));
+        let iteration = NewtonSchulz::new().steps(self.ns_steps).coefficients(self.ns_coefficients);
+        let iteration = iteration.polar_express(self.polar_express);
+        let direction = iteration.record(step.program, &matrices, self.eps, adjustment);
+        step.finish_along(&unfolding.as_weight(&direction));
     }
 }
 

@@ -20,10 +20,8 @@
 
 use std::mem::swap;
 
-use surefoot_kernels::cpu::cpu;
 use surefoot_kernels::error;
 use surefoot_kernels::float_mode::DefaultFloatMode;
-use surefoot_kernels::formula::GradientScale;
 use surefoot_kernels::linalg::copy;
 use surefoot_kernels::program::Runner;
 
@@ -106,13 +104,20 @@ impl NewtonSchulz {
     }
 
     /// Orthogonalises a row-major stack of matrices, counting a norm below `eps` as `eps`. The
-    /// stack is overwritten, and the result is row-major.
-    pub(super) fn record(&self, program: &mut Program<'_>, matrices: &View, eps: f64) -> View {
+    /// stack is overwritten. The result is row-major, and multiplied by `gain`.
+    pub(super) fn record(
+        &self,
+        program: &mut Program,
+        matrices: &View,
+        eps: f64,
+        gain: f64,
+    ) -> View {
         let &[stack, rows, columns] = matrices.shape() else { unreachable!("a stack") };
         let (dtype, side) = (matrices.dtype(), rows.min(columns));
         let (mut x, mut next) = (program.scratch(dtype, matrices.shape()), matrices.clone());
         let squares = squared_norms(program, matrices);
-        let scale = ratio_of_roots(program, dtype, None, &squares, eps);
+        let above = if self.steps == 0 { gain * gain } else { 1.0 };
+        let scale = ratio_of_roots(program, dtype, (Operand::Absent, above), &squares, eps);
         multiply(program, &x, matrices, &scale);
 
         // Near a square, runs of one iteration cost no more, and are more accurate.
@@ -146,7 +151,8 @@ impl NewtonSchulz {
                 }
             }
             let (left, right) = if rows > columns { (&x, &q) } else { (&q, &x) };
-            program.product(&next, left, right, ProductForm::PLAIN);
+            let alpha = if end == self.steps { gain } else { 1.0 };
+            program.product(&next, left, right, ProductForm { alpha, ..ProductForm::PLAIN });
             swap(&mut x, &mut next);
             start = end;
         }
@@ -190,13 +196,13 @@ pub fn orthogonalize<T: Real>(
     if largest > 0.0 {
         // The sum of squares is taken in `f64`, where an `f64` matrix's could overflow or vanish.
         x.iter_mut().for_each(|value| *value = T::from_double(value.to_double() / largest));
-        let mut program = Program::new(cpu(), GradientScale::NONE);
-        let matrix = program.bind(Tensor::from_mut_slice(&[1, rows, columns], &mut x)?);
-        let input = program.scratch(T::DTYPE, matrix.shape());
-        program.copy(&input, &matrix);
-        let result = iteration.record(&mut program, &input, 0.0);
-        program.copy(matrix, result);
-        Runner::default().run(vec![program])?;
+        let matrix = Tensor::from_mut_slice(&[1, rows, columns], &mut x)?;
+        Runner::default().run_once([matrix], |program, [matrix]| {
+            let input = program.scratch(T::DTYPE, matrix.shape());
+            program.copy(&input, matrix);
+            let result = iteration.record(program, &input, 0.0, 1.0);
+            program.copy(matrix, result);
+        })?;
         ensure!(largest_magnitude(&x).is_some(), Numerical, "the iteration overflows");
     }
     copy(out, MatRef::new(&x, rows, columns)?)

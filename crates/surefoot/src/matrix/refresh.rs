@@ -3,14 +3,10 @@
 use std::cmp::Reverse;
 
 use surefoot_kernels::pool;
+use surefoot_kernels::program::HostWorkspaces;
 
 use super::blocking::{Blocking, Factors};
 use super::prelude::*;
-
-/// Whether the factors have yet to be set. New slots hold zeros, which is no preconditioner.
-pub(super) fn is_first(clock: &Clock) -> bool {
-    clock.fresh
-}
 
 /// Whether to refresh at a step, counted from 1: at each of the first `warmup`, and then at
 /// multiples of `frequency`. It depends on the step alone, so a resumed run keeps the same rhythm.
@@ -26,7 +22,7 @@ pub(super) type Outcomes<R> = Vec<(Factors, Option<R>)>;
 pub(super) fn each_factor<T: Real, R: Send>(
     blocking: &Blocking,
     mut packed: &mut [T],
-    workspaces: Vec<&mut Workspace<T>>,
+    workspaces: HostWorkspaces<'_, T>,
     refresh: impl Fn(&Factors, &mut [T], &mut Workspace<T>) -> Result<R> + Sync,
 ) -> Outcomes<R> {
     let mut outcomes: Outcomes<R> = blocking.singles().map(|factor| (factor, None)).collect();
@@ -61,7 +57,7 @@ pub(super) fn scale<T: Real>(values: &mut [T], by: f64) {
 
 /// The position and value of the largest entry on a factor's diagonal. A NaN may be passed over.
 pub(super) fn largest_on_diagonal<T: Real>(factor: &Factors, entries: &[T]) -> (usize, f64) {
-    let stride = if factor.is_diagonal { 1 } else { factor.side + 1 };
-    let diagonal = entries.iter().step_by(stride).map(|value| value.to_double()).enumerate();
+    let spacing = if factor.is_diagonal { 1 } else { factor.side + 1 };
+    let diagonal = entries.iter().step_by(spacing).map(|value| value.to_double()).enumerate();
     diagonal.fold((0, 0.0), |best, next| if next.1 > best.1 { next } else { best })
 }

@@ -17,10 +17,8 @@ use surefoot_kernels::linalg::inverse_root;
 use super::blocking::{Blocking, Policy};
 use super::blocks::{Blocks, Factor, set_identities};
 use super::prelude::*;
-use super::refresh::{
-    decompositions, each_factor, fallbacks, is_due, is_first, largest_on_diagonal, scale,
-};
-use super::sweeps::{Divisor, adapt, flush, load_gradient, move_weight, ratio_of_roots};
+use super::refresh::{decompositions, each_factor, fallbacks, is_due, largest_on_diagonal, scale};
+use super::sweeps::{adapt, flush, load_gradient, ratio_of_roots};
 
 /// The method whose step length [`Shampoo`] takes, and whose step a tensor without factors takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,13 +37,14 @@ options! {
     /// Preconditions each axis by an inverse root of the gradient's covariance, and takes the length
     /// of the step from a simpler method, whose learning rate therefore carries over.
     ///
+    /// # Example
     /// ```
     /// use surefoot::{Grafting, Optimizer, Shampoo};
     ///
     /// let optimizer = Optimizer::new(Shampoo::new().lr(0.1).grafting(Grafting::Sgd))?;
     /// # Ok::<(), surefoot::Error>(())
     /// ```
-    pub struct Shampoo {
+    pub struct Shampoo as "Shampoo(lr, betas, eps, weight_decay)" {
         /// The learning rate.
         lr: f64 = 1e-3, RATE;
         /// The decay rates of the average of the gradient, and of those of its square and covariances.
@@ -54,7 +53,7 @@ options! {
         eps: f64 = 1e-8, NON_NEGATIVE;
         /// Each step shrinks the weight by this times the learning rate.
         weight_decay: f64 = 0.0, NON_NEGATIVE;
-        /// The method that sets the length of each block's step.
+        /// The method that sets the length of each block's step: `adam`, `adagrad` or `sgd`.
         grafting: Grafting = Grafting::Adam;
         /// This times a covariance's largest eigenvalue is added to all of them.
         matrix_eps: f64 = 1e-6, POSITIVE;
@@ -82,49 +81,48 @@ impl Shampoo {
         Policy { max_precondition_dim, block_size, merge_dims, precondition_1d, diagonals: false }
     }
 
-    /// Updates the moments, and writes the grafted method's direction, before `M`'s bias correction.
-    fn graft(&self, step: &mut Step<'_>, direction: &View) {
-        let adam = Averaging::new(self.betas);
-        let (averaging, unbias, eps) = match self.grafting {
-            Grafting::Adam => (adam, 1.0 / step.clock.filled(self.betas.1).sqrt(), self.eps),
-            Grafting::Adagrad => (Averaging { beta2: 1.0, rate2: 1.0, ..adam }, 1.0, self.eps),
-            Grafting::Sgd => (adam, 0.0, 1.0),
+    /// Updates the moments, and writes the grafted method's direction.
+    fn graft(&self, step: &mut Recorder<'_>, direction: &View) {
+        let adam = AdamCoefficients::new(self.betas, self.eps, step.clock);
+        let k = match self.grafting {
+            Grafting::Adam => adam,
+            Grafting::Adagrad => AdamCoefficients { beta2: 1.0, rate2: 1.0, unbias: 1.0, ..adam },
+            Grafting::Sgd => AdamCoefficients { unbias: 0.0, eps: 1.0, ..adam },
         };
         load_gradient(step, direction);
-        adapt(step, direction, averaging, Divisor { unbias, eps });
+        adapt(step, direction, k);
     }
 }
 
 impl Method for Shampoo {
-    fn reach(&self, shape: &[usize]) -> Reach {
-        self.policy().blocking(shape).reach()
+    fn sharding(&self, shape: &[usize]) -> Sharding {
+        self.policy().blocking(shape).sharding()
     }
 
     fn layout_options(&self) -> &'static [&'static str] {
         &["max_precondition_dim", "block_size", "merge_dims", "precondition_1d", "grafting"]
     }
 
-    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
+    fn slots(&self, slots: &mut SlotList<'_>) {
         slots.moment("exp_avg");
         if self.grafting != Grafting::Sgd {
             slots.moment("exp_avg_sq");
         }
         self.policy().blocking(slots.shape).list(slots, PACKED);
-        Ok(())
     }
 
-    fn record(&self, step: &mut Step<'_>) {
+    fn record(&self, step: &mut Recorder<'_>) {
         let (dtype, blocking) = (step.dtype(), self.policy().blocking(step.weight.shape()));
         let mut x = Blocks::new(step, &blocking);
         self.graft(step, &x.whole());
 
         if let Some([covariances, roots]) = &blocking.packed(step, PACKED) {
-            x.cut(&mut step.program);
-            let wanted = x.squared_norms(&mut step.program);
+            x.cut(step.program);
+            let wanted = x.squared_norms(step.program);
 
             load_gradient(step, &x.whole());
-            let (exp_avg, is_first) = (step.slot("exp_avg"), is_first(&step.clock));
-            let program = &mut step.program;
+            let (exp_avg, is_first) = (step.slot("exp_avg"), step.clock.is_first);
+            let program = &mut *step.program;
             x.cut(program);
             x.average_grams(program, covariances, self.betas.1);
             if is_first {
@@ -143,19 +141,19 @@ impl Method for Shampoo {
             x.cut(program);
             x.multiply(program, roots, Factor::Plain);
             let found = x.squared_norms(program);
-            let ratio = |(wanted, found)| ratio_of_roots(program, dtype, Some(wanted), found, 0.0);
+            let ratio = |(wanted, found)| {
+                ratio_of_roots(program, dtype, (Operand::from(wanted), 0.0), found, 0.0)
+            };
             let ratios: Vec<_> = wanted.iter().zip(&found).map(ratio).collect();
             x.scale(program, &ratios);
             x.join(program);
         }
-        let lr = step.clock.rate(self.lr);
-        let stride = lr / step.clock.filled(self.betas.0);
-        move_weight(step, 1.0 - lr * self.weight_decay, stride, &x.whole());
+        step.finish_along(&x.whole());
     }
 }
 
 fn find_roots<T: Real>(
-    program: &mut Program<'_>,
+    program: &mut Program,
     blocking: &Blocking,
     ridge: f64,
     covariances: &View,
@@ -163,7 +161,7 @@ fn find_roots<T: Real>(
 ) {
     let (blocking, order) = (blocking.clone(), 2 * blocking.axes.len() as u32);
     let work = decompositions(&blocking, Decomposition::Eigh);
-    program.decompose_on_host::<T, 1, 1>(
+    program.on_host::<T, 1, 1>(
         [covariances],
         [roots],
         work,

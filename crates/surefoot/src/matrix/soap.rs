@@ -19,21 +19,22 @@ use surefoot_kernels::linalg::{eigh, orthonormalize_in_order};
 use super::blocking::{Blocking, Factors, Policy};
 use super::blocks::{Blocks, Factor, set_identities};
 use super::prelude::*;
-use super::refresh::{decompositions, each_factor, fallbacks, is_due, is_first};
-use super::sweeps::{Divisor, adapt, flush, hold, load_gradient, move_weight};
+use super::refresh::{decompositions, each_factor, fallbacks, is_due};
+use super::sweeps::{adapt, clamp_average, fill, flush, load_gradient};
 use crate::slices::{dot, zeros};
 
 options! {
     /// Adam in a basis that follows the gradient's covariance along each axis. A parameter's first
     /// step only finds that basis, and leaves the weight as it is.
     ///
+    /// # Example
     /// ```
     /// use surefoot::{Optimizer, Soap};
     ///
     /// let optimizer = Optimizer::new(Soap::new().lr(3e-3).block_size(Some(1024)))?;
     /// # Ok::<(), surefoot::Error>(())
     /// ```
-    pub struct Soap {
+    pub struct Soap as "SOAP(lr, betas, shampoo_beta, eps, weight_decay)" {
         /// The learning rate.
         lr: f64 = 3e-3, RATE;
         /// The decay rates of the averages of the rotated gradient and of its square.
@@ -78,53 +79,59 @@ impl Soap {
 }
 
 impl Method for Soap {
-    fn reach(&self, shape: &[usize]) -> Reach {
-        self.policy().blocking(shape).reach()
+    fn sharding(&self, shape: &[usize]) -> Sharding {
+        self.policy().blocking(shape).sharding()
     }
 
     fn layout_options(&self) -> &'static [&'static str] {
         Policy::OPTIONS
     }
 
-    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
+    fn slots(&self, slots: &mut SlotList<'_>) {
         slots.moment("exp_avg");
         slots.moment("exp_avg_sq");
         self.policy().blocking(slots.shape).list(slots, PACKED);
-        Ok(())
     }
 
-    fn record(&self, step: &mut Step<'_>) {
+    /// The first step leaves the weight as it is.
+    fn decoupled_decay(&self, clock: &Clock) -> f64 {
+        self.weight_decay * flag(clock.counters.step > 1)
+    }
+
+    fn record(&self, step: &mut Recorder<'_>) {
         let blocking = self.policy().blocking(step.weight.shape());
         let packed = blocking.packed(step, PACKED);
         let mut x = Blocks::new(step, &blocking);
         load_gradient(step, &x.whole());
         if let Some([covariances, bases]) = &packed {
-            let program = &mut step.program;
+            let program = &mut *step.program;
             x.cut(program);
             x.average_grams(program, covariances, self.shampoo_beta.unwrap_or(self.betas.1));
-            if is_first(&step.clock) {
+            if step.clock.is_first {
                 set_identities(program, &blocking, bases);
                 in_precision!(bases.dtype(), find_bases(program, &blocking, covariances, bases));
-                return flush(program, bases);
+                flush(program, bases);
+            } else {
+                x.multiply(program, bases, Factor::Plain);
+                x.join(program);
             }
-            x.multiply(program, bases, Factor::Plain);
-            x.join(program);
-        } else if is_first(&step.clock) {
-            return;
+        }
+        if step.clock.is_first {
+            fill(step.program, x.flat(), 0.0);
+            return step.finish_along(&x.whole());
         }
 
-        adapt(step, &x.whole(), Averaging::new(self.betas), Divisor { unbias: 1.0, eps: self.eps });
-        if let Some([_, bases]) = &packed {
-            x.cut(&mut step.program);
-            x.multiply(&mut step.program, bases, Factor::Transposed);
-            x.join(&mut step.program);
-        }
         let t = step.clock.counters.step - 1;
-        let filled = |beta| 1.0 - libm::pow(beta, t as f64);
-        let lr = step.clock.rate(self.lr);
-        let keep = 1.0 - lr * self.weight_decay;
-        let stride = lr * filled(self.betas.1).sqrt() / filled(self.betas.0);
-        move_weight(step, keep, keep * stride, &x.whole());
+        let correction = |beta| 1.0 - libm::pow(beta, t as f64);
+        let gain = step.decay_factor * correction(self.betas.1).sqrt() / correction(self.betas.0);
+        let adam = AdamCoefficients::new(self.betas, self.eps, step.clock);
+        adapt(step, &x.whole(), AdamCoefficients { gain, unbias: 1.0, ..adam });
+        if let Some([_, bases]) = &packed {
+            x.cut(step.program);
+            x.multiply(step.program, bases, Factor::Transposed);
+            x.join(step.program);
+        }
+        step.finish_along(&x.whole());
 
         if let Some(packed) = &packed
             && is_due(t, self.precondition_frequency, self.precondition_warmup)
@@ -135,13 +142,13 @@ impl Method for Soap {
 }
 
 fn find_bases<T: Real>(
-    program: &mut Program<'_>,
+    program: &mut Program,
     blocking: &Blocking,
     covariances: &View,
     bases: &View,
 ) {
     let (work, blocking) = (decompositions(blocking, Decomposition::Eigh), blocking.clone());
-    program.decompose_on_host::<T, 1, 1>(
+    program.on_host::<T, 1, 1>(
         [covariances],
         [bases],
         work,
@@ -159,7 +166,7 @@ fn find_bases<T: Real>(
 
 /// Turns the bases, and both moments with them. `average` is spare.
 fn refresh<'a>(
-    step: &mut Step<'_>,
+    step: &mut Recorder<'_>,
     blocking: &'a Blocking,
     [covariances, bases]: &[View; 2],
     mut average: Blocks<'a>,
@@ -167,7 +174,7 @@ fn refresh<'a>(
 ) {
     let mut square = Blocks::new(step, blocking);
     let (exp_avg, exp_avg_sq) = (step.slot("exp_avg"), step.slot("exp_avg_sq"));
-    let program = &mut step.program;
+    let program = &mut *step.program;
     for (blocks, slot) in [(&mut average, &exp_avg), (&mut square, &exp_avg_sq)] {
         program.copy(blocks.whole(), slot.clone());
         blocks.cut(program);
@@ -184,7 +191,7 @@ fn refresh<'a>(
     flush(program, bases);
 
     average.multiply(program, bases, Factor::Plain);
-    hold(program, average.flat(), square.flat(), largest_ratio);
+    clamp_average(program, average.flat(), square.flat(), largest_ratio);
     for (mut blocks, slot) in [(average, exp_avg), (square, exp_avg_sq)] {
         blocks.join(program);
         program.copy(slot, blocks.whole());
@@ -192,29 +199,24 @@ fn refresh<'a>(
 }
 
 fn turn_bases<T: Real>(
-    program: &mut Program<'_>,
+    program: &mut Program,
     blocking: &Blocking,
     images: &View,
     updated: [&View; 2],
 ) {
     let (work, blocking) =
         (decompositions(blocking, |n| Decomposition::Qr(n, n)), blocking.clone());
-    program.decompose_on_host::<T, 1, 2>(
-        [images],
-        updated,
-        work,
-        move |[images], [bases, square], room| {
-            let outcomes = each_factor(&blocking, bases, room, |factor, basis, workspace| {
-                turn(basis, &images[factor.entries.clone()], factor.side, workspace)
-            });
-            for (factor, order) in &outcomes {
-                if let Some(order) = order {
-                    reorder(&mut square[factor.elements.clone()], factor, order);
-                }
+    program.on_host::<T, 1, 2>([images], updated, work, move |[images], [bases, square], room| {
+        let outcomes = each_factor(&blocking, bases, room, |factor, basis, workspace| {
+            turn(basis, &images[factor.entries.clone()], factor.side, workspace)
+        });
+        for (factor, order) in &outcomes {
+            if let Some(order) = order {
+                reorder(&mut square[factor.elements.clone()], factor, order);
             }
-            Ok(fallbacks(&outcomes))
-        },
-    );
+        }
+        Ok(fallbacks(&outcomes))
+    });
 }
 
 /// Replaces the rows of `basis` with their `image`, sorted and orthonormalised. Returns the old row

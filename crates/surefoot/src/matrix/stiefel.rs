@@ -10,11 +10,12 @@
 //! This is `geoopt`'s Riemannian SGD under the Euclidean metric. It projects the gradient and
 //! transports the momentum separately; both are the same linear map, so here their sum is projected.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use surefoot_kernels::linalg::qr;
 use surefoot_kernels::pool;
 
 use super::prelude::*;
-use super::refresh::is_first;
 use super::sweeps::flush;
 use super::unfolding::Unfolding;
 use crate::Sgd;
@@ -23,6 +24,7 @@ options! {
     /// SGD that keeps each matrix orthonormal, and plain SGD for vectors. The first step begins by
     /// orthonormalising the weight. A tensor counts as its first axis against all the others.
     ///
+    /// # Example
     /// ```
     /// use surefoot::{Optimizer, Param, Stiefel};
     ///
@@ -32,7 +34,7 @@ options! {
     /// assert!(weight[1] > 0.0 && (weight[0].hypot(weight[1]) - 1.0).abs() < 1e-15);
     /// # Ok::<(), surefoot::Error>(())
     /// ```
-    pub struct Stiefel {
+    pub struct Stiefel as "Stiefel(lr, momentum, weight_decay)" {
         /// The learning rate.
         lr: f64 = 1e-2, RATE;
         /// How much of the last step's direction is kept.
@@ -45,37 +47,47 @@ options! {
 }
 
 impl Stiefel {
-    fn sgd(&self) -> Sgd {
-        Sgd::new().lr(self.lr).momentum(self.momentum).weight_decay(self.weight_decay)
+    fn unfolding(&self, shape: &[usize]) -> Option<Unfolding> {
+        Unfolding::new(shape, self.stack_axes, 0).expect("there is an axis 0")
+    }
+}
+
+impl Fallback for Stiefel {
+    type Rule = Sgd;
+
+    fn takes(&self, shape: &[usize], _: bool) -> Result<bool> {
+        Ok(self.unfolding(shape).is_some())
+    }
+
+    fn fallback(&self) -> Sgd {
+        let &Self { lr, momentum, weight_decay, maximize, .. } = self;
+        Sgd { lr, momentum, weight_decay, maximize, ..Sgd::new() }
     }
 }
 
 impl Method for Stiefel {
-    fn reach(&self, shape: &[usize]) -> Reach {
-        let unfolding = Unfolding::new(shape, self.stack_axes, 0);
-        unfolding.ok().flatten().map_or(Reach::Element, |it| it.reach())
+    fn sharding(&self, shape: &[usize]) -> Sharding {
+        self.unfolding(shape).expect("a matrix").sharding(true)
     }
 
-    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
-        self.sgd().slots(slots)
+    fn slots(&self, slots: &mut SlotList<'_>) {
+        self.fallback().slots(slots);
     }
 
-    fn record(&self, step: &mut Step<'_>) {
-        let Ok(Some(unfolding)) = Unfolding::new(step.weight.shape(), self.stack_axes, 0) else {
-            return self.sgd().record(step);
-        };
+    fn record(&self, step: &mut Recorder<'_>) {
+        let unfolding = self.unfolding(step.weight.shape()).expect("a matrix");
         let (dtype, weight, buffer) = (step.dtype(), step.weight(), step.slot("momentum_buffer"));
-        let [w, m] = [(); 2].map(|()| unfolding.scratch(&mut step.program, dtype));
+        let [w, m] = [(); 2].map(|()| unfolding.scratch(step.program, dtype));
         let (as_weight, as_buffer) = (unfolding.as_weight(&w), unfolding.as_weight(&m));
         step.program.copy(&as_weight, weight.clone());
-        if is_first(&step.clock) {
+        if step.clock.is_first {
             step.program.copy(&m, &w);
-            in_precision!(dtype, orthonormalize(&mut step.program, &w, &m));
+            in_precision!(dtype, orthonormalize(step.program, &w, &m));
         }
         let x = Summed { sum: (&as_buffer).into(), buffer: buffer.clone(), grad: step.grad() };
         step.sweep::<Sum>(Rate { rate: self.momentum }, x);
 
-        let (lr, program) = (step.clock.rate(self.lr), &mut step.program);
+        let (lr, program) = (step.lr, &mut *step.program);
         let tall = |x: &View| if x.shape()[1] < x.shape()[2] { x.t() } else { x.clone() };
         let (tall_w, tall_m) = (tall(&w), tall(&m));
         let &[stack, _, side] = tall_w.shape() else { unreachable!("a stack") };
@@ -111,23 +123,21 @@ impl Method for Stiefel {
 }
 
 /// Replaces each matrix of `out` with the orthonormal factor of one in `points`, if that has one.
-fn orthonormalize<T: Real>(program: &mut Program<'_>, out: &View, points: &View) {
+fn orthonormalize<T: Real>(program: &mut Program, out: &View, points: &View) {
     let &[stack, rows, columns] = out.shape() else { unreachable!("a stack") };
     let work = vec![Decomposition::Qr(rows.max(columns), rows.min(columns)); stack];
-    program.decompose_on_host::<T, 1, 1>([points], [out], work, move |[points], [out], room| {
+    program.on_host::<T, 1, 1>([points], [out], work, move |[points], [out], room| {
         let factor = |out: &mut [T], point: &[T], workspace: &mut Workspace<T>| {
             let (q, a) = (MatMut::new(out, rows, columns)?, MatRef::new(point, rows, columns)?);
             let (q, a) = if rows < columns { (q.t(), a.t()) } else { (q, a) };
             qr(q, None, a, workspace)
         };
-        let mut failed = vec![false; stack];
+        let failed = AtomicUsize::new(0);
         let matrices = out.chunks_mut(rows * columns).zip(points.chunks(rows * columns));
-        pool::for_each_with(
-            room,
-            matrices.zip(&mut failed),
-            |workspace, ((out, point), failed)| *failed = factor(out, point, workspace).is_err(),
-        );
-        Ok(failed.into_iter().map(usize::from).sum())
+        pool::for_each_with(room, matrices, |workspace, (out, point)| {
+            failed.fetch_add(factor(out, point, workspace).is_err().into(), Relaxed);
+        });
+        Ok(failed.into_inner())
     });
 }
 

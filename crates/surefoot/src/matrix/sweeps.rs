@@ -4,69 +4,62 @@ use super::prelude::*;
 
 /// Writes the guarded gradient to `to`, held within the range where no sum of its squares
 /// overflows. One infinity in an average of outer products would stay there for good.
-pub(crate) fn load_gradient(step: &mut Step<'_>, to: &View) {
+pub(crate) fn load_gradient(step: &mut Recorder<'_>, to: &View) {
     let bound = 0.5 * (step.dtype().limits().max / to.len() as f64).sqrt();
     step.sweep::<Load>(Value { value: bound }, Loaded { to: to.into(), grad: step.grad() });
 }
 
-/// Takes the gradient in `x` into the slots `exp_avg` and `exp_avg_sq`, and replaces it with
-/// `m / (sqrt(v) * unbias + eps)`.
-pub(crate) fn adapt(step: &mut Step<'_>, x: &View, averaging: Averaging<f64>, k: Divisor<f64>) {
-    step.sweep::<Adapt>((averaging, k), (step.state(), InPlace { value: x.into() }));
-}
-
-/// `weight = keep * weight - stride * direction`.
-pub(crate) fn move_weight(step: &mut Step<'_>, keep: f64, stride: f64, direction: &View) {
-    let x = Moved { weight: step.weight(), direction: direction.into() };
-    step.sweep::<Move>(Stride { keep, stride }, x);
+/// Takes the gradient in `x` into the slots `exp_avg` and `exp_avg_sq`, and replaces it with Adam's
+/// direction.
+pub(crate) fn adapt(step: &mut Recorder<'_>, x: &View, k: AdamCoefficients<f64>) {
+    step.sweep::<Adapt>(k, (step.state(), InPlace { value: x.into() }));
 }
 
 /// `to = from * by`, where `by` is broadcast.
-pub(crate) fn multiply(program: &mut Program<'_>, to: &View, from: &View, by: &View) {
+pub(crate) fn multiply(program: &mut Program, to: &View, from: &View, by: &View) {
     let x = Multiplied { to: to.into(), from: from.into(), by: by.into() };
     program.sweep::<Multiply>(to.dtype(), (), x);
 }
 
-/// Holds each average within this multiple of the root of its mean square.
-pub(super) fn hold(program: &mut Program<'_>, average: &View, square: &View, value: f64) {
-    let x = Held { average: average.into(), square: square.into() };
-    program.sweep::<Hold>(average.dtype(), Value { value }, x);
+/// Keeps each average within this multiple of the root of its mean square.
+pub(super) fn clamp_average(program: &mut Program, average: &View, square: &View, value: f64) {
+    let x = Clamped { average: average.into(), square: square.into() };
+    program.sweep::<Clamp>(average.dtype(), Value { value }, x);
 }
 
 /// Sets every element.
-pub(crate) fn fill(program: &mut Program<'_>, x: &View, value: f64) {
+pub(crate) fn fill(program: &mut Program, x: &View, value: f64) {
     program.sweep::<Fill>(x.dtype(), Value { value }, Filled { to: x.into() });
 }
 
 /// Adds to every element, and stores subnormal sums as zero.
-pub(super) fn add(program: &mut Program<'_>, x: &View, value: f64) {
+pub(super) fn add(program: &mut Program, x: &View, value: f64) {
     program.sweep::<Add>(x.dtype(), Value { value }, InPlace { value: x.into() });
 }
 
 /// Zeroes the subnormals that a product has left in state, where they would slow every later step.
-pub(crate) fn flush(program: &mut Program<'_>, x: &View) {
+pub(crate) fn flush(program: &mut Program, x: &View) {
     add(program, x, 0.0);
 }
 
 /// The squared Frobenius norm of each matrix of a stack, as `[stack, 1, 1]` in `f64`.
-pub(super) fn squared_norms(program: &mut Program<'_>, matrices: &View) -> View {
+pub(super) fn squared_norms(program: &mut Program, matrices: &View) -> View {
     let (rows, _) = program.margins(matrices);
     program.sweep::<Root>(Dtype::F64, (), InPlace { value: (&rows).into() });
     program.margins(&rows).1
 }
 
-/// `sqrt(above) / max(sqrt(below), least)` for each element, capped so that it is finite in `dtype`.
-/// Without `above` the numerator is 1.
+/// `sqrt(above + added) / max(sqrt(below), least)` for each element, capped so that it is finite
+/// in `dtype`.
 pub(super) fn ratio_of_roots(
-    program: &mut Program<'_>,
+    program: &mut Program,
     dtype: Dtype,
-    above: Option<&View>,
+    (above, added): (Operand, f64),
     below: &View,
     least: f64,
 ) -> View {
     let ratio = program.scratch(dtype, below.shape());
-    let k = Bounds { added: flag(above.is_none()), least, most: dtype.limits().max };
-    let above = above.map_or(Operand::Absent, Operand::from);
+    let k = Bounds { added, least, most: dtype.limits().max };
     program.sweep::<Divide>(
         Dtype::F64,
         k,
@@ -76,17 +69,14 @@ pub(super) fn ratio_of_roots(
 }
 
 fields! {
-    pub(crate) struct Divisor { unbias, eps }
     struct Value { value }
-    struct Stride { keep, stride }
     struct Bounds { added, least, most }
 
     struct InPlace { value: Moment }
     struct Filled { to: Write }
     struct Loaded { to: Write, grad: Gradient }
-    struct Moved { weight: Update, direction: Read }
     struct Multiplied { to: Write, from: Read, by: Read }
-    struct Held { average: Moment, square: Read }
+    struct Clamped { average: Moment, square: Read }
     struct Ratio { to: Write, above: Read, below: Read }
 }
 
@@ -95,20 +85,16 @@ formulas! {
         x.to = x.grad.min(bound.value).max(-bound.value);
     }
 
-    fn Adapt<L>((averaging, k): (Averaging<L>, Divisor<L>), (s, x): (Moments<L>, InPlace<L>)) {
-        s.take_in(averaging, x.value);
-        x.value = s.exp_avg / denominator(s.exp_avg_sq, k.unbias, k.eps);
-    }
-
-    fn Move<L>(k: Stride<L>, x: Moved<L>) {
-        x.weight = descend(x.weight, k.keep, k.stride, x.direction);
+    fn Adapt<L>(k: AdamCoefficients<L>, (s, x): (Moments<L>, InPlace<L>)) {
+        s.take_in(k, x.value);
+        x.value = s.direction(k);
     }
 
     fn Multiply<L>(_: (), x: Multiplied<L>) {
         x.to = x.from * x.by;
     }
 
-    fn Hold<L>(k: Value<L>, x: Held<L>) {
+    fn Clamp<L>(k: Value<L>, x: Clamped<L>) {
         let bound = x.square.sqrt() * k.value;
         x.average = x.average.min(bound).max(-bound);
     }

@@ -37,14 +37,15 @@ impl Unfolding {
     }
 
     /// The arithmetic is that of five Newton-Schulz iterations, and a QR's grows in much the same way.
-    pub fn reach(&self) -> Reach {
+    pub fn sharding(&self, needs_weight: bool) -> Sharding {
         let [short, long] =
             [usize::min, usize::max].map(|pick| pick(self.outputs, self.inputs()) as f64);
-        Reach::Whole { flops: self.stack as f64 * short * short * (6.0 * long + 14.0 * short) }
+        let flops = self.stack as f64 * short * short * (6.0 * long + 14.0 * short);
+        Sharding::WholeTensor { flops, needs_weight }
     }
 
     /// Row-major scratch for the matrices. They are transposed where that saves reordering the weight.
-    pub fn scratch(&self, program: &mut Program<'_>, dtype: Dtype) -> View {
+    pub fn scratch(&self, program: &mut Program, dtype: Dtype) -> View {
         match self.after {
             1 => program.scratch(dtype, &[self.stack, self.inputs(), self.outputs]),
             _ => program.scratch(dtype, &[self.stack, self.outputs, self.inputs()]),

@@ -1,14 +1,12 @@
 //! K-FAC's layers, and what has been observed of them since the last step.
 
-use std::collections::HashMap;
-
+use indexmap::IndexMap;
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::{Result, ensure, error};
 
 use super::Optimizer;
-use crate::engine::{Action, Counters, Form, LayerTask, Observation, Sums};
-use crate::param::Checked;
-use crate::{Algorithm, Tensor};
+use crate::Tensor;
+use crate::engine::{Counters, Form, Observation, StepPlan, Sums, kfac_options};
 
 /// A weight, and perhaps a bias, that compute `y = W a + b`. [`Kfac`](crate::Kfac) steps them as one.
 ///
@@ -45,7 +43,15 @@ impl Layer {
 
 /// Every layer, by the name of its weight.
 #[derive(Debug, Default)]
-pub(super) struct Layers(HashMap<String, (Layer, Option<Pending>)>);
+pub(super) struct Layers(IndexMap<String, Entry>);
+
+#[derive(Debug)]
+struct Entry {
+    layer: Layer,
+    pending: Option<Pending>,
+    /// Where its weight and its bias are among the parameters of the step that is under way.
+    positions: [Option<usize>; 2],
+}
 
 /// With no rows, the buffers are left from an earlier step.
 #[derive(Debug)]
@@ -58,38 +64,38 @@ struct Pending {
 }
 
 impl Layers {
-    /// The layer of each parameter that is a layer's weight. It is empty if there are none at all.
-    pub fn in_step<'g>(
-        &self,
-        params: &[Checked<'_>],
-        action: Action,
-        algorithm_of: impl Fn(&str) -> &'g Algorithm,
-    ) -> Result<Vec<Option<LayerTask<'_>>>> {
-        if action != Action::Step {
-            return Ok(Vec::new());
-        }
-        let names = params.iter().map(|param| &*param.name);
-        if self.0.is_empty() {
-            ensure!(
-                names.clone().all(|name| algorithm_of(name).as_kfac().is_none()),
-                InvalidOption,
-                "kfac has no layers: name them with Optimizer::with_layer, and observe them"
-            );
-            return Ok(Vec::new());
-        }
-        let positions: HashMap<_, _> = names.clone().zip(0..).collect();
-        Ok(names.map(|name| self.task(name, &positions)).collect())
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
-    fn task(&self, weight: &str, positions: &HashMap<&str, usize>) -> Option<LayerTask<'_>> {
-        let (layer, pending) = self.0.get(weight)?;
-        let sums = pending.as_ref().filter(|pending| pending.rows > 0.0).map(|pending| {
-            let &Pending { ref buffers, widths, rows, examples, loss_scale } = pending;
-            let tensors = buffers.each_ref().map(Buffer::tensor);
-            Sums { tensors, widths, rows, examples, loss_scale }
-        });
-        let bias = layer.bias.as_deref().and_then(|name| positions.get(name).copied());
-        Some(LayerTask::new(layer.form(), bias, sums))
+    pub fn form_of(&self, weight: &str) -> Option<Form> {
+        self.0.get(weight).map(|entry| entry.layer.form())
+    }
+
+    /// Finds each layer's weight and bias among the parameters of a step.
+    pub fn locate(&mut self, position_of: impl Fn(&str) -> Option<usize>) {
+        for Entry { layer, positions, .. } in self.0.values_mut() {
+            *positions = [position_of(&layer.weight), layer.bias.as_deref().and_then(&position_of)];
+        }
+    }
+
+    /// Adds those whose weights were found.
+    pub fn add_to<'a>(&'a self, plan: &mut StepPlan<'a>) -> Result<()> {
+        for Entry { pending, positions, .. } in self.0.values() {
+            let [Some(weight), bias] = *positions else { continue };
+            let sums = pending.as_ref().filter(|pending| pending.rows > 0.0).map(|pending| {
+                let &Pending { ref buffers, widths, rows, examples, loss_scale } = pending;
+                Sums {
+                    tensors: buffers.each_ref().map(Buffer::tensor),
+                    widths,
+                    rows,
+                    examples,
+                    loss_scale,
+                }
+            });
+            plan.add_layer(weight, bias, sums)?;
+        }
+        Ok(())
     }
 }
 
@@ -104,13 +110,17 @@ impl Optimizer {
     pub fn add_layer(&mut self, layer: Layer) -> Result<()> {
         let is_taken = |name: &String| {
             let mut others = self.layers.0.values();
-            others.any(|(other, _)| other.weight == *name || other.bias.as_ref() == Some(name))
+            others.any(|Entry { layer: other, .. }| {
+                other.weight == *name || other.bias.as_ref() == Some(name)
+            })
         };
         let twice = layer.bias.as_ref().filter(|&bias| *bias == layer.weight || is_taken(bias));
         if let Some(name) = twice.or(Some(&layer.weight).filter(|name| is_taken(name))) {
             return Err(error!(InvalidOption, "it is already part of a layer").in_parameter(name));
         }
-        self.layers.0.insert(layer.weight.clone(), (layer, None));
+        self.layers
+            .0
+            .insert(layer.weight.clone(), Entry { layer, pending: None, positions: [None; 2] });
         Ok(())
     }
 
@@ -137,7 +147,7 @@ impl Optimizer {
 
     /// Forgets what has been observed since the last step, as for a batch that is given up.
     pub fn clear_observations(&mut self) {
-        for pending in self.layers.0.values_mut().filter_map(|(_, pending)| pending.as_mut()) {
+        for pending in self.layers.0.values_mut().filter_map(|entry| entry.pending.as_mut()) {
             (pending.rows, pending.examples) = (0.0, 0.0);
         }
     }
@@ -149,9 +159,8 @@ impl Optimizer {
         output_grads: Tensor<'_>,
         examples: usize,
     ) -> Result<()> {
-        let (loss_scale, group) =
-            (self.loss_scale(), self.group_of.get(weight).copied().unwrap_or(0));
-        let Some((layer, pending)) = self.layers.0.get_mut(weight) else {
+        let (loss_scale, group) = (self.loss_scale(), self.group_number(weight));
+        let Some(Entry { layer, pending, .. }) = self.layers.0.get_mut(weight) else {
             return Err(error!(InvalidInput, "it is not the weight of a layer"));
         };
         let (form, device, dtype) = (layer.form(), inputs.device(), inputs.dtype().computed_in());
@@ -170,7 +179,8 @@ impl Optimizer {
 
         let new = Counters::default();
         let counters = self.store.states.get(weight).map_or(&new, |state| &state.counters);
-        let shapes = form.wanted_sums(&self.groups[group].algorithm, widths, counters)?;
+        let shapes =
+            form.wanted_sums(kfac_options(&self.groups[group].algorithm)?, widths, counters);
         let Some(shapes) = shapes.filter(|_| rows > 0) else { return Ok(()) };
         let is_reusable = |pending: &Pending| {
             let mut sums = pending.buffers.iter().map(Buffer::tensor).zip(&shapes);

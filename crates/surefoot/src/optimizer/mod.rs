@@ -6,11 +6,11 @@ mod store;
 
 use std::collections::{BTreeSet, HashMap};
 
+use surefoot_kernels::classes::recycle;
 use surefoot_kernels::{ErrorKind, Result, ensure, error, settings};
 
-use crate::engine::{Action, Engine, GuardState, Precision, Request};
+use crate::engine::{Action, Engine, GuardState, Precision, Request, Setup};
 use crate::options::{NON_NEGATIVE, RATE};
-use crate::param::Checked;
 use crate::{Algorithm, Dtype, GradStats, Guard, Param, Report, Rounding, Schedule, Tensor};
 pub use layers::Layer;
 use layers::Layers;
@@ -33,6 +33,8 @@ pub struct Optimizer {
     store: Store,
     layers: Layers,
     engine: Engine,
+    /// Memory for the list of a step's parameters.
+    params: Vec<Param<'static>>,
 }
 
 #[derive(Debug)]
@@ -64,6 +66,7 @@ impl Optimizer {
             store: Store::default(),
             layers: Layers::default(),
             engine: Engine::default(),
+            params: Vec::new(),
         })
     }
 
@@ -157,7 +160,7 @@ impl Optimizer {
         let (old, new) = (self.algorithm(group)?.name(), options.into().validated()?);
         ensure!(old == new.name(), Mismatch, "group {group} uses {old}, not {}", new.name());
         if !new.layout_options().is_empty() {
-            let is_member = |name: &&str| self.group_of.get(*name).copied().unwrap_or(0) == group;
+            let is_member = |name: &&str| self.group_number(name) == group;
             let first = self.parameter_names().find(is_member);
             first.map_or(Ok(()), |name| self.check_layout(name, &new))?;
         }
@@ -170,7 +173,7 @@ impl Optimizer {
         if !self.store.contains(name) {
             return Ok(());
         }
-        let old = &self.groups[self.group_of.get(name).copied().unwrap_or(0)].algorithm;
+        let old = &self.groups[self.group_number(name)].algorithm;
         new.check_layout(old).map_err(|error| error.in_parameter(name))
     }
 
@@ -178,21 +181,22 @@ impl Optimizer {
     /// group was given an `lr` of 0.
     pub fn set_lr(&mut self, group: usize, lr: f64) -> Result<()> {
         RATE.check("lr", &lr)?;
-        let (name, mut options) = self.algorithm(group).map(|old| (old.name(), old.options()))?;
-        let own = || Some([options["lr"].as_f64()?, options["adamw_lr"].as_f64()?]);
+        let mut algorithm = self.algorithm(group)?.clone();
+        let own =
+            || Some([algorithm.method().common().lr, algorithm.options()["adamw_lr"].as_f64()?]);
         let base_rates = self.groups[group].base_rates.or_else(own);
         if let Some([base, adamw_lr]) = base_rates.filter(|[base, _]| *base > 0.0) {
-            options["adamw_lr"] = (adamw_lr * (lr.max(0.0) / base)).into();
+            algorithm.set("adamw_lr", (adamw_lr * (lr.max(0.0) / base)).into())?;
         }
-        options["lr"] = lr.max(0.0).into();
-        self.set_options(group, Algorithm::from_options(name, options)?)?;
+        algorithm.set("lr", lr.max(0.0).into())?;
+        self.set_options(group, algorithm)?;
         self.groups[group].base_rates = base_rates;
         Ok(())
     }
 
     /// A group's learning rate, before [`lr_factor`](Self::lr_factor).
     pub fn lr(&self, group: usize) -> Result<f64> {
-        Ok(self.algorithm(group)?.options()["lr"].as_f64().expect("every algorithm has a rate"))
+        Ok(self.algorithm(group)?.method().common().lr)
     }
 
     /// A group's algorithm and options.
@@ -242,7 +246,7 @@ impl Optimizer {
     /// Updates every weight, or none. An error leaves weights and optimizer as they were, unless a
     /// device failed in mid-step; then further steps are refused until a checkpoint is loaded.
     pub fn step<'a>(&mut self, params: impl IntoIterator<Item = Param<'a>>) -> Result<Report> {
-        self.run(check(params)?, Action::Step, None)
+        self.run(params, Action::Step, None)
     }
 
     /// The statistics of gradients at the current loss scale, to merge with those of other
@@ -261,14 +265,6 @@ impl Optimizer {
         stats: &GradStats,
     ) -> Result<Report> {
         ensure!(self.guard.is_some(), InvalidInput, "statistics need a guard to judge them");
-        let params = check(params)?;
-        let elements: usize = params.iter().map(|param| param.weight.region().layout.len()).sum();
-        ensure!(
-            stats.tensors() >= params.len() as u64 && stats.elements() >= elements as u64,
-            InvalidInput,
-            "the statistics cover {} elements, but these parameters alone have {elements}",
-            stats.elements()
-        );
         self.run(params, Action::Step, Some(stats))
     }
 
@@ -278,7 +274,7 @@ impl Optimizer {
         &mut self,
         estimates: impl IntoIterator<Item = Param<'a>>,
     ) -> Result<Report> {
-        self.run(check(estimates)?, Action::Hessian, None)
+        self.run(estimates, Action::Hessian, None)
     }
 
     /// As [`update_hessian`](Self::update_hessian), with `factor * gradient^2` as the estimate.
@@ -289,37 +285,38 @@ impl Optimizer {
         params: impl IntoIterator<Item = Param<'a>>,
         factor: f64,
     ) -> Result<Report> {
-        self.run(check(params)?, Action::HessianFromGradient(factor), None)
+        self.run(params, Action::HessianFromGradient(factor), None)
     }
 
     /// Swaps in the averaged weights of [`AdamWScheduleFree`](crate::AdamWScheduleFree), which are
     /// the ones to evaluate and to ship. Other algorithms' parameters are left alone.
     pub fn eval<'a>(&mut self, params: impl IntoIterator<Item = Param<'a>>) -> Result<()> {
-        self.run(check(params)?, Action::Eval, None).map(drop)
+        self.run(params, Action::Eval, None).map(drop)
     }
 
     /// Undoes [`eval`](Self::eval), bit for bit. Where a weight has been changed meanwhile, training
     /// goes on from its new value.
     pub fn train<'a>(&mut self, params: impl IntoIterator<Item = Param<'a>>) -> Result<()> {
-        self.run(check(params)?, Action::Train, None).map(drop)
+        self.run(params, Action::Train, None).map(drop)
     }
 
-    fn run(
+    fn group_number(&self, name: &str) -> usize {
+        self.group_of.get(name).copied().unwrap_or(0)
+    }
+
+    fn run<'a>(
         &mut self,
-        mut params: Vec<Checked<'_>>,
+        params: impl IntoIterator<Item = Param<'a>>,
         action: Action,
         stats: Option<&GradStats>,
     ) -> Result<Report> {
-        let lr_scale = self.lr_factor();
-        NON_NEGATIVE.check("the schedule's factor", &lr_scale)?;
-        let algorithm_of =
-            |name: &str| &self.groups[self.group_of.get(name).copied().unwrap_or(0)].algorithm;
-        let request = Request { action, guard: self.guard.as_mut(), stats, job: None, lr_scale };
-        let layers = self.layers.in_step(&params, action, algorithm_of)?;
-        let result =
-            self.store.lend(&mut params, layers, algorithm_of, self.precision, action, |tasks| {
-                self.engine.run(tasks, request)
-            });
+        let mut listed = recycle(&mut self.params);
+        listed.extend(params);
+        let count = listed.len();
+        let result = self.lend_and_run(&mut listed, action, stats);
+        self.store.settle(count, result.as_ref().is_ok_and(|report| !report.skipped()));
+        self.params = recycle(&mut listed);
+
         let is_judged = result.as_ref().err().is_none_or(|it| it.kind() == ErrorKind::NonFinite);
         if action == Action::Step && is_judged {
             self.clear_observations();
@@ -331,17 +328,50 @@ impl Optimizer {
         self.steps += u64::from(action == Action::Step && !report.skipped());
         Ok(report)
     }
-}
 
-fn check<'a>(params: impl IntoIterator<Item = Param<'a>>) -> Result<Vec<Checked<'a>>> {
-    collect(params.into_iter().map(Param::checked))
-}
+    fn lend_and_run(
+        &mut self,
+        params: &mut Vec<Param<'_>>,
+        action: Action,
+        stats: Option<&GradStats>,
+    ) -> Result<Report> {
+        let lr_scale = self.lr_factor();
+        NON_NEGATIVE.check("the schedule's factor", &lr_scale)?;
+        if let Some(stats) = stats {
+            let weights = params.iter().filter_map(|param| param.tensors.as_ref().ok());
+            let elements: usize = weights.map(|(weight, _)| weight.region().layout.len()).sum();
+            ensure!(
+                stats.tensors() >= params.len() as u64 && stats.elements() >= elements as u64,
+                InvalidInput,
+                "the statistics cover {} elements, but these parameters alone have {elements}",
+                stats.elements()
+            );
+        }
+        let Self { groups, group_of, precision, store, layers, engine, guard, .. } = self;
+        let algorithm_of = |name: &str| &groups[group_of.get(name).copied().unwrap_or(0)].algorithm;
+        let is_step = action == Action::Step;
+        ensure!(
+            !(is_step
+                && layers.is_empty()
+                && groups.iter().any(|it| it.algorithm.as_kfac().is_some()))
+                || params.iter().all(|param| algorithm_of(&param.name).as_kfac().is_none()),
+            InvalidOption,
+            "kfac has no layers: name them with Optimizer::with_layer, and observe them"
+        );
+        store.arrange(params)?;
+        let count = if is_step { params.len() } else { 0 };
+        layers.locate(|name| store.states.get_index_of(name).filter(|&position| position < count));
 
-/// With one allocation. `Iterator::collect` would grow a list of results bit by bit.
-fn collect<T>(results: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
-    let mut items = Vec::with_capacity(results.size_hint().0);
-    for result in results {
-        items.push(result?);
+        let mut plan = engine.plan(action);
+        let setup_of = |name: &str| Setup {
+            layer: layers.form_of(name).filter(|_| is_step),
+            ..Setup::new(algorithm_of(name), *precision)
+        };
+        store.lend(params.drain(..), &mut plan, setup_of)?;
+        layers.add_to(&mut plan)?;
+        engine.run(
+            plan,
+            Request { guard: guard.as_mut(), stats, transport: None, lr_scale: Some(lr_scale) },
+        )
     }
-    Ok(items)
 }

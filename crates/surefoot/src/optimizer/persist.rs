@@ -8,7 +8,7 @@ use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::{Result, ensure};
 
 use super::Optimizer;
-use super::store::{Slots, State};
+use super::store::{Slot, State};
 use crate::engine::saved::{
     Contents, OwnGroup, Rates, SavedGroup, SavedGuard, SavedOptimizer, SavedParameter,
 };
@@ -27,7 +27,7 @@ impl Optimizer {
     pub fn save_with(&self, path: impl AsRef<Path>, attachments: Attachments<'_>) -> Result<()> {
         self.engine.check_whole()?;
         let slots = self.store.states.iter().flat_map(|(name, state)| {
-            state.slots.iter().map(move |(slot, buffer)| (&**name, &**slot, buffer.tensor()))
+            state.slots.iter().map(move |slot| (&**name, &*slot.name, slot.buffer.tensor()))
         });
         self.contents().write(path.as_ref(), slots, &attachments)
     }
@@ -43,8 +43,8 @@ impl Optimizer {
                 .collect(),
         });
         let parameters =
-            self.store.states.iter().map(|(name, State { counters, slots, user_values })| {
-                let slots = slots.iter().map(|(slot, _)| slot.to_string()).collect();
+            self.store.states.iter().map(|(name, State { counters, slots, user_values, .. })| {
+                let slots = slots.iter().map(|slot| slot.name.to_string()).collect();
                 let (counters, user_values) = (counters.clone(), user_values.clone());
                 (name.clone(), SavedParameter { counters, slots, user_values })
             });
@@ -90,14 +90,16 @@ impl Optimizer {
         for (name, SavedParameter { counters, slots: wanted, user_values }) in
             &saved.contents.parameters
         {
-            let mut slots = old.remove(name).map(|state| state.slots).unwrap_or_default();
-            slots.retain(|(slot, _)| wanted.iter().any(|name| name == slot));
+            let mut slots = old.swap_remove(name).map(|state| state.slots).unwrap_or_default();
+            slots.retain(|slot| wanted.contains(&*slot.name));
             slots.extend(created.remove(name).into_iter().flatten());
-            for (slot, buffer) in &mut slots {
+            for Slot { name: slot, buffer, .. } in &mut slots {
                 saved.read(name, slot, buffer.tensor_mut())?;
             }
             let (counters, user_values) = (counters.clone(), user_values.clone());
-            self.store.states.insert(name.clone(), State { counters, slots, user_values });
+            self.store
+                .states
+                .insert(name.clone(), State { counters, slots, user_values, is_new: false });
         }
         for (group, fitted) in self.groups.iter_mut().zip(options) {
             (group.algorithm, group.base_rates) = fitted;
@@ -116,7 +118,7 @@ impl Optimizer {
     ) -> Result<Vec<(Algorithm, Option<[f64; 2]>)>> {
         let mut members = vec![Vec::new(); self.groups.len()];
         for &name in names {
-            members[self.group_of.get(name).copied().unwrap_or(0)].push(name);
+            members[self.group_number(name)].push(name);
         }
         let rates = if self.schedule.is_some() { Rates::Unscheduled } else { Rates::AsSet };
         let fitted =
@@ -141,18 +143,18 @@ impl Optimizer {
     fn missing_slots<'a>(
         &self,
         saved: &'a SavedOptimizer<'_>,
-    ) -> Result<HashMap<&'a String, Slots>> {
+    ) -> Result<HashMap<&'a String, Vec<Slot>>> {
         let mut created = HashMap::<_, Vec<_>>::new();
         for (name, parameter) in &saved.contents.parameters {
             let own = self.store.states.get(name).into_iter().flat_map(|state| &state.slots);
-            let own: HashMap<_, _> = own.map(|(slot, buffer)| (&**slot, buffer.tensor())).collect();
+            let own: HashMap<_, _> = own.map(|slot| (&*slot.name, slot.buffer.tensor())).collect();
             for slot in &parameter.slots {
                 if let Some(own) = own.get(&**slot) {
                     saved.expect_slot(name, slot, (own.dtype(), own.shape()))?;
                 } else {
                     let (dtype, shape) = saved.slot(name, slot)?;
                     let buffer = Buffer::zeros(cpu(), dtype, shape)?;
-                    created.entry(name).or_default().push((slot.clone().into(), buffer));
+                    created.entry(name).or_default().push(Slot::new(slot.clone().into(), buffer));
                 }
             }
         }

@@ -1,40 +1,46 @@
 //! The state of every parameter, lent to the engine for a step.
 
 use std::borrow::Cow;
-use std::collections::{HashMap, HashSet};
+use std::mem::take;
 
-use smallvec::SmallVec;
+use indexmap::IndexMap;
 use surefoot_kernels::tensor::Buffer;
 use surefoot_kernels::{Result, error};
 
-use super::collect;
-use crate::engine::{Action, Counters, LayerTask, Precision, Slot, SlotSpecs, Task, slot_specs};
-use crate::param::Checked;
-use crate::{Algorithm, Report};
+use crate::Param;
+use crate::engine::{Setup, StepPlan};
+use crate::state::Counters;
 
+/// By name. The parameters of the last step come first, in their order, so a step like it finds
+/// each one's state without a search.
 #[derive(Debug, Default)]
 pub(super) struct Store {
-    pub states: HashMap<String, State>,
+    pub states: IndexMap<String, State>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct State {
     pub counters: Counters,
-    pub slots: Slots,
+    pub slots: Vec<Slot>,
     /// As in [`SavedParameter`](crate::engine::saved::SavedParameter).
     pub user_values: Option<String>,
+    /// Whether it was made for the action that is under way.
+    pub is_new: bool,
 }
 
-/// Each with its name.
-pub(super) type Slots = Vec<(Cow<'static, str>, Buffer)>;
+#[derive(Debug)]
+pub(super) struct Slot {
+    pub name: Cow<'static, str>,
+    pub buffer: Buffer,
+    /// Whether it was made for the action that is under way, and whether that uses it up.
+    is_new: bool,
+    is_consumed: bool,
+}
 
-/// A parameter's state while it is out of the store, and what it takes to undo its changes.
-struct Loan {
-    name: String,
-    state: State,
-    specs: SlotSpecs,
-    was_stored: bool,
-    old_slots: usize,
+impl Slot {
+    pub fn new(name: Cow<'static, str>, buffer: Buffer) -> Self {
+        Self { name, buffer, is_new: false, is_consumed: false }
+    }
 }
 
 impl Store {
@@ -42,114 +48,66 @@ impl Store {
         self.states.contains_key(name)
     }
 
-    /// Makes the slots that are missing and calls `run`. They are kept only if it applies the action.
-    pub fn lend<'g>(
-        &mut self,
-        params: &mut [Checked<'_>],
-        layers: Vec<Option<LayerTask<'_>>>,
-        algorithm_of: impl Fn(&str) -> &'g Algorithm,
-        precision: Precision,
-        action: Action,
-        run: impl FnOnce(Vec<Task<'_>>) -> Result<Report>,
-    ) -> Result<Report> {
-        let mut loans: Vec<Loan> = params.iter().map(|param| self.take(&param.name)).collect();
-        let distinct = check_distinct(&loans);
-        let mut layers = layers.into_iter();
-        let tasks = params.iter_mut().zip(&mut loans).map(|(param, loan)| {
-            let (algorithm, layer) = (algorithm_of(&param.name), layers.next().flatten());
-            loan.equip(param, layer.as_ref(), algorithm, precision, action)
-                .map_err(|error| error.in_parameter(&param.name))?;
-            Ok(Task { layer: layer.map(Box::new), ..loan.task(param, algorithm, precision) })
-        });
-        let result = distinct.and_then(|()| collect(tasks)).and_then(run);
-
-        let applied = result.as_ref().is_ok_and(|report| !report.skipped());
-        for Loan { name, mut state, specs, was_stored, old_slots } in loans {
-            if applied {
-                for spec in specs.iter().filter(|spec| spec.consumed) {
-                    state.slots.retain(|(slot, _)| *slot != spec.name);
-                }
-            } else {
-                state.slots.truncate(old_slots);
+    /// Puts the states of these parameters first, and makes those that are missing.
+    pub fn arrange(&mut self, params: &[Param<'_>]) -> Result<()> {
+        for (position, Param { name, .. }) in params.iter().enumerate() {
+            if self.states.get_index(position).is_some_and(|(own, _)| own == name) {
+                continue;
             }
-            if was_stored || state.counters.step > 0 || !state.slots.is_empty() {
-                self.states.insert(name, state);
+            let found = self.states.get_index_of(&**name).unwrap_or_else(|| {
+                self.states
+                    .insert_full(name.to_string(), State { is_new: true, ..State::default() })
+                    .0
+            });
+            if found < position {
+                return Err(error!(InvalidInput, "it is passed twice").in_parameter(name));
             }
-        }
-        result
-    }
-
-    fn take(&mut self, name: &str) -> Loan {
-        let stored = self.states.remove_entry(name);
-        let was_stored = stored.is_some();
-        let (name, state) = stored.unwrap_or_else(|| (name.to_owned(), State::default()));
-        Loan { old_slots: state.slots.len(), name, state, specs: SlotSpecs::new(), was_stored }
-    }
-}
-
-fn check_distinct(loans: &[Loan]) -> Result<()> {
-    // State can be taken out only once.
-    if loans.iter().all(|loan| loan.was_stored) {
-        return Ok(());
-    }
-    let mut seen = HashSet::with_capacity(loans.len());
-    let twice = loans.iter().find(|loan| !seen.insert(&loan.name));
-    twice.map_or(Ok(()), |loan| {
-        Err(error!(InvalidInput, "it is passed twice").in_parameter(&loan.name))
-    })
-}
-
-impl Loan {
-    /// Sees that every slot exists, on the weight's device.
-    fn equip(
-        &mut self,
-        param: &Checked<'_>,
-        layer: Option<&LayerTask<'_>>,
-        algorithm: &Algorithm,
-        precision: Precision,
-        action: Action,
-    ) -> Result<()> {
-        let (weight, State { counters, slots, .. }) = (&param.weight, &mut self.state);
-        self.specs =
-            slot_specs(algorithm, precision, action, weight.shape(), weight.dtype(), counters)?;
-        if let Some(layer) = layer {
-            layer.form.list_slots(algorithm, weight.shape(), weight.dtype(), &mut self.specs)?;
-        }
-        for spec in &self.specs {
-            match slots.iter_mut().find(|(name, _)| *name == spec.name) {
-                None => slots.push((
-                    spec.name.clone(),
-                    Buffer::zeros(weight.device(), spec.dtype, &spec.shape)?,
-                )),
-                Some((_, buffer)) => buffer.move_to(weight.device())?,
-            }
+            self.states.swap_indices(position, found);
         }
         Ok(())
     }
 
-    fn task<'a>(
+    /// Adds parameters that have been arranged to a plan, with the slots that it asks for.
+    pub fn lend<'a, 'p: 'a, 's>(
         &'a mut self,
-        param: &'a mut Checked<'_>,
-        algorithm: &'a Algorithm,
-        precision: Precision,
-    ) -> Task<'a> {
-        let Self { state: State { counters, slots, .. }, specs, old_slots, .. } = self;
-        let mut lent = SmallVec::new();
-        for (index, (name, buffer)) in slots.iter_mut().enumerate() {
-            if let Some(spec) = specs.iter().find(|spec| spec.name == *name) {
-                lent.push(Slot { spec, tensor: buffer.tensor_mut(), fresh: index >= *old_slots });
-            }
+        params: impl Iterator<Item = Param<'p>>,
+        plan: &mut StepPlan<'a>,
+        setup_of: impl Fn(&str) -> Setup<'s>,
+    ) -> Result<()> {
+        for (param, (name, State { counters, slots, .. })) in params.zip(&mut self.states) {
+            let added = param.tensors.and_then(|(weight, grad)| {
+                let class = plan.classify(setup_of(name), &weight, counters)?;
+                let specs = plan.slots(class);
+                for (position, spec) in specs.iter().enumerate() {
+                    if slots.iter().all(|slot| slot.name != spec.name) {
+                        let buffer = Buffer::zeros(weight.device(), spec.dtype(), &spec.shape)?;
+                        slots.push(Slot { is_new: true, ..Slot::new(spec.name.into(), buffer) });
+                    }
+                    let found = slots.iter().position(|slot| slot.name == spec.name);
+                    slots.swap(position, found.expect("it is there now"));
+                    slots[position].is_consumed = spec.is_consumed;
+                    slots[position].buffer.move_to(weight.device())?;
+                }
+                let lent =
+                    slots[..specs.len()].iter_mut().map(|it| (it.buffer.tensor_mut(), it.is_new));
+                plan.add(name, class, (weight, grad), counters, lent)
+            });
+            added.map_err(|error| error.in_parameter(name))?;
         }
-        Task {
-            name: &param.name,
-            algorithm,
-            precision,
-            weight: param.weight.reborrow(),
-            grad: param.grad.as_ref().map(|grad| grad.share()),
-            slots: lent,
-            counters,
-            shard: None,
-            layer: None,
+        Ok(())
+    }
+
+    /// Keeps what was made for an action on the first `count` states if it was applied, or drops it.
+    pub fn settle(&mut self, count: usize, is_applied: bool) {
+        for position in (0..count.min(self.states.len())).rev() {
+            let State { counters, slots, is_new, .. } = &mut self.states[position];
+            slots.retain_mut(|slot| {
+                let (is_new, is_consumed) = (take(&mut slot.is_new), take(&mut slot.is_consumed));
+                if is_applied { !is_consumed } else { !is_new }
+            });
+            if take(is_new) && counters.step == 0 && slots.is_empty() {
+                self.states.swap_remove_index(position);
+            }
         }
     }
 }

@@ -4,7 +4,7 @@
 //! R, C  average the row and column means of g^2 over the last two axes, at the rate t^beta2_decay
 //! V     = R C / max(mean R, eps1)        a vector keeps V itself
 //! u     = g / max(sqrt(V), eps1)
-//! w     = w * (1 - lr * weight_decay) - max(rms w, eps2) * min(lr, 1 / sqrt(t)) * u / max(1, rms u / d)
+//! step  = max(rms w, eps2) * min(lr, 1 / sqrt(t)) * u / max(1, rms u / d)
 //! ```
 //!
 //! `1 / sqrt(V)` is a row's factor times a column's, so no element needs a root or a division.
@@ -14,7 +14,7 @@ use super::prelude::*;
 
 options! {
     /// Adafactor, with PyTorch's options and defaults. A matrix's state is one row and one column.
-    pub struct Adafactor {
+    pub struct Adafactor as "Adafactor(lr, beta2_decay, eps, d, weight_decay)" {
         /// The largest step, relative to the weight's root mean square.
         lr: f64 = 1e-2, RATE;
         /// Step `t` enters the averages at the rate `t` to this power.
@@ -30,23 +30,21 @@ options! {
 }
 
 impl Method for Adafactor {
-    fn reach(&self, _: &[usize]) -> Reach {
-        Reach::Sums
+    fn sharding(&self, _: &[usize]) -> Sharding {
+        Sharding::AllReduce
     }
 
-    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
+    fn slots(&self, slots: &mut SlotList<'_>) {
         if let [outer @ .., rows, columns] = slots.shape {
             for (name, last) in [("row_var", [*rows, 1]), ("col_var", [1, *columns])] {
-                let (shape, dtype) = ([outer, &last].concat(), slots.dtype.computed_in());
-                slots.push(name, &shape, dtype).replicated = true;
+                slots.exact(name, &[outer, &last].concat()).is_replicated = true;
             }
         } else {
             slots.moment("variance");
         }
-        Ok(())
     }
 
-    fn record(&self, step: &mut Step<'_>) {
+    fn record(&self, step: &mut Recorder<'_>) {
         let limits = step.dtype().limits();
         // Never so small that its reciprocal overflows.
         let eps = self.eps.0.unwrap_or(limits.epsilon).max(limits.min_normal);
@@ -55,38 +53,38 @@ impl Method for Adafactor {
         let factors = if is_vector { unfactored(step, rate) } else { factored(step, rate, eps) };
         let scaling = Scaling { cap: 1.0 / eps, is_vector: flag(is_vector) };
 
-        let (x, squares) = Measured::of(step);
-        step.sweep::<Measure>(scaling, (x, factors.clone()));
-        let squares = Squares::of_whole(step, squares);
-
-        let lr = step.clock.rate(self.lr);
+        let [weight, direction] = step.sums_of_squares(|step, sums| {
+            step.sweep::<Measure>(scaling, (Measured::of(step, sums), factors.clone()));
+        });
         let k = Bounds {
             len: step.whole_shape().iter().product::<usize>() as f64,
             least: self.eps.1,
             d: self.d,
-            lr: lr.min(1.0 / step.clock.step().sqrt()),
+            lr_share: 1.0 / (step.lr * step.clock.step().sqrt()).max(1.0),
         };
-        let stride = squares.stride.clone();
-        step.program.sweep::<Stride>(Dtype::F64, k, squares);
-
-        let k = (scaling, Keep { keep: 1.0 - lr * self.weight_decay });
-        step.sweep::<Update>(k, (Inputs::of(step), (factors, Length { stride })));
+        let gain = Operand::from(step.number());
+        step.program.sweep::<Gain>(
+            Dtype::F64,
+            k,
+            Squares { weight, direction, gain: gain.clone() },
+        );
+        step.finish::<Self>(scaling, (Scaled { grad: step.grad(), gain }, factors));
     }
 }
 
-fn unfactored(step: &mut Step<'_>, rate: f64) -> Factors<Operand> {
+fn unfactored(step: &mut Recorder<'_>, rate: f64) -> Factors<Operand> {
     let factor = step.program.scratch(step.dtype(), step.weight.shape());
     let x = Whole { variance: step.slot("variance"), grad: step.grad(), factor: (&factor).into() };
     step.sweep::<AverageWhole>(Rates { beta: 1.0 - rate, rate }, x);
     Factors { row: factor.into(), column: Operand::Absent }
 }
 
-fn factored(step: &mut Step<'_>, rate: f64, eps: f64) -> Factors<Operand> {
+fn factored(step: &mut Recorder<'_>, rate: f64, eps: f64) -> Factors<Operand> {
     let (dtype, row_var, col_var) = (step.dtype(), step.view("row_var"), step.view("col_var"));
     let [.., rows, columns] = *step.whole_shape() else { unreachable!("the weight is a matrix") };
     let [row, column] = step.gradient_margins();
 
-    let program = &mut step.program;
+    let program = &mut *step.program;
     let multiplier = program.gradient_multiplier();
     for (variance, margin, count) in [(row_var, &row, columns), (col_var, &column, rows)] {
         let rates = Rates { beta: 1.0 - rate, rate: rate / count as f64 * multiplier * multiplier };
@@ -119,12 +117,11 @@ fields! {
     struct Mean { len, least }
     struct Inverse { factor: Write, root: Read, sum: Read }
     #[derive(Clone, Copy)]
-    struct Scaling { cap, is_vector }
+    pub(crate) struct Scaling { cap, is_vector }
     #[derive(Clone)]
-    struct Factors { row: Read, column: Read }
-    struct Bounds { len, least, d, lr }
-    struct Keep { keep }
-    struct Length { stride: Read }
+    pub(crate) struct Factors { row: Read, column: Read }
+    struct Bounds { len, least, d, lr_share }
+    pub(crate) struct Scaled { grad: Gradient, gain: Read }
 }
 
 formulas! {
@@ -148,13 +145,19 @@ formulas! {
         x.direction_square = k.direction(x.grad, factors);
     }
 
-    fn Stride<L>(k: Bounds<L>, x: Squares<L>) {
+    fn Gain<L>(k: Bounds<L>, x: Squares<L>) {
         let excess = ((x.direction / k.len).sqrt() / k.d).max(k.d.lit(1.0));
-        x.stride = (x.weight / k.len).sqrt().max(k.least) * k.lr / excess;
+        x.gain = (x.weight / k.len).sqrt().max(k.least) * k.lr_share / excess;
     }
+}
 
-    fn Update<L>((scaling, k): (Scaling<L>, Keep<L>), (x, (factors, length)): (Inputs<L>, (Factors<L>, Length<L>))) {
-        x.weight = descend(x.weight, k.keep, length.stride, scaling.direction(x.grad, factors));
+impl Direction for Adafactor {
+    type Coefficients<T> = Scaling<T>;
+    type Operands<T> = (Scaled<T>, Factors<T>);
+
+    #[inline(always)]
+    fn direction<L: Lane>(k: &Scaling<L>, _: L, (x, factors): &mut Self::Operands<L>) -> L {
+        k.direction(x.grad, factors) * x.gain
     }
 }
 

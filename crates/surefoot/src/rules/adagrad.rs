@@ -1,16 +1,17 @@
 //! Adagrad (Duchi et al. 2011), as in PyTorch.
 //!
 //! ```text
-//! g += weight_decay * w
 //! s += g^2
-//! w -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
+//! d  = g / (sqrt(s) + eps) / (1 + (t - 1) * lr_decay)
 //! ```
 
 use super::prelude::*;
 
 options! {
     /// Adagrad, with PyTorch's options and defaults.
-    pub struct Adagrad {
+    pub struct Adagrad
+        as "Adagrad(lr, lr_decay, weight_decay, initial_accumulator_value, eps, foreach)"
+    {
         /// The learning rate.
         lr: f64 = 1e-2, RATE;
         /// Divides the learning rate by 1 plus this times the steps taken.
@@ -25,7 +26,7 @@ options! {
 }
 
 fields! {
-    pub(crate) struct Coefficients { l2, head_start, eps, lr }
+    pub(crate) struct Coefficients { initial, eps, gain }
     pub(crate) struct State { sum }
 }
 
@@ -33,19 +34,21 @@ impl Rule for Adagrad {
     type Coefficients<T> = Coefficients<T>;
     type State<T> = State<T>;
 
+    fn has_l2_penalty(&self) -> bool {
+        true
+    }
+
     fn coefficients(&self, clock: &mut Clock) -> Coefficients<f64> {
         Coefficients {
-            l2: self.weight_decay,
-            head_start: self.initial_accumulator_value * flag(clock.fresh),
+            initial: self.initial_accumulator_value * flag(clock.is_first),
             eps: self.eps,
-            lr: clock.rate(self.lr) / (1.0 + (clock.step() - 1.0) * self.lr_decay),
+            gain: 1.0 / (1.0 + (clock.step() - 1.0) * self.lr_decay),
         }
     }
 
     #[inline(always)]
-    fn update<L: Lane>(k: &Coefficients<L>, weight: L, grad: L, s: &mut State<L>) -> L {
-        let grad = weight.mul_add(k.l2, grad);
-        s.sum = saturate(grad.mul_add(grad, s.sum.max(k.head_start)));
-        (grad / (s.sum.sqrt() + nonzero(k.eps))).mul_add(-k.lr, weight)
+    fn direction<L: Lane>(k: &Coefficients<L>, grad: L, s: &mut State<L>) -> L {
+        s.sum = saturate(grad.mul_add(grad, s.sum.max(k.initial)));
+        grad * k.gain / (s.sum.sqrt() + nonzero(k.eps))
     }
 }

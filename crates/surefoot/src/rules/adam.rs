@@ -1,10 +1,9 @@
 //! Adam (Kingma and Ba 2015), AdamW (Loshchilov and Hutter 2019) and AMSGrad (Reddi et al. 2018).
 //!
 //! ```text
-//! Adam: g += weight_decay * w           AdamW: w *= 1 - lr * weight_decay
-//! m  = beta1 * m + (1 - beta1) * g
-//! v  = beta2 * v + (1 - beta2) * g^2    AMSGrad divides by the largest v so far
-//! w -= lr * m^ / (sqrt(v^) + eps)
+//! m = beta1 * m + (1 - beta1) * g
+//! v = beta2 * v + (1 - beta2) * g^2        AMSGrad divides by the largest v so far
+//! d = m^ / (sqrt(v^) + eps)
 //! ```
 //!
 //! As in PyTorch, AdamW's decay is scaled by the learning rate, which the paper's is not.
@@ -13,7 +12,7 @@ use super::prelude::*;
 
 options! {
     /// Adam, with PyTorch's options and defaults.
-    pub struct Adam {
+    pub struct Adam as "Adam(lr, betas, eps, weight_decay, amsgrad)" {
         /// The learning rate.
         lr: f64 = 1e-3, RATE;
         /// The decay rates of the averages of the gradient and of its square.
@@ -31,7 +30,7 @@ options! {
 
 options! {
     /// Adam with decoupled weight decay, with PyTorch's options and defaults.
-    pub struct AdamW {
+    pub struct AdamW as "AdamW(lr, betas, eps, weight_decay, amsgrad)" {
         /// The learning rate.
         lr: f64 = 1e-3, RATE;
         /// The decay rates of the averages of the gradient and of its square.
@@ -46,66 +45,54 @@ options! {
 }
 
 fields! {
-    pub(crate) struct Coefficients { stride, unbias, eps }
     pub(crate) struct Peak { max_exp_avg_sq }
 }
 
 impl Rule for Adam {
-    type Coefficients<T> = (Coefficients<T>, (Averaging<T>, Decay<T>));
+    type Coefficients<T> = AdamCoefficients<T>;
     type State<T> = (Moments<T>, Peak<T>);
+
+    fn has_l2_penalty(&self) -> bool {
+        !self.decoupled_weight_decay
+    }
 
     fn keeps(&self, slot: &str) -> bool {
         self.amsgrad || slot != "max_exp_avg_sq"
     }
 
-    fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64> {
-        let lr = clock.rate(self.lr);
-        let own = Coefficients {
-            stride: lr / clock.filled(self.betas.0),
-            unbias: 1.0 / clock.filled(self.betas.1).sqrt(),
-            eps: self.eps,
-        };
-        (
-            own,
-            (
-                Averaging::new(self.betas),
-                Decay::new(lr, self.weight_decay, self.decoupled_weight_decay),
-            ),
-        )
+    fn coefficients(&self, clock: &mut Clock) -> AdamCoefficients<f64> {
+        AdamCoefficients::new(self.betas, self.eps, clock)
     }
 
     #[inline(always)]
-    fn update<L: Lane>(
-        (k, (averaging, decay)): &Self::Coefficients<L>,
-        weight: L,
-        grad: L,
-        (s, peak): &mut Self::State<L>,
-    ) -> L {
-        s.take_in(averaging, weight.mul_add(decay.l2, grad));
+    fn direction<L: Lane>(k: &AdamCoefficients<L>, grad: L, (s, peak): &mut Self::State<L>) -> L {
+        s.take_in(k, grad);
         // Without AMSGrad the peak reads as zero, so this is the second moment itself.
         peak.max_exp_avg_sq = s.exp_avg_sq.max(peak.max_exp_avg_sq);
-        descend(
-            weight,
-            decay.keep,
-            k.stride,
-            s.exp_avg / denominator(peak.max_exp_avg_sq, k.unbias, k.eps),
-        )
+        k.divide(s.exp_avg * k.gain, peak.max_exp_avg_sq)
     }
 }
 
 impl AdamW {
+    /// AdamW for the tensors that another method does not take, with that method's decay and sign.
+    pub(crate) fn beside(method: &dyn Options, lr: f64, betas: (f64, f64), eps: f64) -> Self {
+        let Common { weight_decay, maximize, .. } = method.common();
+        Self { lr, betas, eps, weight_decay, amsgrad: false, maximize }
+    }
+
     fn as_adam(&self) -> Adam {
         let &Self { lr, betas, eps, weight_decay, amsgrad, maximize } = self;
         Adam { lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay: true, maximize }
     }
 }
 
+/// It runs Adam's kernels, so that they are compiled once.
 impl Method for AdamW {
-    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
-        self.as_adam().slots(slots)
+    fn slots(&self, slots: &mut SlotList<'_>) {
+        self.as_adam().slots(slots);
     }
 
-    fn record(&self, step: &mut Step<'_>) {
+    fn record(&self, step: &mut Recorder<'_>) {
         self.as_adam().record(step);
     }
 }

@@ -1,19 +1,20 @@
 //! Adan (Xie et al. 2022), as in Optax.
 //!
 //! ```text
-//! d = g - last g   (0 at first)
-//! m, v and n average g, d and (g + (1 - beta2) d)^2, and decay by beta1, beta2 and beta3
-//! w = w * (1 - lr * weight_decay) - lr * (m^ + (1 - beta2) v^) / (sqrt(n^ + eps_root) + eps)
+//! c = g - last g        0 at first
+//! m, v and n average g, c and (g + (1 - beta2) c)^2, and decay by beta1, beta2 and beta3
+//! d = (m^ + (1 - beta2) v^) / (sqrt(n^ + eps_root) + eps)
 //! ```
 //!
-//! Each beta is a decay rate, which the paper writes as `1 - beta`. Optax weights `d` by one less
+//! Each beta is a decay rate, which the paper writes as `1 - beta`. Optax weights `c` by one less
 //! that rate, as here; the authors' code weights it by the rate itself.
 
 use super::prelude::*;
 
 options! {
-    /// Adaptive Nesterov momentum, with Optax's options and defaults.
-    pub struct Adan {
+    /// Adaptive Nesterov momentum (Xie et al. 2022), with Optax's options and defaults. Each beta
+    /// is a decay rate: the paper's `1 - beta`.
+    pub struct Adan as "Adan(lr, betas, eps, eps_root, weight_decay)" {
         /// The learning rate.
         lr: f64 = 1e-3, RATE;
         /// The decay rates of the averages of the gradient, of its change, and of the square.
@@ -29,7 +30,7 @@ options! {
 
 fields! {
     pub(crate) struct Coefficients {
-        has_last, rate1, rate2, beta3, rate3, of_average, of_change, unbias, eps_root, eps, keep, lr,
+        has_last, rate1, rate2, beta3, rate3, of_average, of_change, unbias, eps_root, eps,
     }
     pub(crate) struct State { exp_avg, exp_avg_diff, exp_avg_sq, last_grad }
 }
@@ -39,25 +40,23 @@ impl Rule for Adan {
     type State<T> = State<T>;
 
     fn coefficients(&self, clock: &mut Clock) -> Coefficients<f64> {
-        let ((beta1, beta2, beta3), lr) = (self.betas, clock.rate(self.lr));
+        let (beta1, beta2, beta3) = self.betas;
         Coefficients {
-            has_last: flag(!clock.fresh),
+            has_last: flag(!clock.is_first),
             rate1: 1.0 - beta1,
             rate2: 1.0 - beta2,
             beta3,
             rate3: 1.0 - beta3,
-            of_average: 1.0 / clock.filled(beta1),
-            of_change: (1.0 - beta2) / clock.filled(beta2),
-            unbias: 1.0 / clock.filled(beta3),
+            of_average: 1.0 / clock.bias_correction(beta1),
+            of_change: (1.0 - beta2) / clock.bias_correction(beta2),
+            unbias: 1.0 / clock.bias_correction(beta3),
             eps_root: self.eps_root,
             eps: self.eps,
-            keep: 1.0 - lr * self.weight_decay,
-            lr,
         }
     }
 
     #[inline(always)]
-    fn update<L: Lane>(k: &Coefficients<L>, weight: L, grad: L, s: &mut State<L>) -> L {
+    fn direction<L: Lane>(k: &Coefficients<L>, grad: L, s: &mut State<L>) -> L {
         let change = (grad - s.last_grad) * k.has_last;
         s.last_grad = grad;
         s.exp_avg = s.exp_avg.lerp(grad, k.rate1);
@@ -65,6 +64,6 @@ impl Rule for Adan {
         s.exp_avg_sq = add_square(s.exp_avg_sq * k.beta3, k.rate3, change.mul_add(k.rate2, grad));
         let ahead = s.exp_avg.mul_add(k.of_average, s.exp_avg_diff * k.of_change);
         let root = s.exp_avg_sq.mul_add(k.unbias, k.eps_root).sqrt();
-        descend(weight, k.keep, k.lr, ahead / (root + nonzero(k.eps)))
+        ahead / (root + nonzero(k.eps))
     }
 }

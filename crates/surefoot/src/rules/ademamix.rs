@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! s = beta3 * s + (1 - beta3) * g        with no bias correction
-//! w = w * (1 - lr * weight_decay) - lr * (m^ + alpha * s) / (sqrt(v^) + eps)
+//! d = (m^ + alpha * s) / (sqrt(v^) + eps)
 //! ```
 //!
 //! During the warm-up `alpha` rises linearly from 0, and the half-life of `s` rises linearly from
@@ -11,8 +11,8 @@
 use super::prelude::*;
 
 options! {
-    /// AdamW that also remembers very old gradients.
-    pub struct AdEMAMix {
+    /// AdamW that also remembers very old gradients (Pagliardini et al. 2024).
+    pub struct AdEMAMix as "AdEMAMix(lr, betas, alpha, t_alpha_beta3, eps, weight_decay)" {
         /// The learning rate.
         lr: f64 = 1e-3, RATE;
         /// The decay rates of the fast average, of the square's, and of the slow one.
@@ -29,16 +29,16 @@ options! {
 }
 
 fields! {
-    pub(crate) struct Coefficients { rate3, of_fast, of_slow, unbias, eps, keep, lr }
+    pub(crate) struct Coefficients { rate3, alpha }
     pub(crate) struct Slow { exp_avg_slow }
 }
 
 impl Rule for AdEMAMix {
-    type Coefficients<T> = (Coefficients<T>, Averaging<T>);
+    type Coefficients<T> = (Coefficients<T>, AdamCoefficients<T>);
     type State<T> = (Moments<T>, Slow<T>);
 
     fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64> {
-        let ((beta1, beta2, mut beta3), lr) = (self.betas, clock.rate(self.lr));
+        let (beta1, beta2, mut beta3) = self.betas;
         let progress =
             self.t_alpha_beta3.map_or(1.0, |steps| (clock.step() / steps as f64).min(1.0));
         if progress < 1.0 {
@@ -46,28 +46,18 @@ impl Rule for AdEMAMix {
             let life = (1.0 - progress) / libm::log(beta1) + progress / libm::log(beta3);
             beta3 = libm::exp(1.0 / life).min(beta3);
         }
-        let own = Coefficients {
-            rate3: 1.0 - beta3,
-            of_fast: 1.0 / clock.filled(beta1),
-            of_slow: self.alpha * progress,
-            unbias: 1.0 / clock.filled(beta2).sqrt(),
-            eps: self.eps,
-            keep: 1.0 - lr * self.weight_decay,
-            lr,
-        };
-        (own, Averaging::new((beta1, beta2)))
+        let own = Coefficients { rate3: 1.0 - beta3, alpha: self.alpha * progress };
+        (own, AdamCoefficients::new((beta1, beta2), self.eps, clock))
     }
 
     #[inline(always)]
-    fn update<L: Lane>(
-        (k, averaging): &Self::Coefficients<L>,
-        weight: L,
+    fn direction<L: Lane>(
+        (k, adam): &Self::Coefficients<L>,
         grad: L,
         (s, slow): &mut Self::State<L>,
     ) -> L {
-        s.take_in(averaging, grad);
+        s.take_in(adam, grad);
         slow.exp_avg_slow = slow.exp_avg_slow.lerp(grad, k.rate3);
-        let mix = s.exp_avg.mul_add(k.of_fast, slow.exp_avg_slow * k.of_slow);
-        descend(weight, k.keep, k.lr, mix / denominator(s.exp_avg_sq, k.unbias, k.eps))
+        adam.divide(s.exp_avg.mul_add(adam.gain, slow.exp_avg_slow * k.alpha), s.exp_avg_sq)
     }
 }

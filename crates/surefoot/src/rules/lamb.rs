@@ -1,19 +1,17 @@
 //! LAMB (You et al. 2020), as in Optax: Adam's direction, at a length set by the weight's own.
 //!
 //! ```text
-//! u  = m^ / (sqrt(v^) + eps) + weight_decay * w
-//! w -= lr * |w| / |u| * u        the ratio is 1 if either norm is 0
+//! u = m^ / (sqrt(v^) + eps) + weight_decay * w
+//! d = |w| / |u| * u        the ratio is 1 if either norm is 0
 //! ```
 //!
 //! `u` is computed twice rather than stored, which moves as many bytes and needs no scratch.
 
-use surefoot_kernels::program::View;
-
 use super::prelude::*;
 
 options! {
-    /// Layer-wise adaptive moments, for very large batches.
-    pub struct Lamb {
+    /// Layer-wise adaptive moments (You et al. 2020), for very large batches, as in Optax.
+    pub struct Lamb as "Lamb(lr, betas, eps, weight_decay)" {
         /// The learning rate: the length of a step over the length of the weight.
         lr: f64 = 1e-3, RATE;
         /// The decay rates of the averages of the gradient and of its square.
@@ -26,90 +24,71 @@ options! {
 }
 
 impl Method for Lamb {
-    fn reach(&self, _: &[usize]) -> Reach {
-        Reach::Sums
+    fn sharding(&self, _: &[usize]) -> Sharding {
+        Sharding::AllReduce
     }
 
-    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
+    fn slots(&self, slots: &mut SlotList<'_>) {
         slots.moment("exp_avg");
         slots.moment("exp_avg_sq");
-        Ok(())
     }
 
-    fn record(&self, step: &mut Step<'_>) {
-        let k = Direction {
-            of_average: 1.0 / step.clock.filled(self.betas.0),
-            unbias: 1.0 / step.clock.filled(self.betas.1).sqrt(),
-            eps: self.eps,
-            l2: self.weight_decay,
-        };
-        let (x, squares) = Measured::of(step);
-        step.sweep::<Measure>((k, Averaging::new(self.betas)), (x, step.state()));
-        let squares = Squares::of_whole(step, squares);
-        let (rate, stride) = (Rate { lr: step.clock.rate(self.lr) }, squares.stride.clone());
-        step.program.sweep::<Trust>(Dtype::F64, rate, squares);
-        let x = Moved {
-            weight: step.weight(),
-            exp_avg: step.slot("exp_avg"),
-            exp_avg_sq: step.slot("exp_avg_sq"),
-            stride,
-        };
-        step.sweep::<Update>(k, x);
+    /// The decay is part of the direction.
+    fn decoupled_decay(&self, _: &Clock) -> f64 {
+        0.0
+    }
+
+    fn record(&self, step: &mut Recorder<'_>) {
+        let adam = AdamCoefficients::new(self.betas, self.eps, step.clock);
+        let k = (adam, Decay { decay: self.weight_decay });
+        let [weight, direction] = step.sums_of_squares(|step, sums| {
+            step.sweep::<Measure>(k, (Measured::of(step, sums), step.state()));
+        });
+        let trust = Operand::from(step.number());
+        step.program.sweep::<Trust>(
+            Dtype::F64,
+            (),
+            Squares { weight, direction, gain: trust.clone() },
+        );
+        step.finish::<Self>(k, Operands { trust, ..step.state() });
     }
 }
 
 fields! {
     #[derive(Clone, Copy)]
-    struct Direction { of_average, unbias, eps, l2 }
+    pub(crate) struct Decay { decay }
     pub(super) struct Measured { weight: Read, grad: Gradient, weight_square: SumOfSquares, direction_square: SumOfSquares }
-    struct Rate { lr }
-    pub(super) struct Squares { weight: Read, direction: Read, stride: Write }
-    struct Moved { weight: Update, exp_avg: Read, exp_avg_sq: Read, stride: Read }
+    pub(super) struct Squares { weight: Read, direction: Read, gain: Write }
+    pub(crate) struct Operands { exp_avg: Read, exp_avg_sq: Read, trust: Read }
 }
 
 impl Measured<Operand> {
-    /// The operands, and where the two sums of squares will be.
-    pub(super) fn of(step: &mut Step<'_>) -> (Self, [View; 2]) {
-        let squares = [step.number(), step.number()];
-        let [weight_square, direction_square] = squares.each_ref().map(Operand::from);
-        (
-            Self { weight: step.weight(), grad: step.grad(), weight_square, direction_square },
-            squares,
-        )
-    }
-}
-
-impl Squares<Operand> {
-    /// Those sums over all shards, and a place for the stride.
-    pub(super) fn of_whole(step: &mut Step<'_>, squares: [View; 2]) -> Self {
-        let [weight, direction] = step.totals(squares).map(Operand::from);
-        Self { weight, direction, stride: step.number().into() }
-    }
-}
-
-impl<L: Lane> Direction<L> {
-    #[inline(always)]
-    fn at(&self, weight: L, exp_avg: L, exp_avg_sq: L) -> L {
-        (exp_avg / denominator(exp_avg_sq, self.unbias, self.eps))
-            .mul_add(self.of_average, weight * self.l2)
+    pub(super) fn of(step: &Recorder<'_>, [weight_square, direction_square]: [Operand; 2]) -> Self {
+        Self { weight: step.weight(), grad: step.grad(), weight_square, direction_square }
     }
 }
 
 formulas! {
-    fn Measure<L>((direction, averaging): (Direction<L>, Averaging<L>), (x, s): (Measured<L>, Moments<L>)) {
-        s.take_in(averaging, x.grad);
+    fn Measure<L>((adam, k): (AdamCoefficients<L>, Decay<L>), (x, s): (Measured<L>, Moments<L>)) {
+        s.take_in(adam, x.grad);
         x.weight_square = x.weight;
-        x.direction_square = direction.at(x.weight, s.exp_avg, s.exp_avg_sq);
+        x.direction_square = x.weight.mul_add(k.decay, s.direction(adam));
     }
 
-    fn Trust<L>(k: Rate<L>, x: Squares<L>) {
-        let zero = k.lr.lit(0.0);
-        let trusted = k.lr * x.weight.sqrt() / x.direction.sqrt();
-        x.stride = L::select(x.weight.eq(zero) | x.direction.eq(zero), k.lr, trusted);
+    fn Trust<L>(_: (), x: Squares<L>) {
+        let has_zero = x.weight.eq(x.weight.lit(0.0)) | x.direction.eq(x.weight.lit(0.0));
+        x.gain = L::select(has_zero, x.weight.lit(1.0), x.weight.sqrt() / x.direction.sqrt());
     }
+}
 
-    fn Update<L>(direction: Direction<L>, x: Moved<L>) {
+impl Direction for Lamb {
+    type Coefficients<T> = (AdamCoefficients<T>, Decay<T>);
+    type Operands<T> = Operands<T>;
+
+    #[inline(always)]
+    fn direction<L: Lane>((adam, k): &Self::Coefficients<L>, weight: L, x: &mut Operands<L>) -> L {
+        let moments = Moments { exp_avg: x.exp_avg, exp_avg_sq: x.exp_avg_sq };
         // A vanishing direction can give a ratio that overflows on its way down from f64.
-        x.weight = direction.at(x.weight, x.exp_avg, x.exp_avg_sq).mul_add(-saturate(x.stride), x.weight);
+        weight.mul_add(k.decay, moments.direction(adam)) * saturate(x.trust)
     }
 }

@@ -1,16 +1,16 @@
 //! Lion (Chen et al. 2023).
 //!
 //! ```text
-//! w = w * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * g)        sign(0) = 0
+//! d = sign(beta1 * m + (1 - beta1) * g)        sign(0) = 0
 //! m = beta2 * m + (1 - beta2) * g
 //! ```
 
 use super::prelude::*;
 
 options! {
-    /// Lion: the sign of a momentum. It wants a rate 3 to 10 times lower than AdamW's, and a decay
-    /// that much higher.
-    pub struct Lion {
+    /// Lion (Chen et al. 2023): the sign of a momentum. It wants a rate 3 to 10 times lower than
+    /// AdamW's, and a decay that much higher.
+    pub struct Lion as "Lion(lr, betas, weight_decay)" {
         /// The learning rate.
         lr: f64 = 1e-4, RATE;
         /// The momentum's share in the direction, and its decay rate.
@@ -21,7 +21,7 @@ options! {
 }
 
 fields! {
-    pub(crate) struct Coefficients { rate1, rate2, keep, lr }
+    pub(crate) struct Coefficients { rate1, rate2 }
     pub(crate) struct State { exp_avg }
 }
 
@@ -29,20 +29,14 @@ impl Rule for Lion {
     type Coefficients<T> = Coefficients<T>;
     type State<T> = State<T>;
 
-    fn coefficients(&self, clock: &mut Clock) -> Coefficients<f64> {
-        let lr = clock.rate(self.lr);
-        Coefficients {
-            rate1: 1.0 - self.betas.0,
-            rate2: 1.0 - self.betas.1,
-            keep: 1.0 - lr * self.weight_decay,
-            lr,
-        }
+    fn coefficients(&self, _: &mut Clock) -> Coefficients<f64> {
+        Coefficients { rate1: 1.0 - self.betas.0, rate2: 1.0 - self.betas.1 }
     }
 
     #[inline(always)]
-    fn update<L: Lane>(k: &Coefficients<L>, weight: L, grad: L, s: &mut State<L>) -> L {
+    fn direction<L: Lane>(k: &Coefficients<L>, grad: L, s: &mut State<L>) -> L {
         let direction = s.exp_avg.lerp(grad, k.rate1).sign();
         s.exp_avg = s.exp_avg.lerp(grad, k.rate2);
-        descend(weight, k.keep, k.lr, direction)
+        direction
     }
 }

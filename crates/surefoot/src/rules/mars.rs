@@ -3,7 +3,7 @@
 //! ```text
 //! c = g + gamma * beta1 / (1 - beta1) * (g - last g),   then   c /= max(1, |c|)  per tensor
 //! m and v average c as Adam's do g
-//! w = w * (1 - lr * weight_decay) - lr * m^ * sqrt(1 - beta2^t) / (sqrt(v) + eps)
+//! d = m^ * sqrt(1 - beta2^t) / (sqrt(v) + eps)
 //! ```
 //!
 //! Vectors are treated like matrices. The authors give them plain AdamW, which a group can do.
@@ -11,8 +11,9 @@
 use super::prelude::*;
 
 options! {
-    /// AdamW on gradients whose variance is reduced by the previous one.
-    pub struct Mars {
+    /// MARS-AdamW (Yuan et al. 2025): AdamW on gradients whose variance is reduced by the previous
+    /// one. Vectors are treated like matrices.
+    pub struct Mars as "MARS(lr, betas, gamma, eps, weight_decay)" {
         /// The learning rate.
         lr: f64 = 3e-3, RATE;
         /// The decay rates of the averages of the corrected gradient and of its square.
@@ -27,50 +28,35 @@ options! {
 }
 
 impl Method for Mars {
-    fn reach(&self, _: &[usize]) -> Reach {
-        Reach::Sums
+    fn sharding(&self, _: &[usize]) -> Sharding {
+        Sharding::AllReduce
     }
 
-    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
-        ["exp_avg", "exp_avg_sq", "last_grad"].into_iter().for_each(|name| slots.moment(name));
-        Ok(())
+    fn slots(&self, slots: &mut SlotList<'_>) {
+        ["exp_avg", "exp_avg_sq", "last_grad"].into_iter().for_each(|name| _ = slots.moment(name));
     }
 
-    fn record(&self, step: &mut Step<'_>) {
-        let ((beta1, beta2), lr) = (self.betas, step.clock.rate(self.lr));
-        let lookahead = self.gamma * beta1 / (1.0 - beta1);
-        let (square, shrink) = (step.number(), step.number());
+    fn record(&self, step: &mut Recorder<'_>) {
+        let k = Lookahead { lookahead: self.gamma * self.betas.0 / (1.0 - self.betas.0) };
+        let [square] = step.sums_of_squares(|step, [corrected]| {
+            step.sweep::<Measure>(k, Measured { grad: step.grad(), corrected, ..step.state() });
+        });
+        let shrink = Operand::from(step.number());
+        step.program.sweep::<Shrink>(Dtype::F64, (), Norm { square, shrink: shrink.clone() });
 
-        let x = Measured {
-            grad: step.grad(),
-            last_grad: step.slot("last_grad"),
-            corrected: (&square).into(),
-        };
-        step.sweep::<Measure>(Lookahead { lookahead }, x);
-        let [square] = step.totals([square]);
-        step.program.sweep::<Shrink>(
-            Dtype::F64,
-            (),
-            Norm { square: square.into(), shrink: (&shrink).into() },
-        );
-
-        let stride = lr * step.clock.filled(beta2).sqrt() / step.clock.filled(beta1);
-        let k =
-            Coefficients { lookahead, keep: 1.0 - lr * self.weight_decay, stride, eps: self.eps };
-        let extra = Correction { last_grad: step.slot("last_grad"), shrink: shrink.into() };
-        step.sweep::<Update>(
-            (k, Averaging::new(self.betas)),
-            (Inputs::of(step), (step.state(), extra)),
-        );
+        let adam = AdamCoefficients::new(self.betas, self.eps, step.clock);
+        let adam = AdamCoefficients { gain: adam.gain / adam.unbias, unbias: 1.0, ..adam };
+        let x = Correction { grad: step.grad(), shrink, ..step.state() };
+        step.finish::<Self>((k, adam), (x, step.state()));
     }
 }
 
 fields! {
-    struct Lookahead { lookahead }
+    #[derive(Clone, Copy)]
+    pub(crate) struct Lookahead { lookahead }
     struct Measured { grad: Gradient, last_grad: Read, corrected: SumOfSquares }
     struct Norm { square: Read, shrink: Write }
-    struct Coefficients { lookahead, keep, stride, eps }
-    struct Correction { last_grad, shrink: Read }
+    pub(crate) struct Correction { grad: Gradient, last_grad, shrink: Read }
 }
 
 #[inline(always)]
@@ -87,10 +73,20 @@ formulas! {
         let one = x.square.lit(1.0);
         x.shrink = one / x.square.sqrt().max(one);
     }
+}
 
-    fn Update<L>((k, averaging): (Coefficients<L>, Averaging<L>), (x, (s, c)): (Inputs<L>, (Moments<L>, Correction<L>))) {
-        s.take_in(averaging, corrected(x.grad, c.last_grad, k.lookahead) * c.shrink);
-        c.last_grad = x.grad;
-        x.weight = descend(x.weight, k.keep, k.stride, s.exp_avg / (s.exp_avg_sq.sqrt() + nonzero(k.eps)));
+impl Direction for Mars {
+    type Coefficients<T> = (Lookahead<T>, AdamCoefficients<T>);
+    type Operands<T> = (Correction<T>, Moments<T>);
+
+    #[inline(always)]
+    fn direction<L: Lane>(
+        (k, adam): &Self::Coefficients<L>,
+        _: L,
+        (x, s): &mut Self::Operands<L>,
+    ) -> L {
+        s.take_in(adam, corrected(x.grad, x.last_grad, k.lookahead) * x.shrink);
+        x.last_grad = x.grad;
+        s.direction(adam)
     }
 }

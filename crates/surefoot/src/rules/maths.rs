@@ -3,38 +3,46 @@
 use surefoot_kernels::fields;
 use surefoot_kernels::lane::Lane;
 
+use crate::method::Clock;
+
 fields! {
     /// Adam's state, which most of the family shares.
     pub(crate) struct Moments { exp_avg, exp_avg_sq }
 
-    /// The coefficients of Adam's two moving averages.
-    pub(crate) struct Averaging { rate1, beta2, rate2 }
-
-    /// Weight decay: added to the gradient as `l2 * w`, or decoupled as the factor `keep` on `w`.
-    pub(crate) struct Decay { l2, keep }
+    /// The coefficients of Adam's two moving averages, and of `gain * m / (unbias * sqrt(v) + eps)`.
+    #[derive(Clone, Copy)]
+    pub(crate) struct AdamCoefficients { rate1, beta2, rate2, gain, unbias, eps }
 }
 
-impl Averaging<f64> {
-    pub fn new((beta1, beta2): (f64, f64)) -> Self {
-        Self { rate1: 1.0 - beta1, beta2, rate2: 1.0 - beta2 }
+impl AdamCoefficients<f64> {
+    /// With both bias corrections.
+    pub fn new((beta1, beta2): (f64, f64), eps: f64, clock: &Clock) -> Self {
+        let gain = 1.0 / clock.bias_correction(beta1);
+        let unbias = 1.0 / clock.bias_correction(beta2).sqrt();
+        Self { rate1: 1.0 - beta1, beta2, rate2: 1.0 - beta2, gain, unbias, eps }
+    }
+}
+
+impl<L: Lane> AdamCoefficients<L> {
+    /// `numerator / (unbias * sqrt(square) + eps)`. A zero gradient is safe even with `eps = 0`.
+    #[inline(always)]
+    pub fn divide(&self, numerator: L, square: L) -> L {
+        numerator / square.sqrt().mul_add(self.unbias, nonzero(self.eps))
     }
 }
 
 impl<L: Lane> Moments<L> {
     /// Moves the averages towards `grad` and its square.
     #[inline(always)]
-    pub fn take_in(&mut self, k: &Averaging<L>, grad: L) {
+    pub fn take_in(&mut self, k: &AdamCoefficients<L>, grad: L) {
         self.exp_avg = self.exp_avg.lerp(grad, k.rate1);
         self.exp_avg_sq = add_square(self.exp_avg_sq * k.beta2, k.rate2, grad);
     }
-}
 
-impl Decay<f64> {
-    pub fn new(lr: f64, weight_decay: f64, decoupled: bool) -> Self {
-        match decoupled {
-            true => Self { l2: 0.0, keep: 1.0 - lr * weight_decay },
-            false => Self { l2: weight_decay, keep: 1.0 },
-        }
+    /// Adam's direction.
+    #[inline(always)]
+    pub fn direction(&self, k: &AdamCoefficients<L>) -> L {
+        k.divide(self.exp_avg * k.gain, self.exp_avg_sq)
     }
 }
 
@@ -50,22 +58,10 @@ pub(crate) fn saturate<L: Lane>(x: L) -> L {
     x.min(x.lit(L::LIMITS.max))
 }
 
-/// `sqrt(square) * unbias + eps`. It is never 0, so a zero gradient is safe even with `eps = 0`.
-#[inline(always)]
-pub(crate) fn denominator<L: Lane>(square: L, unbias: L, eps: L) -> L {
-    square.sqrt().mul_add(unbias, nonzero(eps))
-}
-
 /// At least the smallest normal number.
 #[inline(always)]
 pub(crate) fn nonzero<L: Lane>(x: L) -> L {
     x.max(x.lit(L::LIMITS.min_normal))
-}
-
-/// `weight * keep - stride * direction`.
-#[inline(always)]
-pub(crate) fn descend<L: Lane>(weight: L, keep: L, stride: L, direction: L) -> L {
-    direction.mul_add(-stride, weight * keep)
 }
 
 /// Zero in place of an infinity or a NaN.

@@ -1,7 +1,9 @@
 //! The first-order family, one file each. `docs/architecture.md` tells how to add to it.
 //!
 //! In the equations, `w` is the weight, `g` its gradient after the guard, `t` the step from 1, and
-//! `x^` an average `x` divided by `1 - beta^t`.
+//! `x^` an average `x` divided by `1 - beta^t`. A rule gives the direction `d`, and then
+//! `w = w * (1 - lr * weight_decay) - lr * d`. Where the decay is an L2 penalty, it is added to the
+//! gradient first instead: `g += weight_decay * w`.
 
 mod adafactor;
 mod adagrad;
@@ -46,8 +48,11 @@ pub(crate) mod prelude {
     pub(crate) use surefoot_kernels::{Result, ensure, fields, formulas};
 
     pub(crate) use super::maths::*;
-    pub(crate) use super::rule::{Inputs, Rule};
+    pub(crate) use super::rule::Rule;
     pub(crate) use crate::Dtype;
-    pub(crate) use crate::method::{Action, Clock, Method, Reach, SlotList, Step, SuppliedSlot};
+    pub(crate) use crate::method::{
+        Action, Clock, Direction, Fallback, Method, Recorder, Sharding, SlotList, SuppliedSlot,
+    };
     pub(crate) use crate::options::*;
+    pub(crate) use crate::state::Counters;
 }

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! mu(t) = beta1 * (1 - 0.96^(t * momentum_decay) / 2),   P(t) = mu(1) * ... * mu(t)
-//! w -= lr * (mu(t+1) * m / (1 - P(t+1)) + (1 - mu(t)) * g / (1 - P(t))) / (sqrt(v^) + eps)
+//! d = (mu(t+1) * m / (1 - P(t+1)) + (1 - mu(t)) * g / (1 - P(t))) / (sqrt(v^) + eps)
 //! ```
 //!
 //! `m`, `v` and weight decay are Adam's.
@@ -11,7 +11,9 @@ use super::prelude::*;
 
 options! {
     /// Adam with Nesterov momentum, with PyTorch's options and defaults.
-    pub struct NAdam {
+    pub struct NAdam
+        as "NAdam(lr, betas, eps, weight_decay, momentum_decay, decoupled_weight_decay)"
+    {
         /// The learning rate.
         lr: f64 = 2e-3, RATE;
         /// The decay rates of the averages of the gradient and of its square.
@@ -28,47 +30,33 @@ options! {
 }
 
 fields! {
-    pub(crate) struct Coefficients { of_average, of_grad, lr, unbias, eps }
+    pub(crate) struct Coefficients { of_average, of_grad }
 }
 
 impl Rule for NAdam {
-    type Coefficients<T> = (Coefficients<T>, (Averaging<T>, Decay<T>));
+    type Coefficients<T> = (Coefficients<T>, AdamCoefficients<T>);
     type State<T> = Moments<T>;
 
     const SCALARS: &[(&str, f64)] = &[("mu_product", 1.0)];
 
+    fn has_l2_penalty(&self) -> bool {
+        !self.decoupled_weight_decay
+    }
+
     fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64> {
         let mu =
             |step: f64| self.betas.0 * (1.0 - 0.5 * libm::pow(0.96, step * self.momentum_decay));
-        let (now, next, lr) = (mu(clock.step()), mu(clock.step() + 1.0), clock.rate(self.lr));
-        let product = clock.scalar("mu_product", 1.0);
+        let (now, next) = (mu(clock.step()), mu(clock.step() + 1.0));
+        let product = clock.scalar("mu_product");
         *product *= now;
-        let own = Coefficients {
-            of_average: next / (1.0 - *product * next),
-            of_grad: (1.0 - now) / (1.0 - *product),
-            lr,
-            unbias: 1.0 / clock.filled(self.betas.1).sqrt(),
-            eps: self.eps,
-        };
-        (
-            own,
-            (
-                Averaging::new(self.betas),
-                Decay::new(lr, self.weight_decay, self.decoupled_weight_decay),
-            ),
-        )
+        let (of_average, of_grad) =
+            (next / (1.0 - *product * next), (1.0 - now) / (1.0 - *product));
+        (Coefficients { of_average, of_grad }, AdamCoefficients::new(self.betas, self.eps, clock))
     }
 
     #[inline(always)]
-    fn update<L: Lane>(
-        (k, (averaging, decay)): &Self::Coefficients<L>,
-        weight: L,
-        grad: L,
-        s: &mut Moments<L>,
-    ) -> L {
-        let grad = weight.mul_add(decay.l2, grad);
-        s.take_in(averaging, grad);
-        let ahead = s.exp_avg.mul_add(k.of_average, grad * k.of_grad);
-        descend(weight, decay.keep, k.lr, ahead / denominator(s.exp_avg_sq, k.unbias, k.eps))
+    fn direction<L: Lane>((k, adam): &Self::Coefficients<L>, grad: L, s: &mut Moments<L>) -> L {
+        s.take_in(adam, grad);
+        adam.divide(s.exp_avg.mul_add(k.of_average, grad * k.of_grad), s.exp_avg_sq)
     }
 }

@@ -1,8 +1,7 @@
 //! NAdamW: Nesterov momentum (Dozat 2016) at a constant `beta1`, with decoupled decay, as in Optax.
 //!
 //! ```text
-//! w *= 1 - lr * weight_decay
-//! w -= lr * (beta1 * m / (1 - beta1^(t+1)) + (1 - beta1) * g / (1 - beta1^t)) / (sqrt(v^) + eps)
+//! d = (beta1 * m / (1 - beta1^(t+1)) + (1 - beta1) * g / (1 - beta1^t)) / (sqrt(v^) + eps)
 //! ```
 //!
 //! This is [`NAdam`]'s update with other coefficients.
@@ -13,7 +12,7 @@ use super::prelude::*;
 
 options! {
     /// AdamW with Nesterov momentum. Unlike [`NAdam`](crate::NAdam), it has no momentum schedule.
-    pub struct NAdamW {
+    pub struct NAdamW as "NAdamW(lr, betas, eps, weight_decay)" {
         /// The learning rate.
         lr: f64 = 1e-3, RATE;
         /// The decay rates of the averages of the gradient and of its square.
@@ -30,19 +29,14 @@ impl Rule for NAdamW {
     type State<T> = Moments<T>;
 
     fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64> {
-        let ((beta1, beta2), lr) = (self.betas, clock.rate(self.lr));
-        let own = Coefficients {
-            of_average: beta1 / (1.0 - libm::pow(beta1, clock.step() + 1.0)),
-            of_grad: (1.0 - beta1) / clock.filled(beta1),
-            lr,
-            unbias: 1.0 / clock.filled(beta2).sqrt(),
-            eps: self.eps,
-        };
-        (own, (Averaging::new(self.betas), Decay::new(lr, self.weight_decay, true)))
+        let beta1 = self.betas.0;
+        let of_average = beta1 / (1.0 - libm::pow(beta1, clock.step() + 1.0));
+        let of_grad = (1.0 - beta1) / clock.bias_correction(beta1);
+        (Coefficients { of_average, of_grad }, AdamCoefficients::new(self.betas, self.eps, clock))
     }
 
     #[inline(always)]
-    fn update<L: Lane>(k: &Self::Coefficients<L>, weight: L, grad: L, s: &mut Moments<L>) -> L {
-        NAdam::update(k, weight, grad, s)
+    fn direction<L: Lane>(k: &Self::Coefficients<L>, grad: L, s: &mut Moments<L>) -> L {
+        NAdam::direction(k, grad, s)
     }
 }

@@ -1,8 +1,7 @@
 //! Quasi-hyperbolic Adam (Ma and Yarats 2019), with decoupled decay.
 //!
 //! ```text
-//! w *= 1 - lr * weight_decay
-//! w -= lr * ((1 - nu1) g + nu1 m) / (sqrt((1 - nu2) g^2 + nu2 v) + eps)
+//! d = ((1 - nu1) g + nu1 m) / (sqrt((1 - nu2) g^2 + nu2 v) + eps)
 //! ```
 //!
 //! As in the authors' code, `m` and `v` are stored corrected: each gradient enters with the
@@ -12,7 +11,7 @@ use super::prelude::*;
 
 options! {
     /// AdamW that mixes the plain gradient into both averages. With the default `nus` it is AdamW.
-    pub struct QHAdamW {
+    pub struct QHAdamW as "QHAdamW(lr, betas, nus, eps, weight_decay)" {
         /// The learning rate.
         lr: f64 = 1e-3, RATE;
         /// The decay rates of the averages of the gradient and of its square.
@@ -27,41 +26,33 @@ options! {
 }
 
 fields! {
-    pub(crate) struct Coefficients { nu1, rest1, nu2, rest2, keep, lr, eps }
+    pub(crate) struct Coefficients { nu1, rest1, nu2, rest2 }
 }
 
 impl Rule for QHAdamW {
-    type Coefficients<T> = (Coefficients<T>, Averaging<T>);
+    type Coefficients<T> = (Coefficients<T>, AdamCoefficients<T>);
     type State<T> = Moments<T>;
 
     const SCALARS: &[(&str, f64)] = &[("beta1_weight", 0.0), ("beta2_weight", 0.0)];
 
     fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64> {
         let mut corrected = |name, beta: f64| {
-            let total = clock.scalar(name, 0.0);
+            let total = clock.scalar(name);
             *total = 1.0 + beta * *total;
             1.0 - 1.0 / *total
         };
         let betas =
             (corrected("beta1_weight", self.betas.0), corrected("beta2_weight", self.betas.1));
-        let ((nu1, nu2), lr) = (self.nus, clock.rate(self.lr));
-        let keep = 1.0 - lr * self.weight_decay;
-        (
-            Coefficients { nu1, rest1: 1.0 - nu1, nu2, rest2: 1.0 - nu2, keep, lr, eps: self.eps },
-            Averaging::new(betas),
-        )
+        let (nu1, nu2) = self.nus;
+        let adam =
+            AdamCoefficients { unbias: 1.0, ..AdamCoefficients::new(betas, self.eps, clock) };
+        (Coefficients { nu1, rest1: 1.0 - nu1, nu2, rest2: 1.0 - nu2 }, adam)
     }
 
     #[inline(always)]
-    fn update<L: Lane>(
-        (k, averaging): &Self::Coefficients<L>,
-        weight: L,
-        grad: L,
-        s: &mut Moments<L>,
-    ) -> L {
-        s.take_in(averaging, grad);
+    fn direction<L: Lane>((k, adam): &Self::Coefficients<L>, grad: L, s: &mut Moments<L>) -> L {
+        s.take_in(adam, grad);
         let mean = s.exp_avg.mul_add(k.nu1, grad * k.rest1);
-        let square = add_square(s.exp_avg_sq * k.nu2, k.rest2, grad);
-        descend(weight, k.keep, k.lr, mean / (square.sqrt() + nonzero(k.eps)))
+        adam.divide(mean, add_square(s.exp_avg_sq * k.nu2, k.rest2, grad))
     }
 }

@@ -1,10 +1,8 @@
 //! RMSprop (Tieleman and Hinton 2012), centred as by Graves (2013) on request, as in PyTorch.
 //!
 //! ```text
-//! g += weight_decay * w
-//! v  = alpha * v + (1 - alpha) * g^2,   centred:  a = alpha * a + (1 - alpha) * g
-//! b  = momentum * b + g / (sqrt(v - a^2) + eps)
-//! w -= lr * b
+//! v = alpha * v + (1 - alpha) * g^2,   centred:  a = alpha * a + (1 - alpha) * g
+//! d = momentum * d + g / (sqrt(v - a^2) + eps)
 //! ```
 //!
 //! Rounding can make `v - a^2` negative. It counts as zero here, where PyTorch gives NaN.
@@ -13,7 +11,9 @@ use super::prelude::*;
 
 options! {
     /// RMSprop, with PyTorch's options and defaults.
-    pub struct RmsProp {
+    pub struct RmsProp
+        as "RMSprop(lr, alpha, eps, weight_decay, momentum, centered, capturable, foreach, maximize, differentiable)"
+    {
         /// The learning rate.
         lr: f64 = 1e-2, RATE;
         /// The decay rate of the average of the squared gradient.
@@ -30,13 +30,17 @@ options! {
 }
 
 fields! {
-    pub(crate) struct Coefficients { l2, alpha, rate, centring_rate, eps, momentum, lr }
+    pub(crate) struct Coefficients { alpha, rate, centring_rate, eps, momentum }
     pub(crate) struct State { square_avg, momentum_buffer, grad_avg }
 }
 
 impl Rule for RmsProp {
     type Coefficients<T> = Coefficients<T>;
     type State<T> = State<T>;
+
+    fn has_l2_penalty(&self) -> bool {
+        true
+    }
 
     fn keeps(&self, slot: &str) -> bool {
         match slot {
@@ -47,32 +51,23 @@ impl Rule for RmsProp {
     }
 
     /// The variance is a small difference of the two averages, which `bf16` would round to nothing.
-    fn is_delicate(&self, slot: &str) -> bool {
+    fn needs_full_precision(&self, slot: &str) -> bool {
         self.centered && slot != "momentum_buffer"
     }
 
-    fn coefficients(&self, clock: &mut Clock) -> Coefficients<f64> {
+    fn coefficients(&self, _: &mut Clock) -> Coefficients<f64> {
         let &Self { alpha, eps, momentum, .. } = self;
-        let (rate, lr) = (1.0 - alpha, clock.rate(self.lr));
-        Coefficients {
-            l2: self.weight_decay,
-            alpha,
-            rate,
-            centring_rate: rate * flag(self.centered),
-            eps,
-            momentum,
-            lr,
-        }
+        let rate = 1.0 - alpha;
+        Coefficients { alpha, rate, centring_rate: rate * flag(self.centered), eps, momentum }
     }
 
     #[inline(always)]
-    fn update<L: Lane>(k: &Coefficients<L>, weight: L, grad: L, s: &mut State<L>) -> L {
-        let grad = weight.mul_add(k.l2, grad);
+    fn direction<L: Lane>(k: &Coefficients<L>, grad: L, s: &mut State<L>) -> L {
         s.square_avg = add_square(s.square_avg * k.alpha, k.rate, grad);
         s.grad_avg = s.grad_avg.lerp(grad, k.centring_rate);
         let variance = s.grad_avg.mul_add(-s.grad_avg, s.square_avg).max(grad.lit(0.0));
         s.momentum_buffer =
             s.momentum_buffer.mul_add(k.momentum, grad / (variance.sqrt() + nonzero(k.eps)));
-        s.momentum_buffer.mul_add(-k.lr, weight)
+        s.momentum_buffer
     }
 }

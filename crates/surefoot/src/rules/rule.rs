@@ -3,21 +3,34 @@
 use std::marker::PhantomData;
 
 use surefoot_kernels::fields::Fields;
-use surefoot_kernels::formula::Formula;
+use surefoot_kernels::lane::Lane;
+use surefoot_kernels::{Result, fields};
 
-use super::prelude::*;
+use crate::method::{Clock, Direction, Method, Recorder, SlotList};
+use crate::options::Options;
 
 /// An algorithm whose step is a single sweep.
-pub(crate) trait Rule: Options + 'static {
-    /// What `update` sees in place of the options, so that a schedule recompiles no GPU kernel.
+pub(crate) trait Rule: Options + Default + 'static {
+    /// What `direction` sees in place of the options, so that a schedule recompiles no GPU kernel.
     type Coefficients<T>: Fields<T>;
     /// One element of each slot. The field names are the slots' names.
     type State<T>: Fields<T>;
 
-    /// As in [`Method`].
+    /// As in [`Method::scalars`].
     const SCALARS: &[(&str, f64)] = &[];
-    /// As in [`Formula`].
+    /// As in [`Formula`](surefoot_kernels::formula::Formula).
     const CLAMPS_GRADIENT: bool = true;
+
+    /// This step's coefficients, computed in `f64` with `libm`.
+    fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64>;
+
+    /// Updates the state, and gives what the weight descends along. It must be `#[inline(always)]`.
+    fn direction<L: Lane>(k: &Self::Coefficients<L>, grad: L, s: &mut Self::State<L>) -> L;
+
+    /// Whether `weight_decay` is an L2 penalty, which is added to the gradient, and not decoupled.
+    fn has_l2_penalty(&self) -> bool {
+        false
+    }
 
     /// Refuses options that are each in range but do not go together.
     fn validate(&self) -> Result<()> {
@@ -29,65 +42,66 @@ pub(crate) trait Rule: Options + 'static {
         true
     }
 
-    /// Whether a slot must keep the arithmetic's precision even if the user asked for `bf16` state.
-    fn is_delicate(&self, _slot: &str) -> bool {
+    /// Whether a slot must keep the arithmetic's precision even if the user asked for narrow state.
+    fn needs_full_precision(&self, _slot: &str) -> bool {
         false
     }
-
-    /// This step's coefficients, computed in `f64` with `libm`.
-    fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64>;
-
-    /// The new weight. It must be `#[inline(always)]`.
-    fn update<L: Lane>(k: &Self::Coefficients<L>, weight: L, grad: L, s: &mut Self::State<L>) -> L;
 }
 
 fields! {
-    /// The operands that every update has.
-    pub(crate) struct Inputs { weight: Update, grad: Gradient }
+    struct Penalty { l2 }
+    struct Gradient { grad: Gradient }
 }
 
-impl Inputs<Operand> {
-    pub fn of(step: &Step<'_>) -> Self {
-        Self { weight: step.weight(), grad: step.grad() }
-    }
-}
+/// A rule, after any L2 penalty.
+struct Penalised<R>(PhantomData<R>);
 
-/// A rule as a formula.
-struct Sweep<R>(PhantomData<R>);
+impl<R: Rule> Direction for Penalised<R> {
+    type Coefficients<T> = (Penalty<T>, R::Coefficients<T>);
+    type Operands<T> = (Gradient<T>, R::State<T>);
 
-impl<R: Rule> Formula for Sweep<R> {
-    type Coefficients<T> = R::Coefficients<T>;
-    type Operands<T> = (Inputs<T>, R::State<T>);
-
-    const STREAMS_BF16: bool = true;
+    const FUSES_BF16: bool = true;
     const CLAMPS_GRADIENT: bool = R::CLAMPS_GRADIENT;
 
     #[inline(always)]
-    fn apply<L: Lane>(k: &R::Coefficients<L>, (x, state): &mut Self::Operands<L>) {
-        x.weight = R::update(k, x.weight, x.grad, state);
+    fn direction<L: Lane>(
+        (penalty, k): &Self::Coefficients<L>,
+        weight: L,
+        (x, s): &mut Self::Operands<L>,
+    ) -> L {
+        // A mask may be a weight of minus infinity, and zero times that would be NaN.
+        let grad = weight.zero_unless(penalty.l2.is_set()).mul_add(penalty.l2, x.grad);
+        R::direction(k, grad, s)
     }
 }
 
 impl<R: Rule> Method for R {
+    fn slots(&self, slots: &mut SlotList<'_>) {
+        R::State::from_fn(|field| {
+            let slot = match field.name {
+                name if !self.keeps(name) => return,
+                name if self.needs_full_precision(name) => slots.exact(name, slots.shape),
+                name => slots.moment(name),
+            };
+            slot.is_optional = !R::default().keeps(field.name);
+        });
+    }
+
+    fn record(&self, step: &mut Recorder<'_>) {
+        let l2 = if self.has_l2_penalty() { self.common().weight_decay } else { 0.0 };
+        let k = (Penalty { l2 }, self.coefficients(step.clock));
+        step.finish::<Penalised<R>>(k, (Gradient { grad: step.grad() }, step.state()));
+    }
+
     fn validate(&self) -> Result<()> {
         Rule::validate(self)
     }
 
+    fn decoupled_decay(&self, _: &Clock) -> f64 {
+        if self.has_l2_penalty() { 0.0 } else { self.common().weight_decay }
+    }
+
     fn scalars(&self) -> &'static [(&'static str, f64)] {
         R::SCALARS
-    }
-
-    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
-        R::State::from_fn(|field| match field.name {
-            name if !self.keeps(name) => {}
-            name if self.is_delicate(name) => slots.exact(name, slots.shape),
-            name => slots.moment(name),
-        });
-        Ok(())
-    }
-
-    fn record(&self, step: &mut Step<'_>) {
-        let k = self.coefficients(&mut step.clock);
-        step.sweep::<Sweep<R>>(k, (Inputs::of(step), step.state()));
     }
 }

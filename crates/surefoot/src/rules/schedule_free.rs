@@ -12,12 +12,18 @@
 //! element that the caller changes meanwhile starts again, with `x`, `y` and `z` at its new value.
 //! Since `z` is a weight and not a moment, it keeps its precision under `bf16` state.
 
+use surefoot_kernels::codec::Codec;
+
 use super::prelude::*;
 
 options! {
-    /// AdamW that averages its iterates in place of decaying its rate. Evaluate and ship the weights
-    /// that [`Optimizer::eval`](crate::Optimizer::eval) swaps in.
-    pub struct AdamWScheduleFree {
+    /// AdamW that averages its iterates in place of decaying its rate (Defazio et al. 2024).
+    ///
+    /// Call [`eval`](crate::Optimizer::eval) before you evaluate or ship the weights, and
+    /// [`train`](crate::Optimizer::train) before the next step.
+    pub struct AdamWScheduleFree
+        as "AdamWScheduleFree(lr, betas, eps, weight_decay, warmup_steps, r, weight_lr_power)"
+    {
         /// The learning rate, usually 1 to 10 times that of AdamW under a schedule.
         lr: f64 = 2.5e-3, RATE;
         /// The average's share in the point where gradients are taken, and the square's decay rate.
@@ -40,10 +46,6 @@ const POWER: Range = Range { description: "from 0 to 4", contains: |x| (0.0..=4.
 const PARKED: &str = "train_weight";
 const EVALUATING: &str = "evaluating";
 
-fn is_evaluating(slots: &SlotList<'_>) -> bool {
-    slots.counters.scalars.get(EVALUATING) == Some(&1.0)
-}
-
 impl Method for AdamWScheduleFree {
     fn validate(&self) -> Result<()> {
         ensure!(self.betas.0 > 0.0, InvalidOption, "the first beta must be more than 0");
@@ -54,65 +56,55 @@ impl Method for AdamWScheduleFree {
         &[("lr_max", 0.0), ("weight_sum", 0.0), (EVALUATING, 0.0)]
     }
 
-    fn slots(&self, slots: &mut SlotList<'_>) -> Result<()> {
-        ensure!(
-            !is_evaluating(slots),
-            InvalidInput,
-            "it holds the averaged weights; call train() before a step"
-        );
-        slots.exact("z", slots.shape);
-        slots.moment("exp_avg_sq");
-        Ok(())
+    fn acts(&self, action: Action, counters: &Counters) -> Result<bool> {
+        let is_evaluating = counters.scalars.get(EVALUATING) == Some(1.0);
+        let message = "it holds the averaged weights; call train() before a step";
+        ensure!(!(is_evaluating && action.has_slots_of_step()), InvalidInput, "{message}");
+        Ok(match action {
+            Action::Eval => !is_evaluating && counters.step > 0,
+            Action::Train => is_evaluating,
+            _ => action.has_slots_of_step(),
+        })
     }
 
-    fn record(&self, step: &mut Step<'_>) {
-        let ((beta1, beta2), clock) = (self.betas, &mut step.clock);
-        let lr = clock.rate(self.lr) * (clock.step() / self.warmup_steps as f64).min(1.0);
-        let lr_max = clock.scalar("lr_max", 0.0);
+    fn slots(&self, slots: &mut SlotList<'_>) {
+        slots.exact("z", slots.shape);
+        if slots.action.has_slots_of_step() {
+            slots.moment("exp_avg_sq");
+        } else {
+            let is_consumed = slots.action == Action::Train;
+            slots.push(PARKED, slots.shape, Codec::nearest(slots.dtype)).is_consumed = is_consumed;
+        }
+    }
+
+    fn record(&self, step: &mut Recorder<'_>) {
+        let clock = &mut *step.clock;
+        let lr = step.lr * (clock.step() / self.warmup_steps as f64).min(1.0);
+        let lr_max = clock.scalar("lr_max");
         *lr_max = lr_max.max(lr);
         let weight = libm::pow(*lr_max, self.weight_lr_power) * libm::pow(clock.step(), self.r);
-        let weight_sum = clock.scalar("weight_sum", 0.0);
+        let weight_sum = clock.scalar("weight_sum");
         *weight_sum += weight;
         let share = if *weight_sum > 0.0 { weight / *weight_sum } else { 0.0 };
-        let k = Coefficients {
-            first: flag(clock.fresh),
-            beta2,
-            rate2: 1.0 - beta2,
-            unbias: 1.0 / clock.filled(beta2).sqrt(),
-            eps: self.eps,
-            l2: self.weight_decay,
-            share,
-            stride: lr * (1.0 - beta1 * (1.0 - share)),
-            lr,
-        };
-        step.sweep::<Update>(k, (Inputs::of(step), step.state()));
+        let (first, lr_of_y) = (flag(clock.is_first), lr * (1.0 - self.betas.0 * (1.0 - share)));
+        let k = Coefficients { first, l2: self.weight_decay, share, lr_of_y, lr };
+        let adam = AdamCoefficients::new(self.betas, self.eps, clock);
+        step.sweep::<Update>(
+            (k, adam),
+            Operands { y: step.weight(), grad: step.grad(), ..step.state() },
+        );
     }
 
-    fn action_slots(&self, action: Action, slots: &mut SlotList<'_>) -> Result<()> {
-        match (action, is_evaluating(slots)) {
-            (Action::Eval, false) if slots.counters.step > 0 => {
-                slots.exact("z", slots.shape);
-                slots.push(PARKED, slots.shape, slots.dtype);
-            }
-            (Action::Train, true) => {
-                slots.exact("z", slots.shape);
-                slots.push(PARKED, slots.shape, slots.dtype).consumed = true;
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn record_action(&self, action: Action, step: &mut Step<'_>) {
-        let (weight, parked) = (step.weight.clone(), step.view(PARKED));
-        *step.clock.scalar(EVALUATING, 0.0) = flag(action == Action::Eval);
+    fn record_action(&self, action: Action, step: &mut Recorder<'_>) {
+        let (weight, parked) = (step.weight, step.view(PARKED));
+        *step.clock.scalar(EVALUATING) = flag(action == Action::Eval);
         if action == Action::Eval {
-            step.program.copy(&parked, &weight);
+            step.program.copy(parked, weight);
         }
         // `x` goes to the weight alone, so a master copy still holds `y` when the weight returns.
         let x = step.program.scratch(weight.dtype(), weight.shape());
-        let points = Points { x: (&x).into(), y: step.as_weight(&parked), z: step.slot("z") };
-        step.sweep::<Average>(Reach { reach: 1.0 - 1.0 / self.betas.0 }, points);
+        let points = Points { x: (&x).into(), y: step.as_weight(parked), z: step.slot("z") };
+        step.sweep::<Average>(Share { share: 1.0 - 1.0 / self.betas.0 }, points);
         if action == Action::Eval {
             return step.program.copy(weight, x);
         }
@@ -122,24 +114,24 @@ impl Method for AdamWScheduleFree {
 }
 
 fields! {
-    struct Coefficients { first, beta2, rate2, unbias, eps, l2, share, stride, lr }
-    struct State { z: Update, exp_avg_sq }
-    struct Reach { reach }
+    struct Coefficients { first, l2, share, lr_of_y, lr }
+    struct Operands { y: Update, grad: Gradient, z: Update, exp_avg_sq }
+    struct Share { share }
     struct Points { x: Write, y: Read, z: Read }
     struct Resumed { weight: Update, z: Update, x: Read, y: Read }
 }
 
 formulas! {
-    fn Update<L>(k: Coefficients<L>, (x, s): (Inputs<L>, State<L>)) {
-        let (y, z) = (x.weight, L::select(k.first.is_set(), x.weight, s.z));
-        s.exp_avg_sq = add_square(s.exp_avg_sq * k.beta2, k.rate2, x.grad);
-        let direction = y.mul_add(k.l2, x.grad / denominator(s.exp_avg_sq, k.unbias, k.eps));
-        x.weight = direction.mul_add(-k.stride, y.lerp(z, k.share));
-        s.z = direction.mul_add(-k.lr, z);
+    fn Update<L>((k, adam): (Coefficients<L>, AdamCoefficients<L>), x: Operands<L>) {
+        let z = L::select(k.first.is_set(), x.y, x.z);
+        x.exp_avg_sq = add_square(x.exp_avg_sq * adam.beta2, adam.rate2, x.grad);
+        let direction = x.y.mul_add(k.l2, adam.divide(x.grad, x.exp_avg_sq));
+        x.y = direction.mul_add(-k.lr_of_y, x.y.lerp(z, k.share));
+        x.z = direction.mul_add(-k.lr, z);
     }
 
-    fn Average<L>(k: Reach<L>, points: Points<L>) {
-        points.x = points.y.lerp(points.z, k.reach);
+    fn Average<L>(k: Share<L>, points: Points<L>) {
+        points.x = points.y.lerp(points.z, k.share);
     }
 
     fn Resume<L>(_: (), it: Resumed<L>) {

@@ -1,16 +1,15 @@
 //! Stochastic gradient descent with momentum, as in PyTorch.
 //!
 //! ```text
-//! g += weight_decay * w
-//! b  = momentum * b + (1 - dampening) * g        the first b is g itself
-//! w -= lr * b,  or with Nesterov  w -= lr * (g + momentum * b)
+//! b = momentum * b + (1 - dampening) * g        the first b is g itself
+//! d = b,  or with Nesterov  d = g + momentum * b
 //! ```
 
 use super::prelude::*;
 
 options! {
     /// Stochastic gradient descent, with PyTorch's options and defaults.
-    pub struct Sgd {
+    pub struct Sgd as "SGD(lr, momentum, dampening, weight_decay, nesterov)" {
         /// The learning rate.
         lr: f64 = 1e-3, RATE;
         /// The share of the last direction that is kept. With 0 there is no state.
@@ -25,7 +24,7 @@ options! {
 }
 
 fields! {
-    pub(crate) struct Coefficients { l2, momentum, intake, of_grad, of_buffer, lr }
+    pub(crate) struct Coefficients { momentum, undampened, of_grad, of_buffer }
     pub(crate) struct State { momentum_buffer }
 }
 
@@ -46,26 +45,27 @@ impl Rule for Sgd {
         Ok(())
     }
 
+    fn has_l2_penalty(&self) -> bool {
+        true
+    }
+
     fn keeps(&self, _: &str) -> bool {
         self.momentum != 0.0
     }
 
     fn coefficients(&self, clock: &mut Clock) -> Coefficients<f64> {
-        let undamped = clock.fresh || self.momentum == 0.0;
+        let undamped = clock.is_first || self.momentum == 0.0;
         Coefficients {
-            l2: self.weight_decay,
             momentum: self.momentum,
-            intake: if undamped { 1.0 } else { 1.0 - self.dampening },
+            undampened: if undamped { 1.0 } else { 1.0 - self.dampening },
             of_grad: flag(self.nesterov),
             of_buffer: if self.nesterov { self.momentum } else { 1.0 },
-            lr: clock.rate(self.lr),
         }
     }
 
     #[inline(always)]
-    fn update<L: Lane>(k: &Coefficients<L>, weight: L, grad: L, s: &mut State<L>) -> L {
-        let grad = weight.mul_add(k.l2, grad);
-        s.momentum_buffer = grad.mul_add(k.intake, s.momentum_buffer * k.momentum);
-        s.momentum_buffer.mul_add(k.of_buffer, grad * k.of_grad).mul_add(-k.lr, weight)
+    fn direction<L: Lane>(k: &Coefficients<L>, grad: L, s: &mut State<L>) -> L {
+        s.momentum_buffer = grad.mul_add(k.undampened, s.momentum_buffer * k.momentum);
+        s.momentum_buffer.mul_add(k.of_buffer, grad * k.of_grad)
     }
 }

@@ -87,8 +87,9 @@ fn check_faults<T: Real>(n: usize) {
 
     let mut alone = Dense::<T>::sevens(n, n);
     block_inverse(&mut alone.data, &blocks[..n * n], n, 0.0, &mut workspace).unwrap();
-    let (mut out, mut statuses) = (Dense::<T>::sevens(32 * n, n).data, [NotFinite; 32]);
-    block_inverse_with_status(&mut out, &mut statuses, &blocks, n, 0.0, &mut workspace).unwrap();
+    let (mut out, mut statuses) = (Dense::<T>::sevens(32 * n, n).data, [Done; 32]);
+    let report = |index, status| statuses[index] = status;
+    block_inverse_with_status(&mut out, &blocks, n, 0.0, &mut workspace, report).unwrap();
     assert_eq!(statuses[..], expected, "n = {n}, {}", T::DTYPE);
     for (out, status) in out.chunks(n * n).zip(statuses) {
         assert_eq!(out, if status == Done { alone.clone() } else { Dense::sevens(n, n) }.data);

@@ -1,8 +1,6 @@
 use surefoot::linalg::{Workspace, block_inverse, cholesky, eigh, inverse_root, qr};
 use surefoot::{ErrorKind, Result, Tensor};
-use surefoot_kernels::cpu::cpu;
-use surefoot_kernels::formula::GradientScale;
-use surefoot_kernels::program::{Decomposition, Program, Runner};
+use surefoot_kernels::program::{Decomposition, Runner};
 
 use crate::dense::Dense;
 
@@ -38,24 +36,25 @@ fn a_reserved_workspace_does_not_grow() {
 
 /// Runs a task that writes 1 to the weight, and then one that asks for room for `eigh`.
 fn write_then_decompose(weight: &mut [f64; 1], side: usize) -> Result<()> {
-    let mut program = Program::new(cpu(), GradientScale::NONE);
-    let weight = program.bind(Tensor::from_mut_slice(&[1], weight)?);
-    program.on_host::<f64, 0, 1>([], [&weight], |[], [weight]| {
-        weight[0] = 1.0;
-        Ok(0)
-    });
-    program.decompose_on_host::<f64, 0, 0>(
-        [],
-        [],
-        [Decomposition::Eigh(side)],
-        move |[], [], room| {
-            let mut wanted = Workspace::<f64>::new();
-            wanted.reserve_eigh(side)?;
-            assert_eq!(format!("{room:?}"), format!("{:?}", [wanted]));
+    let weight = Tensor::from_mut_slice(&[1], weight)?;
+    let outputs = Runner::default().run_once([weight], |program, [weight]| {
+        program.on_host::<f64, 0, 1>([], [weight], Vec::new(), |[], [weight], _| {
+            weight[0] = 1.0;
             Ok(0)
-        },
-    );
-    Runner::default().run(vec![program]).map(drop)
+        });
+        program.on_host::<f64, 0, 0>(
+            [],
+            [],
+            vec![Decomposition::Eigh(side)],
+            move |[], [], room| {
+                let mut wanted = Workspace::<f64>::new();
+                wanted.reserve_eigh(side)?;
+                assert_eq!(format!("{room:?}"), format!("{:?}", [wanted]));
+                Ok(0)
+            },
+        );
+    });
+    outputs.map(drop)
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! SOAP, Shampoo and Kron, and the blocking that they share.
 
-use surefoot::engine::{Action, Counters, Precision, slot_specs};
+use surefoot::engine::{Precision, Setup, slot_specs};
 use surefoot::{Adam, Algorithm, Dtype, Grafting, Kron, Muon, Shampoo, Soap};
 use surefoot_kernels::testing::uniform;
 
@@ -196,14 +196,7 @@ fn a_vector_can_be_preconditioned() {
 #[test]
 fn a_long_axis_does_not_square_the_state() {
     let factor_entries = |algorithm: Algorithm, shape: &[usize]| {
-        let specs = slot_specs(
-            &algorithm,
-            Precision::default(),
-            Action::Step,
-            shape,
-            Dtype::F32,
-            &Counters::default(),
-        );
+        let specs = slot_specs(Setup::new(&algorithm, Precision::default()), shape, Dtype::F32);
         specs.unwrap().last().unwrap().shape.iter().product::<usize>()
     };
     let table = [50_000, 768];

@@ -58,29 +58,29 @@ pub fn all() -> Vec<Case> {
     let sgd_options = Sgd::new().lr(lr).weight_decay(decay);
     let rms_options = RmsProp::new().lr(lr).alpha(0.9).eps(eps).weight_decay(decay);
     let mut cases = vec![
-        Case::new(sgd_options.clone().dampening(0.5), 0x5c42974d76e4b9a8, sgd(0.0, 0.5, false)),
+        Case::new(sgd_options.clone().dampening(0.5), 0xb0b065998dc57c32, sgd(0.0, 0.5, false)),
         Case::new(
             sgd_options.clone().momentum(0.9).dampening(0.3),
-            0x0ce4368103123165,
+            0xf775aaea946d3cbc,
             sgd(0.9, 0.3, false),
         ),
         Case::new(
             sgd_options.momentum(0.8).nesterov(true),
-            0xd05b5e421c274146,
+            0x78ad152758719984,
             sgd(0.8, 0.0, true),
         ),
-        Case::new(usual!(Adam), 0xcf9f1bdc75070d98, adam(false, false)),
-        Case::new(usual!(Adam).amsgrad(true), 0xc462a5d44e776e30, adam(false, true)),
-        Case::new(usual!(AdamW), 0x64e52129df29185f, adam(true, false)),
-        Case::new(usual!(AdamW).amsgrad(true), 0x6068d2a7aac6f874, adam(true, true)),
-        Case::new(usual!(NAdam).momentum_decay(0.5), 0x2670abde6caddacb, nadam(0.5)),
-        Case::new(usual!(NAdamW), 0x24203aa6e3c3451d, nadamw()),
-        Case::new(usual!(RAdam), 0xbabcdabb4c64fe94, radam()),
-        Case::new(usual!(QHAdamW).nus((0.7, 0.9)), 0x2816480ffe94ed60, qhadamw(0.7, 0.9)),
-        Case::new(rms_options.clone(), 0x3b39882a4ff56fe9, rmsprop(0.9, 0.0, false)),
+        Case::new(usual!(Adam), 0xbc0f845df4f61fe7, adam(false, false)),
+        Case::new(usual!(Adam).amsgrad(true), 0xe8c7b72a5459698d, adam(false, true)),
+        Case::new(usual!(AdamW), 0x6a359eeef9ad551e, adam(true, false)),
+        Case::new(usual!(AdamW).amsgrad(true), 0x1420d452516c41fb, adam(true, true)),
+        Case::new(usual!(NAdam).momentum_decay(0.5), 0xf0506032f77bd3cd, nadam(0.5)),
+        Case::new(usual!(NAdamW), 0xd5c8d28bb44c1f88, nadamw()),
+        Case::new(usual!(RAdam), 0xd32cf14a5a13d9c6, radam()),
+        Case::new(usual!(QHAdamW).nus((0.7, 0.9)), 0xc6bbcec2379e8496, qhadamw(0.7, 0.9)),
+        Case::new(rms_options.clone(), 0x2d7a11906d5dc006, rmsprop(0.9, 0.0, false)),
         Case::new(
             rms_options.momentum(0.5).centered(true),
-            0x0545c515f1548620,
+            0x02c0ebbd47e38ffa,
             rmsprop(0.9, 0.5, true),
         ),
         Case::new(
@@ -90,12 +90,12 @@ pub fn all() -> Vec<Case> {
                 .weight_decay(decay)
                 .initial_accumulator_value(0.2)
                 .eps(eps),
-            0xfeae7a4731d75890,
+            0x6630ed98b456660f,
             adagrad(0.1, 0.2),
         ),
         Case::new(Lion::new().lr(lr).betas(betas).weight_decay(decay), 0xb4c6a72cce0d6821, lion()),
-        Case::new(usual!(Sophia).eps(0.2).rho(RHO), 0x1304f3a5d14db208, sophia(0.2)),
-        Case::new(usual!(Mars).gamma(0.1), 0x6c8e753117c52c1b, mars(0.1)),
+        Case::new(usual!(Sophia).eps(0.2).rho(RHO), 0x249e58cc0a1a3c69, sophia(0.2)),
+        Case::new(usual!(Mars).gamma(0.1), 0x9e144d51d0a8a8ac, mars(0.1)),
         Case::new(
             Adan::new()
                 .lr(lr)
@@ -103,7 +103,7 @@ pub fn all() -> Vec<Case> {
                 .eps(eps)
                 .eps_root(1e-4)
                 .weight_decay(decay),
-            0xce20f11bc3ec911a,
+            0x93a7fb67d3ec2cef,
             adan(0.8, 1e-4),
         ),
         Case::new(
@@ -113,18 +113,18 @@ pub fn all() -> Vec<Case> {
                 .t_alpha_beta3(Some(10))
                 .eps(eps)
                 .weight_decay(decay),
-            0xa49dac51596486e2,
+            0xdd46253de222e1a2,
             ademamix(0.99, 5.0, 10.0),
         ),
         Case::new(
             usual!(AdamWScheduleFree).warmup_steps(4).r(0.5),
-            0xf82302b901cc680a,
+            0x4d0ba79fc44400d8,
             schedule_free(4.0, 0.5),
         ),
-        Case::new(usual!(Lamb), 0xd3dd236b09917e21, lamb()),
+        Case::new(usual!(Lamb), 0x59c7f8d541ce4f4b, lamb()),
         Case::new(
             Adafactor::new().lr(lr).eps((Some(1e-9), 1e-3)).weight_decay(decay),
-            0x9a47f2ef81f4addc,
+            0xe3a0cf3c0f9ea170,
             adafactor(1e-9),
         ),
     ];

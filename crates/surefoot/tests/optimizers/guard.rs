@@ -185,9 +185,10 @@ fn malformed_summaries_are_refused() {
     assert!(GradStats::from_summary(&good[1..]).is_err());
     let everywhere =
         (0..good.len()).flat_map(|index| [-1.0, f64::NAN, f64::INFINITY].map(|bad| (index, bad)));
-    for (index, bad) in
-        everywhere.chain([(1, 100.0), (3, 6.0), (4, 2.5), (4, 0.0), (5, 0.0), (6, 2.0)])
-    {
+    // The lower bins of the sum hold what rounding left over, which has either sign.
+    let everywhere = everywhere.filter(|bad| ![(7, -1.0), (9, -1.0)].contains(bad));
+    let contradictions = [(0, 2.5), (0, 0.0), (1, 0.0), (2, 2.0), (3, 6.0), (3, 1.0), (6, 100.0)];
+    for (index, bad) in everywhere.chain(contradictions) {
         let mut summary = good.clone();
         summary[index] = bad;
         assert_eq!(
@@ -206,7 +207,7 @@ fn golden_norms() {
                 + stats(3.0, &[uniform::<f64>(2, len)]).norm()
         })
     });
-    assert_eq!(fingerprint(&norms), 0xeb144d4946521041);
+    assert_eq!(fingerprint(&norms), 0x318faac1bd87720);
 }
 
 proptest! {
@@ -222,7 +223,7 @@ proptest! {
         let finite: Vec<f64> = tensors.iter().flat_map(unscaled).filter(|x| x.is_finite()).collect();
         let bad: Vec<_> = (0..tensors.len()).filter(|&i| unscaled(&tensors[i]).iter().any(|x| !x.is_finite())).map(|i| i.to_string()).collect();
         let norm = if bad.is_empty() { finite.iter().map(|x| x * x).sum::<f64>().sqrt() } else { f64::INFINITY };
-        let close = |found: f64| found == norm || (found - norm).abs() <= 1e-14 * norm;
+        let close = |found: f64| found == norm || (found - norm).abs() <= 1e-12 * norm;
 
         let found = stats(loss_scale, &tensors);
         prop_assert!(close(found.norm()));

@@ -1,28 +1,26 @@
 //! `bf16` and `f16`: the conversions, and training in them.
 
 use surefoot::*;
-use surefoot_kernels::cpu::cpu;
-use surefoot_kernels::device::Narrowing;
-use surefoot_kernels::formula::GradientScale;
+use surefoot_kernels::codec::Codec;
 use surefoot_kernels::noise::Key;
-use surefoot_kernels::program::{Operand, Program, Runner};
+use surefoot_kernels::program::{Array, Operand, Runner};
 use surefoot_kernels::testing::same_on_every_path;
 
 use crate::model::{Number, load, saved, slots, step};
 
 fn convert<A: Element, B: Element>(from: &[A], key: Option<u64>) -> Vec<B> {
     let mut to = vec![B::zeroed(); from.len()];
-    let mut program = Program::new(cpu(), GradientScale::NONE);
-    let target = program.bind(Tensor::from_mut_slice(&[from.len()], &mut to).unwrap());
-    let source = program.bind(Tensor::from_slice(&[from.len()], from).unwrap());
-    program.copy(
-        Operand::Tensor(
-            target,
-            key.map_or(Narrowing::Nearest, |key| Narrowing::Stochastic(Key(0).with(key))),
-        ),
-        source,
-    );
-    Runner::default().run(vec![program]).unwrap();
+    let target = Tensor::from_mut_slice(&[from.len()], &mut to).unwrap();
+    let source = Tensor::from_slice(&[from.len()], from).unwrap();
+    let outputs = Runner::default().run_once([target, source], |program, [target, source]| {
+        let mut target = Array::from(target.clone());
+        if let Some(key) = key {
+            (target.codec, target.key) =
+                (Codec::for_dtype(B::DTYPE, Codec::Stochastic), Key(0).with(key));
+        }
+        program.copy(Operand::Array(target), source);
+    });
+    outputs.unwrap();
     to
 }
 

@@ -131,7 +131,7 @@ fn golden_hash_of_layers_with_biases() {
         ]
     });
     let found = fingerprint(&found.map(f64::from_bits));
-    assert_eq!(found, 0xeb2937aeeb3936d1, "{found:#018x}");
+    assert_eq!(found, 0x617751b7705d4d59, "{found:#018x}");
 }
 
 #[test]

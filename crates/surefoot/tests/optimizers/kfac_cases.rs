@@ -23,13 +23,13 @@ pub fn all() -> Vec<Case> {
     vec![
         Case {
             large_shapes,
-            ..Case::new(options(), 0x491e8178dc8fe256, reference(None, usize::MAX, 1, &[7, 2]))
+            ..Case::new(options(), 0xbac4ba3fd2fda62e, reference(None, usize::MAX, 1, &[7, 2]))
         },
         // One layer, since the clip ties all of them together and a reference sees one tensor.
         Case {
             shapes: &[&[7, 5], &[33]],
             large_shapes,
-            ..Case::new(clipped, 0xfe25ad1547942816, reference(Some(1e-3), 3, 2, &[7]))
+            ..Case::new(clipped, 0xb07b0e0b23e994c9, reference(Some(1e-3), 3, 2, &[7]))
         },
     ]
 }

@@ -1,6 +1,6 @@
 //! Tensors that are not plain row-major slices.
 
-use surefoot::engine::{Action, Counters, Engine, Precision, Request, Shard, Task};
+use surefoot::engine::{Action, Counters, Engine, Precision, Request, Setup, Shard};
 use surefoot::*;
 use surefoot_kernels::cpu::cpu;
 use surefoot_kernels::layout::Layout;
@@ -10,7 +10,7 @@ use crate::cases::all;
 use crate::model::{Model, Number};
 
 /// A view that the borrow checker does not see, as a front that passes addresses makes.
-fn view<'a, T: Element>(
+pub fn view<'a, T: Element>(
     buffer: &mut [T],
     shape: &[usize],
     strides: &[usize],
@@ -132,29 +132,16 @@ fn a_shard_is_rounded_as_its_part_of_the_whole() {
         let (mut weight, counters) =
             (vec![bf16::ONE; shape.iter().product()], &mut Counters::default());
         let grad = weight.clone();
-        let task = Task {
-            name: "w",
-            algorithm: &algorithm,
-            precision: Precision::default(),
-            weight: Tensor::from_mut_slice(shape, &mut weight).unwrap(),
-            grad: Tensor::from_slice(shape, &grad).ok(),
-            slots: Default::default(),
-            counters,
-            shard,
-            layer: None,
-        };
-        Engine::default()
-            .run(
-                vec![task],
-                Request {
-                    action: Action::Step,
-                    guard: None,
-                    stats: None,
-                    job: None,
-                    lr_scale: 1.0,
-                },
-            )
-            .unwrap();
+        let mut engine = Engine::default();
+        let (mut plan, setup) =
+            (engine.plan(Action::Step), Setup::new(&algorithm, Precision::default()));
+        let tensors = (
+            Tensor::from_mut_slice(shape, &mut weight).unwrap(),
+            Tensor::from_slice(shape, &grad).ok(),
+        );
+        let class = plan.classify(Setup { shard, ..setup }, &tensors.0, counters).unwrap();
+        plan.add("w", class, tensors, counters, []).unwrap();
+        engine.run(plan, Request::default()).unwrap();
         weight
     };
     let whole = step(&[6, 50], None);

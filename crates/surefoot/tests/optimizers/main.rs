@@ -12,6 +12,7 @@ mod kfac_cases;
 mod layout;
 mod matrix_cases;
 mod model;
+mod plan;
 mod references;
 mod schedule;
 mod state;

@@ -33,31 +33,31 @@ pub fn all() -> Vec<Case> {
     let cases = [
         Case::new(
             muon_options.clone(),
-            0x4b6b27df3078a187,
+            0xf5b14bb796ab840d,
             muon(true, |outputs, inputs| (outputs / inputs).max(1.0).sqrt()),
         ),
         Case {
             shapes: &[&[6, 6], &[4, 2, 3, 3]],
             ..Case::new(
                 muon_options.nesterov(false).adjust_lr_fn(LrAdjustment::MatchRmsAdamw),
-                0xa1aa86d1f495b4e9,
+                0x2d29c6417ba75847,
                 muon(false, |outputs, inputs| 0.2 * outputs.max(inputs).sqrt()),
             )
         },
         Case {
             shapes: NEARLY_SQUARE,
             tolerance: (2e-4, 1e-11),
-            ..Case::new(soap_options.clone(), 0x9a9bed3d970b3aef, soap)
+            ..Case::new(soap_options.clone(), 0xfef5618acf1ef7d8, soap)
         },
         Case {
             shapes: &[&[7, 7], &[3, 7, 4]],
             large_shapes: &[&[9, 6, 5]],
             tolerance: (2e-4, 1e-11),
-            ..Case::new(soap_options.block_size(Some(4)), 0xc7bc2ea01787f65d, in_blocks(4, soap))
+            ..Case::new(soap_options.block_size(Some(4)), 0xeada5c5575fa23cb, in_blocks(4, soap))
         },
         Case::new(
             shampoo_options.clone().merge_dims(false),
-            0xcfa9bba2b1a3f430,
+            0x84544856c9431d1a,
             shampoo(Grafting::Adam, usize::MAX),
         ),
         Case {
@@ -65,7 +65,7 @@ pub fn all() -> Vec<Case> {
             large_shapes: &[&[9, 6, 5]],
             ..Case::new(
                 shampoo_options.clone().grafting(Grafting::Adagrad).block_size(Some(3)),
-                0x8696c068c65eb57f,
+                0x0ba6789e14e1eb53,
                 in_blocks(3, shampoo(Grafting::Adagrad, usize::MAX)),
             )
         },
@@ -74,7 +74,7 @@ pub fn all() -> Vec<Case> {
             large_shapes: &[&[40, 6]],
             ..Case::new(
                 shampoo_options.grafting(Grafting::Sgd).max_precondition_dim(6),
-                0xa9e2c5ee54fac1e9,
+                0x9688692f4154fa13,
                 shampoo(Grafting::Sgd, 6),
             )
         },
@@ -82,19 +82,19 @@ pub fn all() -> Vec<Case> {
             shapes: KRON_SHAPES,
             ..Case::new(
                 kron_options.clone().merge_dims(false),
-                0x86e702058f8aa585,
+                0xb0f9dd003e2387df,
                 kron(usize::MAX),
             )
         },
         Case {
             shapes: KRON_SHAPES,
             large_shapes: &[&[40, 4]],
-            ..Case::new(kron_options.max_precondition_dim(5), 0x8034c774c459941b, kron(5))
+            ..Case::new(kron_options.max_precondition_dim(5), 0x7b81efc9b9063ab6, kron(5))
         },
-        Case::new(stiefel_options.clone().momentum(BETAS.0), 0xbdf61cc8c00e02ad, stiefel(BETAS.0)),
+        Case::new(stiefel_options.clone().momentum(BETAS.0), 0x892aadec277cf2f9, stiefel(BETAS.0)),
         Case {
             large_shapes: &[&[9, 9]],
-            ..Case::new(stiefel_options, 0x9d95043f243badb4, stiefel(0.0))
+            ..Case::new(stiefel_options, 0x6edf356074c12bc4, stiefel(0.0))
         },
     ];
     // The table's own large shapes would take long to decompose on the scalar path.

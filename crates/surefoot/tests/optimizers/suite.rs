@@ -83,7 +83,8 @@ fn golden_hashes() {
                 in_every_precision(case, case.shapes, 7)
             });
             let found = fingerprint(&runs.map(f64::from_bits));
-            (found != case.golden).then(|| format!("{}: {found:#018x}", case.algorithm.name()))
+            let (name, golden) = (case.algorithm.name(), case.golden);
+            (found != golden).then(|| format!("{name}: {found:#018x}, not {golden:#018x}"))
         })
         .collect();
     assert!(differing.is_empty(), "{differing:#?}");

@@ -17,9 +17,9 @@ use clap::{ValueEnum, value_parser};
 
 use crate::model::Config;
 use crate::optimizers::Choice;
+use crate::plot::Point;
 use crate::text::Text;
 use crate::{plot, positive};
-pub use run::Point;
 use run::{Run, Track};
 
 /// Who races unless the user says otherwise.

@@ -11,18 +11,10 @@ use surefoot::Info;
 use super::{Args, replace};
 use crate::model::Config;
 use crate::optimizers::Choice;
+use crate::plot::Point;
 use crate::text::Text;
 use crate::train::{Diverged, Recipe, Trainer};
 use crate::{progress_bar, sha256};
-
-/// The validation loss at one moment of a run.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Point {
-    pub step: u64,
-    /// Of training alone, without validation.
-    pub seconds: f64,
-    pub loss: f64,
-}
 
 /// A run that has ended, one way or the other.
 #[derive(Serialize, Deserialize)]

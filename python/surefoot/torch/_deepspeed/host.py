@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from surefoot.torch._base import Base
 from surefoot.torch._deepspeed.refusals import check_eval, check_guard, check_method
 from surefoot.torch._deepspeed.wrappers import Unfused, Wrapper
-from surefoot.torch._job import Job, callers
+from surefoot.torch._engine import Group
+from surefoot.torch._ranks import Ranks, callers
 
 if TYPE_CHECKING:
     from surefoot._native import Outcome, _Action
-    from surefoot.torch._optimizer import Optimizer
 
 Grads = Sequence[Tensor | None] | None
-Group = dict[str, Any]
 Run = Callable[[Grads], None]
 
 _RUNTIME = "deepspeed.runtime"
@@ -31,7 +31,7 @@ def under_deepspeed(run: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(run)
     def routed(
-        optimizer: Optimizer,
+        optimizer: Base,
         action: _Action,
         outcome: Outcome,
         grads: Grads = None,
@@ -40,7 +40,7 @@ def under_deepspeed(run: Callable[..., None]) -> Callable[..., None]:
         if "deepspeed" not in sys.modules or (host := _find(optimizer)) is None:
             return run(optimizer, action, outcome, grads, factor)
         with optimizer._lock:
-            if optimizer._job.deepspeed is not host and _is_being_wrapped():
+            if optimizer._ranks.deepspeed is not host and _is_being_wrapped():
                 # Some wrappers begin with a step on zeros, which would count and decay the weights.
                 host.follow(optimizer)
                 optimizer._last_outcome = None
@@ -51,8 +51,8 @@ def under_deepspeed(run: Callable[..., None]) -> Callable[..., None]:
     return routed
 
 
-def follow_deepspeed(optimizer: Optimizer) -> None:
-    """Brings the optimizer's job and names up to date, if DeepSpeed runs it."""
+def follow_deepspeed(optimizer: Base) -> None:
+    """Brings the optimizer's ranks and names up to date, if DeepSpeed runs it."""
     if "deepspeed" in sys.modules and (host := _find(optimizer)) is not None:
         host.follow(optimizer)
 
@@ -60,9 +60,9 @@ def follow_deepspeed(optimizer: Optimizer) -> None:
 class Host:
     """The engine and the wrapper around one optimizer. Either may be missing."""
 
-    def __init__(self, engine: Any, wrapper: Wrapper | None, given: Job) -> None:
+    def __init__(self, engine: Any, wrapper: Wrapper | None, given: Ranks) -> None:
         self.engine, self.wrapper = engine, wrapper
-        # The job as the user described it.
+        # The ranks as the user described them.
         self.given = given
         self._partition_names: dict[Tensor, str] = {}
         # The groups and gradients that this step's earlier calls have shown.
@@ -70,25 +70,27 @@ class Host:
         # The optimizer's state, if the model has its training weights. A load replaces the object.
         self._training_state: object = None
 
-    def follow(self, optimizer: Optimizer) -> None:
+    def follow(self, optimizer: Base) -> None:
         if guarded := optimizer._guarded_groups():
-            check_guard(self, guarded[0]["guard"])
-        job = replace(self.given, deepspeed=self)
+            check_guard(self.engine, self.wrapper, self.given.partitioned, guarded[0]["guard"])
+        ranks = replace(self.given, deepspeed=self)
         if self.wrapper is None:
-            if optimizer._algorithm == "kfac" and job.replicas is None:
-                job = job.with_replicas(self.engine.seq_data_parallel_group)
+            if optimizer._algorithm == "kfac" and ranks.replicas is None:
+                ranks = ranks.with_replicas(self.engine.seq_data_parallel_group)
         elif isinstance(self.wrapper, Unfused):
             self._name_copies(optimizer.param_groups, self.wrapper)
         else:
             self._name_partitions(optimizer.param_groups)
             # Only a guard has anything to tell the other ranks.
-            ranks = (job.process_group or self.wrapper.inner.dp_process_group) if guarded else None
-            job = replace(job, process_group=ranks, partitioned=True)
-        if job != optimizer._job:
-            optimizer._job, optimizer._kept_plan = job, None
+            group = (
+                (ranks.process_group or self.wrapper.inner.dp_process_group) if guarded else None
+            )
+            ranks = replace(ranks, process_group=group, partitioned=True)
+        if ranks != optimizer._ranks:
+            optimizer._ranks, optimizer._assignment = ranks, None
 
     def run(
-        self, optimizer: Optimizer, action: _Action, outcome: Outcome, grads: Grads, run: Run
+        self, optimizer: Base, action: _Action, outcome: Outcome, grads: Grads, run: Run
     ) -> None:
         self.follow(optimizer)
         wrapper = self.wrapper
@@ -101,7 +103,7 @@ class Host:
         else:
             run(grads)
 
-    def _step(self, optimizer: Optimizer, wrapper: Wrapper, outcome: Outcome, run: Run) -> None:
+    def _step(self, optimizer: Base, wrapper: Wrapper, outcome: Outcome, run: Run) -> None:
         """ZeRO calls once for each master. A guard has to see them all before any is changed, so
         then the earlier calls only keep their gradients, and the last takes the whole step."""
         if len(masters := wrapper.turns()) < 2:
@@ -121,7 +123,7 @@ class Host:
                 run(grads)
             wrapper.write_back()
 
-    def _switch(self, optimizer: Optimizer, wrapper: Wrapper, action: _Action, run: Run) -> None:
+    def _switch(self, optimizer: Base, wrapper: Wrapper, action: _Action, run: Run) -> None:
         """Schedule-Free changes the masters, which DeepSpeed copies to the model only in a step."""
         # `Trainer` calls `train` before every batch, which must not gather the model each time.
         if action == "train" and self._training_state is optimizer.state:
@@ -135,7 +137,7 @@ class Host:
         self._training_state = optimizer.state if action == "train" else None
 
     @contextmanager
-    def _showing(self, optimizer: Optimizer, masters: list[tuple[Tensor, Group]]) -> Iterator[None]:
+    def _showing(self, optimizer: Base, masters: list[tuple[Tensor, Group]]) -> Iterator[None]:
         """Puts masters in their groups, and those in the optimizer, for the length of a call."""
         shown, owners = optimizer.param_groups, {id(group): group for _, group in masters}
         before = [(group, group["params"]) for group in owners.values()]
@@ -164,8 +166,8 @@ class Host:
             ]
 
 
-def _find(optimizer: Optimizer) -> Host | None:
-    known = optimizer._job.deepspeed
+def _find(optimizer: Base) -> Host | None:
+    known: Host | None = optimizer._ranks.deepspeed
     if known is not None and known.wrapper is not None:
         return known
     engine = inner = None
@@ -180,8 +182,8 @@ def _find(optimizer: Optimizer) -> Host | None:
     if inner is None and (engine is None or (known is not None and known.engine is engine)):
         return known
     wrapper = None if inner is None else Wrapper.of(inner)
-    host = Host(engine, wrapper, optimizer._job if known is None else known.given)
-    check_method(host, optimizer)
+    host = Host(engine, wrapper, optimizer._ranks if known is None else known.given)
+    check_method(engine, wrapper, optimizer)
     return host
 
 
@@ -189,6 +191,6 @@ def _is_being_wrapped() -> bool:
     return any(method == "initialize_optimizer_states" for _, method in callers(_RUNTIME))
 
 
-def _shares_groups(other: object, optimizer: Optimizer) -> bool:
+def _shares_groups(other: object, optimizer: Base) -> bool:
     """Whether that is the optimizer, or something of the user's that passes calls on to it."""
     return getattr(other, "param_groups", None) is optimizer.param_groups

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import distributed
 
+from surefoot.torch._base import Base
 from surefoot.torch._deepspeed.wrappers import Partitioned, Unfused, Wrapper
-from surefoot.torch._job import is_elementwise
-
-if TYPE_CHECKING:
-    from surefoot.torch._deepspeed.host import Host
-    from surefoot.torch._optimizer import Optimizer
 
 _WITHOUT_ZERO = "use ZeRO stage 0, or fully_shard in place of DeepSpeed"
 _OWN_CLIPPING = "use DeepSpeed's gradient_clipping in place of the guard"
 
 
-def check_method(host: Host, optimizer: Optimizer) -> None:
-    method, wrapper = type(optimizer).__name__, host.wrapper
+def check_method(engine: Any, wrapper: Wrapper | None, optimizer: Base) -> None:
+    method = type(optimizer).__name__
     if wrapper is not None and optimizer._algorithm == "kfac":
         raise ValueError(
             f"KFAC needs the layers' own weights, which {wrapper.name} replaces with copies; use "
             "ZeRO stage 0 with bf16 and fp16 off, or DistributedDataParallel"
         )
-    needs_shapes = not all(is_elementwise(optimizer, it) for it in optimizer.param_groups)
-    if needs_shapes and host.engine is not None and _cuts_tensors(host.engine):
+    needs_shapes = any(map(optimizer._needs_shapes, optimizer.param_groups))
+    if needs_shapes and engine is not None and _cuts_tensors(engine):
         raise ValueError(
             f"{method} needs whole tensors, which DeepSpeed's tensor parallelism cuts up; use an "
             "element-wise method such as AdamW, or PyTorch's tensor parallelism"
@@ -43,8 +39,9 @@ def check_method(host: Host, optimizer: Optimizer) -> None:
         )
 
 
-def check_guard(host: Host, guard: dict[str, Any]) -> None:
-    wrapper, engine = host.wrapper, host.engine
+def check_guard(
+    engine: Any, wrapper: Wrapper | None, partitioned: bool, guard: dict[str, Any]
+) -> None:
     if guard["loss_scale"] is not None:
         raise ValueError(
             "DeepSpeed would clip gradients with the guard's loss_scale still in them; leave "
@@ -54,7 +51,7 @@ def check_guard(host: Host, guard: dict[str, Any]) -> None:
         raise ValueError(
             f"a guard may not see all the gradients under {wrapper.name}; {_OWN_CLIPPING}"
         )
-    if engine is None or host.given.partitioned:
+    if engine is None or partitioned:
         return
     if engine.has_moe_layers or engine.seq_dp_world_size < distributed.get_world_size():
         raise ValueError(

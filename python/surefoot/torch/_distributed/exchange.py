@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from surefoot.torch._distributed.spread import Spread
+from surefoot.torch._distributed.layout import ShardLayout
 
 Transfer = Callable[[], None]
 _Value = TypeVar("_Value")
@@ -24,10 +24,10 @@ _ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
-class Held:
+class OwnedTensor:
     """A tensor that is spread over ranks, and that one of them also has a whole copy of."""
 
-    spread: Spread
+    layout: ShardLayout
     part: Tensor
     owner: int
     # Of use only on the owner.
@@ -62,12 +62,12 @@ class Exchange:
         distributed.all_gather_object(everyone, own, self.group)
         return dict(zip(self.ranks, everyone, strict=True))
 
-    def gathering(self, tensors: Sequence[Held]) -> Transfer:
+    def gathering(self, tensors: Sequence[OwnedTensor]) -> Transfer:
         """Will fill each whole tensor, from the copy that its owner has a part of."""
         parts, boxes = self._pieces(tensors, from_every_copy=False)
         return self._transfer("gather", parts, boxes)
 
-    def scattering(self, tensors: Sequence[Held]) -> Transfer:
+    def scattering(self, tensors: Sequence[OwnedTensor]) -> Transfer:
         """Will fill every part from its whole tensor."""
         parts, boxes = self._pieces(tensors, from_every_copy=True)
         return self._transfer("scatter", boxes, parts)
@@ -89,18 +89,20 @@ class Exchange:
 
         return transfer
 
-    def _pieces(self, tensors: Sequence[Held], from_every_copy: bool) -> tuple[_ByRank, _ByRank]:
+    def _pieces(
+        self, tensors: Sequence[OwnedTensor], from_every_copy: bool
+    ) -> tuple[_ByRank, _ByRank]:
         """This rank's parts, by owner, and the boxes of its whole tensors, by the rank of each."""
         parts: _ByRank = defaultdict(list)
         boxes: _ByRank = defaultdict(list)
-        for held in tensors:
-            spread, owner = held.spread, held.owner
-            for rank in spread.ranks if owner == self.rank else [self.rank]:
-                if from_every_copy or spread.copy_on(rank) == spread.copy_on(owner):
+        for owned in tensors:
+            layout, owner = owned.layout, owned.owner
+            for rank in layout.ranks if owner == self.rank else [self.rank]:
+                if from_every_copy or layout.copy_on(rank) == layout.copy_on(owner):
                     if rank == self.rank:
-                        parts[owner].append(held.part.detach())
+                        parts[owner].append(owned.part.detach())
                     if owner == self.rank:
-                        boxes[rank].append(held.whole.detach()[spread.boxes[rank]])
+                        boxes[rank].append(owned.whole.detach()[layout.boxes[rank]])
         return parts, boxes
 
     def _transfer(self, purpose: str, sent: _ByRank, filled: _ByRank) -> Transfer:

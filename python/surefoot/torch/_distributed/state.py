@@ -10,58 +10,56 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 from torch.distributed.tensor import DTensor
 
 from surefoot import _native
-from surefoot.torch._distributed.exchange import Held, Transfer
-from surefoot.torch._distributed.plan import Plan
-from surefoot.torch._distributed.spread import Spread, lengths, local
-
-if TYPE_CHECKING:
-    from surefoot.torch._load import Agree, SavedSlot
-    from surefoot.torch._optimizer import Optimizer
+from surefoot.torch._base import Base
+from surefoot.torch._distributed.assignment import Assignment
+from surefoot.torch._distributed.exchange import OwnedTensor, Transfer
+from surefoot.torch._distributed.layout import ShardLayout, lengths, local
+from surefoot.torch._saved import Agree, SavedSlot
 
 
-def spread_out(optimizer: Optimizer, plan: Plan) -> dict[int, dict[str, Any]]:
+def export_owned(optimizer: Base, assignment: Assignment) -> dict[int, dict[str, Any]]:
     """The state of each parameter that has an owner, by position. It is a collective."""
     entries, moves = {}, []
-    groups = zip(optimizer.param_groups, plan.groups, strict=True)
+    groups = zip(optimizer.param_groups, assignment.groups, strict=True)
     members = [(optimizer._options(group), place) for group, places in groups for place in places]
     for position, (options, place) in enumerate(members):
         entry = optimizer.state.get(place.param)
         if place.owner is None or not entry:
             continue
         slots = _native.slots(optimizer._method, options, place.name, place.param, entry)
-        shapes = {name: torch.Size(shape) for name, shape, _, _ in slots}
+        shapes = {slot.name: torch.Size(slot.shape) for slot in slots}
         entries[position] = entry = dict(entry)
         for name, whole in sorted(entry.items()):
-            if not isinstance(whole, Tensor):
+            if not isinstance(whole, Tensor) or isinstance(whole, DTensor):
                 continue
             shape = shapes.get(name, place.param.shape)
-            if place.spread is None:
+            if place.layout is None:
                 copy = whole if whole.shape == shape else whole.new_empty(shape)
-                plan.exchange.broadcasting([(copy, place.owner)])()
+                assignment.exchange.broadcasting([(copy, place.owner)])()
                 # The device may have room for no more than its own share.
                 entry[name] = copy.cpu()
             else:
-                spread = place.spread.reshaped(shape)
-                part = whole.new_empty(lengths(spread.own_box))
-                moves.append(Held(spread, part, place.owner, whole))
-                entry[name] = spread.wrap(part)
+                layout = place.layout.reshaped(shape)
+                part = whole.new_empty(lengths(layout.own_box))
+                moves.append(OwnedTensor(layout, part, place.owner, whole))
+                entry[name] = layout.wrap(part)
     if moves:
-        plan.exchange.scattering(moves)()
+        assignment.exchange.scattering(moves)()
     return entries
 
 
 @contextmanager
-def ballot(plan: Plan) -> Iterator[Agree]:
+def agreed_load(assignment: Assignment) -> Iterator[Agree]:
     """Has all ranks load, or all raise, by one collective. A rank joins that by agreeing, which it
     must do before it sends or changes anything, or else by raising."""
-    exchange, has_voted = plan.exchange, False
+    exchange, has_voted = assignment.exchange, False
 
     def vote(own: int | None) -> dict[int, int | None]:
         nonlocal has_voted
@@ -73,7 +71,7 @@ def ballot(plan: Plan) -> Iterator[Agree]:
         outline = [
             (it.entry.name, it.name, isinstance(it.value, DTensor), _step(it)) for it in slots
         ]
-        votes = vote(0 if plan.partitioned else zlib.crc32(repr(outline).encode()))
+        votes = vote(0 if assignment.partitioned else zlib.crc32(repr(outline).encode()))
         if refusing := [rank for rank, theirs in votes.items() if theirs is None]:
             raise RuntimeError(f"the load was refused on the ranks {refusing}, which say why")
         first = exchange.ranks[0]
@@ -94,10 +92,14 @@ def _step(slot: SavedSlot) -> int:
     return int(slot.entry.values.get("step", 0))
 
 
-def take_in(plan: Plan, slots: list[SavedSlot]) -> tuple[list[Tensor], list[Transfer]]:
-    """Copies saved slots, whole or spread in any way, to where the plan keeps them. What must come
-    from other ranks is left to the transfers, so that this rank can still refuse on its own."""
-    place_of = {place.param: place for place in plan.places}
+def import_slots(
+    assignment: Assignment, slots: list[SavedSlot]
+) -> tuple[list[Tensor], list[Transfer]]:
+    """Copies saved slots, whole or sharded in any way, to where the assignment keeps them.
+
+    What must come from other ranks is left to the transfers, so this rank can still refuse alone.
+    """
+    place_of = {place.param: place for place in assignment.places}
     copies, moves, transfers = [], [], list[Transfer]()
     for slot in slots:
         place, value = place_of[slot.entry.param], slot.value.detach()
@@ -105,15 +107,15 @@ def take_in(plan: Plan, slots: list[SavedSlot]) -> tuple[list[Tensor], list[Tran
             raise ValueError(
                 f'{place.label}: its saved state "{slot.name}" is another rank\'s shard'
             )
-        if place.owner is not None:
+        if place.owner is not None and not (slot.is_of_weight and place.gets_direction):
             copy = _empty(slot, place.kept_shape(value.shape))
             if isinstance(value, DTensor):
-                spread = Spread.of(value, place.label)
-                moves.append(Held(spread, local(value).to(slot.dtype), place.owner, copy))
+                layout = ShardLayout.of(value, place.label)
+                moves.append(OwnedTensor(layout, local(value).to(slot.dtype), place.owner, copy))
             elif place.owner == distributed.get_rank():
                 copy.copy_(value)
         else:
-            target = None if slot.is_replicated else place.spread
+            target = None if slot.is_replicated else place.layout
             part = _empty(slot, value.shape if target is None else lengths(target.own_box))
             if isinstance(value, DTensor):
                 transfers.append(partial(_redistribute, value, target, part))
@@ -122,11 +124,11 @@ def take_in(plan: Plan, slots: list[SavedSlot]) -> tuple[list[Tensor], list[Tran
             copy = part if target is None else target.wrap(part)
         copies.append(copy)
     if moves:
-        transfers.append(plan.exchange.gathering(moves))
+        transfers.append(assignment.exchange.gathering(moves))
     return copies, transfers
 
 
-def _redistribute(value: DTensor, target: Spread | None, part: Tensor) -> None:
+def _redistribute(value: DTensor, target: ShardLayout | None, part: Tensor) -> None:
     if target is None:
         part.copy_(value.full_tensor())
     else:

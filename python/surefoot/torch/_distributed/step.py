@@ -1,7 +1,8 @@
-"""One action across ranks: shows the engine plain tensors in place of each spread parameter."""
+"""One action across ranks: shows the engine plain tensors in place of each sharded parameter."""
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -11,188 +12,239 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from surefoot import _native
-from surefoot.torch._distributed.conference import Conference
-from surefoot.torch._distributed.exchange import Exchange, Held, Transfer
-from surefoot.torch._distributed.plan import Place, Plan
-from surefoot.torch._distributed.spread import local
-from surefoot.torch._engine import NativeGroup, writing_state
+from surefoot.torch._distributed.assignment import Assignment, Place
+from surefoot.torch._distributed.consensus import Consensus
+from surefoot.torch._distributed.exchange import Exchange, OwnedTensor, Transfer
+from surefoot.torch._distributed.layout import local
+from surefoot.torch._engine import NativeGroup, interrupted_on_error
 
 if TYPE_CHECKING:
-    from surefoot._native import _Action, _Shard
+    from surefoot._native import _Action, _Placement
 
 
 @dataclass
 class _StandIn:
-    """What the engine updates for one parameter: its shard, all of it, or nothing."""
+    """What the engine gets for one parameter: its shard, all of it, or nothing."""
 
     place: Place
-    group: NativeGroup
     weight: Tensor
-    entry: dict[str, Any]
+    grad: Tensor | None
+    placement: _Placement | None
+    # A copy of the parameter's state, with plain tensors. `None` if the action does not concern it.
+    entry: dict[str, Any] | None
 
-    def commit(self) -> None:
+    def commit(self, group: NativeGroup) -> None:
         """Brings the parameter's state up to date with the stand-in's."""
-        place, group = self.place, self.group
-        old = group.state.get(place.param, {})
+        if not self.entry:
+            return
+        place, old = self.place, group.state.get(self.place.param, {})
         # Slots were updated in place, so a `DTensor` that wraps one stays.
         entry = {
-            name: old.get(name, value) if isinstance(value, Tensor) else value
-            for name, value in self.entry.items()
+            name: old.get(name, it) if isinstance(it, Tensor) else it
+            for name, it in self.entry.items()
         }
-        if not entry:
-            return
-        if new := [name for name in entry if name not in old]:
-            slots = _native.slots(group.method, group.options, place.name, place.param, entry)
-            if place.owner is not None:
-                # Distributed checkpoints expect the same keys on every rank.
-                for name, _, dtype, _ in slots:
-                    entry.setdefault(name, self.weight.new_empty(0, dtype=dtype))
-            elif place.spread is not None:
-                replicated = {name for name, _, _, is_replicated in slots if is_replicated}
-                for name in new:
-                    if isinstance(entry[name], Tensor) and name not in replicated:
-                        entry[name] = place.spread.wrap(entry[name])
+        if entry.keys() - old.keys():
+            self._complete(entry, old.keys(), group)
         group.state[place.param] = old
         old.clear()
         old.update(entry)
 
+    def _complete(self, entry: dict[str, Any], old: Container[str], group: NativeGroup) -> None:
+        """Gives an entry the same keys on every rank, and makes `DTensor`s of its new shards."""
+        place, plain = self.place, set[str]()
+        for slot in _native.slots(group.method, group.options, place.name, place.param, entry):
+            is_owned = place.owner is not None and not (slot.is_of_weight and place.gets_direction)
+            if place.owner is not None and slot.name not in entry:
+                shape = (0,) if is_owned else self.weight.shape
+                entry[slot.name] = self.weight.new_zeros(shape, dtype=slot.dtype)
+            if is_owned or slot.is_replicated:
+                plain.add(slot.name)
+        for name, value in entry.items():
+            if place.layout and isinstance(value, Tensor) and name not in old and name not in plain:
+                entry[name] = place.layout.wrap(value)
 
-class Step:
-    """One action of one or more optimizers, whose plans are keyed by the prefix of their names."""
+
+class DistributedStep:
+    """One action of one or more optimizers. Each assignment's key is the prefix of its names."""
 
     def __init__(
         self,
         engine: _native.Engine,
-        plans: dict[str, Plan],
+        assignments: dict[str, Assignment],
         action: _Action,
         guarded: list[dict[str, Any]],
     ) -> None:
-        self._engine, self._plans, self._action, self._guarded = engine, plans, action, guarded
-        confers = bool(guarded) or any(plan.confers for plan in plans.values())
-        confers = action.startswith("hessian") or (action == "step" and confers)
-        self._conference = Conference(plans, engine) if confers else None
-        self._stand_ins: list[_StandIn] = []
+        self._engine, self._action, self._guarded = engine, action, guarded
+        self._places = (place for it in assignments.values() for place in it.places)
+        needs_consensus = bool(guarded) or any(it.needs_consensus for it in assignments.values())
+        needs_consensus = action.startswith("hessian") or (action == "step" and needs_consensus)
+        self._consensus = Consensus(assignments, engine) if needs_consensus else None
+        self._stand_ins: list[tuple[NativeGroup, _StandIn]] = []
         self._grads: list[tuple[str, Place, Tensor]] = []
-        self._weights: list[Held] = []
-        self._gathered_grads: list[Held] = []
+        # What goes to its owner before the step, and what comes back after it.
+        self._gathered: list[OwnedTensor] = []
+        self._scattered: list[OwnedTensor] = []
         self._replicas: list[tuple[Tensor, int]] = []
-        self._returns: list[Transfer] = []
+        # The shards that get their directions from owners.
+        self._finishing: list[NativeGroup] = []
 
     def run(
         self, outcome: _native.Outcome, groups: list[NativeGroup], unscaled: bool, factor: float
     ) -> None:
         """As `Engine.run`. Every rank applies the action, or skips it, or raises."""
-        conference = self._conference
+        engine, action, consensus = self._engine, self._action, self._consensus
+        if consensus is None:
+            engine.run(outcome, action, [*map(self._show, groups)], self._guarded, unscaled, factor)
+            if not outcome.skipped:
+                with interrupted_on_error(engine):
+                    self._commit()
+            return
         try:
-            # An optimizer may have cut its groups into parts, but keeps their order.
-            places = (place for plan in self._plans.values() for place in plan.places)
-            shown = [self._show(it, [*islice(places, len(it.options["params"]))]) for it in groups]
-            if conference is not None:
-                self._prepare(conference)
-            self._engine.run(
-                outcome, self._action, shown, self._guarded, unscaled, factor, conference
-            )
+            shown = [*map(self._show, groups)]
+            gather, returns = self._prepare(consensus, shown, factor)
         except Exception:
-            if conference is not None:
-                conference.refuse()
+            consensus.refuse()
             raise
-        finally:
-            if conference is not None and conference.has_failed:
-                self._engine.interrupted = True
+        agreement = consensus.agree()
+        with interrupted_on_error(engine):
+            gather()
+        # These two follow from what was agreed, so every rank raises them.
+        with interrupted_on_error(engine, FloatingPointError, ValueError):
+            engine.run(outcome, action, shown, self._guarded, unscaled, factor, agreement)
         if not outcome.skipped:
-            # Whatever cuts this short leaves the ranks at different steps.
-            with writing_state(self._engine):
-                self._finish()
+            with interrupted_on_error(engine):
+                for transfer in returns:
+                    transfer()
+                if self._finishing:
+                    engine.run(_native.Outcome(), "finish", self._finishing, [], False)
+                self._commit()
 
-    def _show(self, group: NativeGroup, places: list[Place]) -> NativeGroup:
-        weights, grads, shards, entries = [], [], [], dict[Tensor, Any]()
-        for index, place in enumerate(places):
+    def _show(self, group: NativeGroup) -> NativeGroup:
+        """The group with stand-ins for its parameters."""
+        stand_ins, finishing = [], list[_StandIn]()
+        # An optimizer may have cut its groups into parts, but keeps their order.
+        for index, place in enumerate(islice(self._places, len(group.options["params"]))):
             grad = place.param.grad if group.grads is None else group.grads[index]
             grad = None if self._action in ("eval", "train") else _own_part(place, grad)
+            saved = group.state.get(place.param) or {}
+            entry = {k: local(v) if isinstance(v, Tensor) else v for k, v in saved.items()}
+            own = _StandIn(
+                place,
+                local(place.param),
+                grad,
+                self._shard(place),
+                entry if saved or grad is not None else None,
+            )
             if grad is not None:
                 self._grads.append((group.prefix + place.name, place, grad))
-            weight = local(place.param)
-            if place.owner is not None:
-                weight, grad = self._at_owner(place, weight, grad)
-            saved = group.state.get(place.param)
-            entry = {k: local(v) if isinstance(v, Tensor) else v for k, v in (saved or {}).items()}
-            if saved or grad is not None:
-                entries[weight] = entry
-                self._stand_ins.append(_StandIn(place, group, weight, entry))
-            weights.append(weight)
-            grads.append(grad)
-            shards.append(self._shard(place))
-        names = [place.name for place in places]
-        options = group.options | {"params": weights, "param_names": names}
-        return group._replace(options=options, state=entries, grads=grads, shards=shards)
+            stand_ins.append(
+                own if place.owner is None else self._at_owner(own, place.owner, finishing)
+            )
+            self._stand_ins.append((group, own))
+        if finishing:
+            self._finishing.append(_with_stand_ins(group, finishing))
+        return _with_stand_ins(group, stand_ins)
 
-    def _shard(self, place: Place) -> _Shard | None:
-        spread, conference = place.spread, self._conference
-        if spread is None or not place.is_cut or place.owner is not None:
+    def _shard(self, place: Place) -> _Placement | None:
+        layout, consensus = place.layout, self._consensus
+        if layout is None or not place.is_cut:
             return None
-        peers = conference.peers(spread) if conference and place.reach == "sums" else 0
-        return spread.shape, [part.start for part in spread.own_box], peers
+        peers = consensus.peers(layout) if consensus and place.sharding == "all_reduce" else 0
+        return layout.shape, [part.start for part in layout.own_box], peers
 
-    def _at_owner(
-        self, place: Place, weight: Tensor, grad: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def _at_owner(self, own: _StandIn, owner: int, finishing: list[_StandIn]) -> _StandIn:
         """The whole tensors on their owner. Empty ones elsewhere keep the counters in step."""
-        spread, owner, conference = place.spread, place.owner, self._conference
+        place, weight, grad, layout = own.place, own.weight, own.grad, own.place.layout
+        dtype = (
+            torch.promote_types(weight.dtype, torch.float32)
+            if place.gets_direction
+            else weight.dtype
+        )
+        whole = _StandIn(place, weight.new_empty(0), None, place.gets_direction, own.entry)
         if grad is not None and self._action == "allocate":
-            return weight.new_empty(place.kept_shape(place.param.shape)), grad
-        if grad is None or self._action != "step" or owner is None or conference is None:
-            return weight.new_empty(0), None
-        exchange = conference.exchange
-        if spread is None:
+            whole.weight, whole.grad = (
+                weight.new_empty(place.kept_shape(place.param.shape), dtype=dtype),
+                grad,
+            )
+        if grad is None or self._action != "step" or self._consensus is None:
+            return whole
+        exchange = self._consensus.exchange
+        if layout is None:
             self._replicas.append((weight, owner))
             if owner == exchange.rank:
-                return weight, grad
-        whole_weight = _whole(exchange, place, "weight", weight.dtype)
-        whole_grad = _whole(exchange, place, "gradient", grad.dtype)
-        if spread is not None:
-            self._weights.append(Held(spread, weight, owner, whole_weight))
-            self._gathered_grads.append(Held(spread, grad, owner, whole_grad))
-        return whole_weight, whole_grad
+                return own
+        whole.weight = _buffer(
+            exchange, place, "weight", place.kept_shape(place.param.shape), dtype
+        )
+        whole.grad = _buffer(exchange, place, "gradient", whole.weight.shape, grad.dtype)
+        if layout is None:
+            return whole
+        self._gathered.append(OwnedTensor(layout, grad, owner, whole.grad))
+        if place.gets_direction:
+            direction = _buffer(exchange, place, "direction", weight.shape, dtype)
+            finishing.append(_StandIn(place, weight, direction, own.placement, own.entry))
+            self._scattered.append(OwnedTensor(layout, direction, owner, whole.weight))
+        else:
+            self._gathered.append(moved := OwnedTensor(layout, weight, owner, whole.weight))
+            self._scattered.append(moved)
+        return whole
 
-    def _prepare(self, conference: Conference) -> None:
-        exchange = conference.exchange
-        conference.declare(name for name, _, _ in self._grads)
-        if self._weights:
-            conference.gather = exchange.gathering(self._weights + self._gathered_grads)
-            self._returns.append(exchange.scattering(self._weights))
-        if self._replicas:
-            self._returns.append(exchange.broadcasting(self._replicas))
+    def _prepare(
+        self, consensus: Consensus, shown: list[NativeGroup], factor: float
+    ) -> tuple[Transfer, list[Transfer]]:
+        """Does whatever can fail on one rank alone. Returns the transfers to and from owners."""
+        exchange = consensus.exchange
+        gather, returns = exchange.gathering(self._gathered), [exchange.scattering(self._scattered)]
+        returns.append(exchange.broadcasting(self._replicas))
+        if self._finishing:
+            self._engine.rehearse("finish", self._finishing, factor)
+        self._engine.rehearse(self._action, shown, factor)
+        consensus.declare(name for name, _, _ in self._grads)
         # Even without a guard, so that all ranks give up together on gradients that stay bad.
         is_scaled = self._guarded and self._action != "hessian"
-        conference.measure(
+        consensus.measure(
             [(name, grad) for name, place, grad in self._grads if place.is_counted],
             [(name, grad) for name, place, grad in self._grads if not place.is_counted],
             self._guarded[0]["guard_counters"]["loss_scale"] if is_scaled else 1.0,
         )
+        return gather, returns
 
-    def _finish(self) -> None:
-        for stand_in in self._stand_ins:
-            stand_in.commit()
-        for transfer in self._returns:
-            transfer()
+    def _commit(self) -> None:
+        for group, stand_in in self._stand_ins:
+            stand_in.commit(group)
         if self._action == "step":
             torch.autograd.graph.increment_version([place.param for _, place, _ in self._grads])
 
 
-def _whole(exchange: Exchange, place: Place, part: str, dtype: torch.dtype) -> Tensor:
-    shape, device = place.kept_shape(place.param.shape), local(place.param).device
+def _with_stand_ins(group: NativeGroup, stand_ins: list[_StandIn]) -> NativeGroup:
+    members = {
+        "params": [it.weight for it in stand_ins],
+        "param_names": [it.place.name for it in stand_ins],
+    }
+    return group._replace(
+        options=group.options | members,
+        state={it.weight: it.entry for it in stand_ins if it.entry is not None},
+        grads=[it.grad for it in stand_ins],
+        placements=[it.placement for it in stand_ins],
+    )
+
+
+def _buffer(
+    exchange: Exchange, place: Place, part: str, shape: torch.Size, dtype: torch.dtype
+) -> Tensor:
+    device = local(place.param).device
     room = exchange.scratch((id(place), part), shape.numel() * dtype.itemsize, device)
     return room.view(dtype).view(shape)
 
 
 def _own_part(place: Place, grad: Tensor | None) -> Tensor | None:
     """The elements of a gradient that go with this rank's part of its parameter."""
-    spread = place.spread
-    if grad is None or spread is None:
+    layout = place.layout
+    if grad is None or layout is None:
         return grad
     if not isinstance(grad, DTensor):
         raise TypeError(f"{place.label}: it is a DTensor, but its gradient is not")
-    if (grad.placements, grad.device_mesh) != (spread.placements, spread.mesh):
+    if (grad.placements, grad.device_mesh) != (layout.placements, layout.mesh):
         # As under sequence parallelism, where each rank holds a partial sum.
-        grad = grad.redistribute(spread.mesh, spread.placements)
+        grad = grad.redistribute(layout.mesh, layout.placements)
     return local(grad)

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use crate::cpu::{LINE, pointer};
+use crate::device::{SPAN, SPAN_LANES};
 use crate::isa::{Simd, prefetch};
 use crate::lane::Lane;
 use crate::vector::{Real, Vector};
-use crate::vectors::{SPAN, SPAN_LANES};
 
 /// Spans that are being fetched at any time.
 const LOOKAHEAD: usize = 8;

@@ -12,12 +12,12 @@ use std::ops::Range;
 use lanes::{Group, Lanes, Lookahead, fetch_group, narrow, stream, widen};
 
 use super::{Cpu, pointer};
+use crate::device::{Extent, SPAN, SPAN_LANES, Vectors, Work};
 use crate::dtype::Dtype;
 use crate::isa::{Isa, Simd};
 use crate::lane::Lane;
 use crate::order::CHUNK;
 use crate::vector::Real;
-use crate::vectors::{Extent, SPAN, SPAN_LANES, Vectors, Work};
 use crate::{Result, dispatch, error, pool, settings};
 
 /// Columns per pass over the rows. Their lanes fill twelve of AVX2's sixteen registers.

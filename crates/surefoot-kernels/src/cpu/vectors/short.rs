@@ -2,8 +2,8 @@
 //! the arithmetic. It follows the same order.
 
 use super::{elements, pointer};
+use crate::device::{SPAN_LANES, Work};
 use crate::vector::Real;
-use crate::vectors::{SPAN_LANES, Work};
 use crate::{dispatch, settings};
 
 /// # Safety

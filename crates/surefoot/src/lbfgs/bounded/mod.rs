@@ -25,10 +25,9 @@ use surefoot_kernels::vectors::Space;
 use cauchy::Cauchy;
 use explicit::Explicit;
 use model::Model;
-pub(super) use subspace::ActiveSet;
 use subspace::Subspace;
 
-use super::geometry::{Geometry, Point, Ray};
+use super::geometry::{ActiveSet, Geometry, Point, Ray};
 use super::host::{elements, zip};
 use super::inverse_hessian::InverseHessian;
 use super::limits::Limits;

@@ -19,23 +19,13 @@ use surefoot_kernels::vectors::Space;
 use super::model::{Model, by_pair};
 use super::saddle::Saddle;
 use crate::Result;
-use crate::lbfgs::geometry::Point;
+use crate::lbfgs::geometry::{ActiveSet, Point};
 use crate::lbfgs::host::{elements, elements_mut, zip};
 use crate::lbfgs::limits::Limits;
 use crate::lbfgs::triangle::Triangle;
 
 /// Once more than one variable in this many changes sides, passes are cheaper than updates.
 const MANY_CHANGES: usize = 32;
-
-/// Which variables are free, and the pairs' products over each side. These are updated as
-/// variables change sides, so their rounding depends on the past and they are part of a checkpoint.
-#[derive(Debug)]
-pub(in crate::lbfgs) struct ActiveSet {
-    /// 1 or 0 for each variable.
-    pub free: Buffer,
-    /// `[s, y]` of the older pair, with the newer's `s` over `A` and then with its `y` over `F`.
-    pub products: Triangle<4>,
-}
 
 #[derive(Debug)]
 pub(super) struct Subspace {

@@ -1,9 +1,8 @@
 //! Each matrix method as its authors state it, with none of the library's shortcuts.
 
 use surefoot::{Grafting, Tensor};
-use surefoot_kernels::formula::GradientScale;
 use surefoot_kernels::noise::Key;
-use surefoot_kernels::program::{Operand, Program, Runner};
+use surefoot_kernels::program::{Operand, Runner};
 
 use super::dense::*;
 use crate::cases::Reference;
@@ -162,10 +161,10 @@ pub fn shampoo(grafting: Grafting, longest: usize) -> impl Fn(&[usize]) -> Refer
 fn probe(shape: &[usize], t: i32) -> Vec<f64> {
     let key = Key(0).with(0).with(xxhash_rust::xxh3::xxh3_64(b"probe")).with(t as u64);
     let mut noise = vec![0.0_f32; shape.iter().product()];
-    let mut program = Program::new(surefoot_kernels::cpu::cpu(), GradientScale::NONE);
-    let target = program.bind(Tensor::from_mut_slice(shape, &mut noise).unwrap());
-    program.copy(target, Operand::Noise(key));
-    Runner::default().run(vec![program]).unwrap();
+    let target = Tensor::from_mut_slice(shape, &mut noise).unwrap();
+    Runner::default()
+        .run_once([target], |program, [target]| program.copy(target, Operand::Noise(key)))
+        .unwrap();
     noise.into_iter().map(|x| f64::from(x) * 3_f64.sqrt()).collect()
 }
 

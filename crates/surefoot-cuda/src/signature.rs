@@ -1,0 +1,121 @@
+//! What a sweep's kernel is specialised on, and the definitions that tell `sweep.cu` of it.
+
+use smallvec::SmallVec;
+use surefoot_kernels::binned::Terms;
+use surefoot_kernels::codec::Codec;
+use surefoot_kernels::device::SweepJob;
+use surefoot_kernels::dtype::Dtype;
+use surefoot_kernels::fields::Role;
+use surefoot_kernels::formula::MAX_OPERANDS;
+use surefoot_kernels::kernel::Kernel;
+use surefoot_kernels::view::{Operand, View};
+
+use crate::print::{self, constants};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Signature {
+    pub kernel: Kernel,
+    /// Consecutive elements per thread.
+    pub width: usize,
+    coefficients: usize,
+    numbered: bool,
+    operands: SmallVec<[(Role, Class); MAX_OPERANDS]>,
+}
+
+/// An operand's class in `sweep.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Class {
+    Absent,
+    Noise,
+    Sum,
+    /// With whether it is salted.
+    Array(Codec, [Access; 2], bool),
+}
+
+/// How a thread reaches the elements of a plane. The names are those of `sweep.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Access {
+    /// Contiguous, and aligned for one wide access.
+    Packed,
+    Contiguous,
+    /// One element for all.
+    Uniform,
+    Strided,
+    /// The codec has no such plane.
+    Unused,
+}
+
+impl Access {
+    pub fn of(plane: &View, call: &[usize], width: usize) -> Self {
+        let is_aligned = plane.address(call).is_multiple_of((width * plane.dtype().size()).min(16));
+        match plane.layout().strides() {
+            [1] if is_aligned => Access::Packed,
+            [1] => Access::Contiguous,
+            [0] => Access::Uniform,
+            _ => Access::Strided,
+        }
+    }
+}
+
+impl Signature {
+    pub fn of(job: &SweepJob, call: &[usize]) -> Self {
+        // The widest contiguous plane gets 16 bytes per thread, so that no warp skips memory.
+        let is_wide = |plane: &View| plane.dtype().size() >= 4 && plane.is_dense();
+        let has_wide = |(_, it): &(Role, Operand)| matches!(it, Operand::Array(it) if it.planes().any(is_wide));
+        let kernel = job.kernel;
+        let width =
+            if kernel.precision == Dtype::F64 || job.operands.iter().any(has_wide) { 4 } else { 8 };
+        let class = |role: Role, operand: &Operand| match operand {
+            Operand::Absent => Class::Absent,
+            Operand::Noise(_) => Class::Noise,
+            Operand::Sum(_) => Class::Sum,
+            Operand::Array(array) => {
+                let planes = [Some(&array.view), array.second.as_ref()];
+                let accesses =
+                    planes.map(|it| it.map_or(Access::Unused, |it| Access::of(it, call, width)));
+                Class::Array(
+                    array.codec,
+                    accesses,
+                    job.is_salted && role.is_salted() && array.codec.is_random(),
+                )
+            }
+        };
+        let operands = job.operands.iter().map(|(role, it)| (*role, class(*role, it))).collect();
+        Self {
+            kernel,
+            width,
+            coefficients: 2 + job.coefficients.len(),
+            numbered: job.numbering.is_some(),
+            operands,
+        }
+    }
+
+    /// What `sweep.cu` needs to be told.
+    pub fn definitions(&self) -> String {
+        let (mut codecs, mut operands) = (String::new(), String::new());
+        for (index, &(role, class)) in self.operands.iter().enumerate() {
+            let class = match class {
+                Class::Sum => format!("Sum<{:?}>", Terms::of(role, self.kernel.precision)),
+                Class::Array(codec, [first, second], is_salted) => {
+                    codecs += &print::codec(&format!("Codec{index}"), codec);
+                    format!("Array<Codec{index}, {first:?}, {second:?}, {is_salted}>")
+                }
+                other => format!("{other:?}"),
+            };
+            let is_stored = role.writes() || role.reduces();
+            operands += &format!(" EACH({index}, {}, {is_stored}, {class})", role.reads());
+        }
+        // Loads cannot move ahead of stores, so only a read-only loop gains by unrolling.
+        let unroll = if self.operands.iter().any(|(role, _)| role.writes()) { 1 } else { 4 };
+        let sizes = constants([
+            ("WIDTH", self.width),
+            ("UNROLL", unroll),
+            ("COEFFICIENTS", self.coefficients),
+            ("OPERAND_COUNT", self.operands.len()),
+            ("NUMBERED", self.numbered.into()),
+        ]);
+        let (name, noise) = (self.kernel.name, print::noise());
+        let formula = print::formula(&(self.kernel.trace)(), self.kernel.precision);
+        format!("{sizes}{codecs}{noise}// {name}\n{formula}#define OPERANDS(EACH){operands}\n")
+    }
+}

@@ -1,0 +1,179 @@
+//! The operations that a device is given.
+
+use std::any::Any;
+use std::marker::PhantomData;
+use std::slice::ChunksExact;
+
+use smallvec::SmallVec;
+
+use crate::binned::{StoredSum, Terms};
+use crate::fields::Role;
+use crate::formula::GradientScale;
+use crate::kernel::Kernel;
+use crate::noise::Numbering;
+use crate::order::CHUNK;
+use crate::view::{Operand, View};
+
+/// Independent jobs of one kind.
+pub enum Batch<'a> {
+    /// Sweeps with one kernel.
+    Sweep(Kernel, Jobs<'a, SweepJob>),
+    /// Sums of squares along rows and columns.
+    Margins(Jobs<'a, MarginsJob>),
+    /// Matrix products.
+    Product(Jobs<'a, ProductJob>),
+    /// Inverses of positive-definite blocks, no larger than the device takes.
+    Inverse(Jobs<'a, InverseJob>),
+}
+
+/// A job of any kind, and the calls to do it for. A call is the addresses of a program's arguments.
+pub(crate) type JobCalls<'a> = (&'a (dyn Any + Send + Sync), ChunksExact<'a, usize>);
+
+/// Jobs of type `J`, each to be done for one or more calls.
+pub struct Jobs<'a, J>(&'a [JobCalls<'a>], PhantomData<J>);
+
+impl<'a, J: Any> Jobs<'a, J> {
+    pub(crate) fn new(jobs: &'a [JobCalls<'a>]) -> Self {
+        Self(jobs, PhantomData)
+    }
+
+    /// Each job, with its calls.
+    pub fn iter(
+        &self,
+    ) -> impl Iterator<Item = (&'a J, ChunksExact<'a, usize>)> + Clone + use<'a, J> {
+        self.0.iter().map(|(job, calls)| (job.downcast_ref().expect("one kind"), calls.clone()))
+    }
+
+    /// Each call, with its job.
+    pub fn calls(&self) -> impl Iterator<Item = (&'a J, &'a [usize])> + Clone + use<'a, J> {
+        self.iter().flat_map(|(job, calls)| calls.map(move |call| (job, call)))
+    }
+}
+
+/// One formula over the elements of equally long tensors.
+#[derive(Debug)]
+pub struct SweepJob {
+    /// The formula.
+    pub kernel: Kernel,
+    /// The number of elements.
+    pub len: usize,
+    /// The formula's coefficients, in order.
+    pub coefficients: SmallVec<[f64; 14]>,
+    /// What multiplies gradients.
+    pub scale: GradientScale<f64>,
+    /// The formula's operands, in order. Just those whose roles reduce are sums.
+    pub operands: SmallVec<[(Role, Operand); 6]>,
+    /// Scratch for each sum's part in each chunk: `[sums, chunks]` of [`StoredSum`].
+    pub partials: Option<View>,
+    /// Numbers the elements for randomness, where their positions do not.
+    pub numbering: Option<Numbering>,
+    /// Whether stochastic rounding is [salted](crate::noise::salted), in the roles that can be.
+    pub is_salted: bool,
+    /// Four bytes, to be made non-zero if the gradient has an element that is not finite.
+    pub nonfinite: Option<View>,
+}
+
+/// Where one call has a sum.
+pub struct SumPlace {
+    /// What it adds up.
+    pub terms: Terms,
+    /// The address of each chunk's part. With one chunk, that is the result itself.
+    pub partials: usize,
+    /// The address of the result.
+    pub result: usize,
+}
+
+impl SweepJob {
+    /// The number of chunks.
+    pub fn chunks(&self) -> usize {
+        self.len.div_ceil(CHUNK)
+    }
+
+    /// The sums of one call, in order.
+    pub fn sums(&self, call: &[usize]) -> impl Iterator<Item = SumPlace> {
+        let sums = self.operands.iter().filter_map(move |(role, operand)| match operand {
+            Operand::Sum(view) => {
+                Some((Terms::of(*role, self.kernel.precision), view.address(call)))
+            }
+            _ => None,
+        });
+        sums.enumerate().map(move |(row, (terms, result))| {
+            let offset = row * self.chunks() * size_of::<StoredSum>();
+            let partials = self.partials.as_ref().map_or(result, |it| it.address(call) + offset);
+            SumPlace { terms, partials, result }
+        })
+    }
+
+    /// Whether any operand takes random numbers.
+    pub fn is_random(&self) -> bool {
+        self.operands.iter().any(|(_, operand)| match operand {
+            Operand::Array(array) => array.codec.is_random(),
+            other => matches!(other, Operand::Noise(_)),
+        })
+    }
+}
+
+/// The sums of squares of each row and each column of a row-major stack of matrices, in `f64`.
+///
+/// Column `j` of a row goes to lane `j % ROW_LANES`, and the lanes are merged as a chunk's are. A
+/// column is summed in order within each `BAND` of rows, and then the bands are summed in order.
+#[derive(Debug)]
+pub struct MarginsJob {
+    /// The matrices: `[stack, rows, columns]`, none of them 0.
+    pub matrices: View,
+    /// The result for each row: `[stack, rows]`.
+    pub rows: View,
+    /// The result for each column: `[stack, columns]`.
+    pub columns: View,
+    /// Scratch for the columns' partial sums: `[stack, bands, columns]`.
+    pub bands: View,
+    /// For a gradient: larger magnitudes count as this, and those that are not finite as zero.
+    pub bound: Option<f64>,
+}
+
+/// `out = alpha * left * right + beta * out`, for each matrix of a stack.
+///
+/// The views have three axes, none of length 0, and one dtype, `F32` or `F64`. In each matrix,
+/// either the rows or the columns are contiguous.
+#[derive(Debug)]
+pub struct ProductJob {
+    /// `[stack, m, n]`.
+    pub out: View,
+    /// `[stack, m, k]`.
+    pub left: View,
+    /// `[stack, k, n]`.
+    pub right: View,
+    /// The factors and the promise of symmetry.
+    pub form: ProductForm,
+}
+
+/// The scalars of a product, and what is known about it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ProductForm {
+    /// Multiplies the product.
+    pub alpha: f64,
+    /// Multiplies what `out` held. With 0, `out` is not read.
+    pub beta: f64,
+    /// The result is symmetric in exact arithmetic, so one triangle may be computed and mirrored.
+    pub symmetric: bool,
+}
+
+impl ProductForm {
+    /// `out = left * right`.
+    pub const PLAIN: Self = Self { alpha: 1.0, beta: 0.0, symmetric: false };
+    /// `out = left * right`, known to be symmetric.
+    pub const SYMMETRIC: Self = Self { symmetric: true, ..Self::PLAIN };
+}
+
+/// The inverse of each symmetric positive-definite block, after damping. The views are row-major.
+#[derive(Debug)]
+pub struct InverseJob {
+    /// `[count, n, n]`. The place of a block that has no inverse is left as it was.
+    pub out: View,
+    /// `[count, n, n]`, none of them 0, in the same dtype: `F32` or `F64`.
+    pub blocks: View,
+    /// `[count]`: the code of each block's [`BlockStatus`](crate::linalg::BlockStatus), as `f64`.
+    pub statuses: View,
+    /// Added to each diagonal. Finite, and 0 or more.
+    pub damping: f64,
+}

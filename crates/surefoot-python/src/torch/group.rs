@@ -1,0 +1,277 @@
+//! Parameter groups, lent to the engine's plan for one call.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+use std::ops::Range;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyString};
+use smallvec::SmallVec;
+use surefoot::Algorithm;
+use surefoot::engine::{Action, Counters, Form, Precision, Setup, Shard, StepPlan, Sums};
+use surefoot_kernels::error;
+use surefoot_kernels::layout::Axes;
+
+use super::state::{read_counters, write_counters};
+use super::tensor::Reader;
+use crate::error::{raise, raise_in};
+use crate::options::{Method, precision};
+
+type Object<'py> = Bound<'py, PyAny>;
+type Dict<'py> = Bound<'py, PyDict>;
+
+/// The fields of the package's `NativeGroup`, which says what they are.
+#[derive(FromPyObject)]
+struct Given<'py>(
+    Bound<'py, Method>,
+    Dict<'py>,
+    Dict<'py>,
+    usize,
+    String,
+    Option<Vec<Object<'py>>>,
+    Option<Vec<Option<Placement>>>,
+    Option<Dict<'py>>,
+);
+
+/// What a stand-in for a parameter is: the fields of a [`Shard`], or room for its direction.
+#[derive(FromPyObject)]
+enum Placement {
+    Shard(Axes, Axes, usize),
+    Direction(bool),
+}
+
+/// A K-FAC layer: whether it is transposed, its bias, and its sums with their rows, examples and
+/// loss scale.
+type Layer<'py> = (bool, Option<Object<'py>>, Option<([Object<'py>; 2], f64, f64, f64)>);
+
+struct Group<'py> {
+    algorithm: Algorithm,
+    precision: Precision,
+    /// `Optimizer.state`, and the entries that are not in it yet.
+    state: Dict<'py>,
+    new_entries: Dict<'py>,
+}
+
+/// A parameter that the action concerns.
+struct Member<'py> {
+    group: usize,
+    name: Range<usize>,
+    weight: Object<'py>,
+    grad: Option<Object<'py>>,
+    entry: Dict<'py>,
+    counters: Counters,
+    shard: Option<Box<Shard>>,
+    writes_direction: bool,
+    layer: Option<Box<Layer<'py>>>,
+}
+
+/// The parameters of one call. Their state changes only on [`commit`](Self::commit).
+pub struct Groups<'py> {
+    action: Action,
+    groups: Vec<Group<'py>>,
+    members: Vec<Member<'py>>,
+    /// All their names, one after another.
+    names: String,
+    /// Entries with a key, and the new slot to put there or `None` to drop it.
+    changes: Vec<(Dict<'py>, Bound<'py, PyString>, Option<Object<'py>>)>,
+}
+
+impl<'py> Groups<'py> {
+    pub fn read(given: &Bound<'py, PyList>, action: Action) -> PyResult<Self> {
+        let (groups, members, names, changes) = Default::default();
+        let mut all = Self { action, groups, members, names, changes };
+        let mut entries = Entries::default();
+        given.iter().try_for_each(|group| all.add(group.extract()?, &mut entries))?;
+        Ok(all)
+    }
+
+    fn add(&mut self, given: Given<'py>, entries: &mut Entries<'py>) -> PyResult<()> {
+        let Given(method, options, state, first, prefix, grads, placements, layers) = given;
+        let (py, algorithm) =
+            (options.py(), method.get().read(&options, self.action == Action::Step)?);
+        let group = Group {
+            algorithm,
+            precision: precision(&options)?,
+            state,
+            new_entries: PyDict::new(py),
+        };
+        let params: Vec<Object<'py>> =
+            options.as_any().get_item(intern!(py, "params"))?.extract()?;
+        let names = options.get_item(intern!(py, "param_names"))?.map(|names| names.extract());
+        let names: Vec<Bound<'py, PyString>> = names.transpose()?.unwrap_or_default();
+        let mut placements = placements.into_iter().flatten();
+        let is_swap = matches!(self.action, Action::Eval | Action::Train);
+        self.members.reserve(params.len());
+        for (index, weight) in params.into_iter().enumerate() {
+            let (placement, entry) =
+                (placements.next().flatten(), entries.find(&group.state, &weight)?);
+            let grad = match &grads {
+                _ if is_swap => None,
+                Some(grads) => grads.get(index).cloned(),
+                None => Some(weight.getattr(intern!(py, "grad"))?),
+            };
+            let grad = grad.filter(|grad| !grad.is_none());
+            if grad.is_none() && !(is_swap && entry.is_some()) {
+                continue;
+            }
+            let entry = match entry {
+                Some(entry) => entry.cast_into()?,
+                None => {
+                    let entry = PyDict::new(py);
+                    group.new_entries.set_item(&weight, &entry)?;
+                    entry
+                }
+            };
+            let start = self.names.len();
+            self.names.push_str(&prefix);
+            match names.get(index) {
+                Some(name) => self.names.push_str(name.to_str()?),
+                None => write!(self.names, "{}", first + index).expect("a string takes any text"),
+            }
+            let layer = layers.as_ref().filter(|_| self.action.has_slots_of_step());
+            let layer = layer.map(|layers| layers.get_item(&weight)).transpose()?.flatten();
+            self.members.push(Member {
+                group: self.groups.len(),
+                name: start..self.names.len(),
+                counters: read_counters(&entry, &group.algorithm, &self.names[start..])?,
+                // To allocate, a gradient only says which parameters are meant.
+                grad: grad.filter(|_| self.action.takes_gradient()),
+                writes_direction: matches!(placement, Some(Placement::Direction(true))),
+                shard: match placement {
+                    Some(Placement::Shard(whole, offsets, peers)) => {
+                        Some(Shard { whole, offsets, peers }.into())
+                    }
+                    _ => None,
+                },
+                layer: layer.map(|layer| layer.extract().map(Box::new)).transpose()?,
+                weight,
+                entry,
+            });
+        }
+        self.groups.push(group);
+        Ok(())
+    }
+
+    /// Adds every parameter to a plan, with the slots that it asks for. Missing ones are made.
+    ///
+    /// # Safety
+    /// As for [`Reader::lend`], while the plan is in use.
+    pub unsafe fn lend<'a>(
+        &'a mut self,
+        reader: &'a Reader<'py>,
+        plan: &mut StepPlan<'a>,
+    ) -> PyResult<()> {
+        let Self { action, groups, members, names, changes } = self;
+        // SAFETY: the caller's promise. The engine refuses tensors that overlap.
+        let lend =
+            |name, part, object: &_, writable| unsafe { reader.lend(name, part, object, writable) };
+        let has_layers = members.iter().any(|member| member.layer.is_some());
+        let weights = members.iter().filter(|_| has_layers).map(|member| member.weight.as_ptr());
+        let positions: HashMap<_, _> = weights.zip(0..).collect();
+        let (mut layers, mut keys) =
+            (Vec::new(), SmallVec::<[(&str, Bound<'py, PyString>); 8]>::new());
+
+        for (position, member) in members.iter_mut().enumerate() {
+            let Member { weight: object, grad, entry, counters, shard, layer, .. } = member;
+            let (name, group) = (&names[member.name.clone()], &groups[member.group]);
+            let weight = lend(name, "weight", object, true)?;
+            let grad = grad.as_ref().map(|grad| lend(name, "gradient", grad, false)).transpose()?;
+            let form = layer.as_deref().map(|(transposed, bias, _)| Form {
+                has_bias: bias.is_some(),
+                transposed: *transposed,
+            });
+            if let Some(((_, bias, sums), form)) = layer.as_deref().zip(form) {
+                let sums = sums.as_ref().map(|&(ref sums, rows, examples, loss_scale)| {
+                    let [first, second] =
+                        sums.each_ref().map(|sum| lend(name, "observation", sum, false));
+                    let widths = form.widths(weight.shape()).map_err(raise_in(name))?;
+                    PyResult::Ok(Sums {
+                        tensors: [first?, second?],
+                        widths,
+                        rows,
+                        examples,
+                        loss_scale,
+                    })
+                });
+                let bias = bias.as_ref().and_then(|bias| positions.get(&bias.as_ptr()).copied());
+                layers.push((position, bias, sums.transpose()?));
+            }
+
+            let (shard, writes_direction) = (shard.as_deref(), member.writes_direction);
+            let setup = Setup {
+                shard,
+                layer: form,
+                writes_direction,
+                ..Setup::new(&group.algorithm, group.precision)
+            };
+            let class = plan.classify(setup, &weight, counters).map_err(raise_in(name))?;
+            let mut slots = SmallVec::<[_; 4]>::new();
+            for spec in plan.slots(class) {
+                let known =
+                    keys.iter().position(|(name, _)| *name == spec.name).unwrap_or_else(|| {
+                        keys.push((spec.name, PyString::intern(entry.py(), spec.name)));
+                        keys.len() - 1
+                    });
+                let (key, found) =
+                    (&keys[known].1, entry.get_item(&keys[known].1)?.filter(|it| !it.is_none()));
+                let is_new = found.is_none();
+                if is_new && spec.is_consumed {
+                    return Err(raise_in(name)(error!(
+                        Mismatch,
+                        "its state {:?} is missing", spec.name
+                    )));
+                }
+                let slot =
+                    found.map_or_else(|| reader.zeros(object, &spec.shape, spec.dtype()), Ok)?;
+                if is_new || spec.is_consumed {
+                    changes.push((entry.clone(), key.clone(), is_new.then(|| slot.clone())));
+                }
+                slots.push((lend(name, "state", &slot, true)?, is_new));
+                reader.will_write(slot);
+            }
+            let is_swapped = matches!(action, Action::Eval | Action::Train) && !slots.is_empty();
+            if is_swapped || matches!(action, Action::Step | Action::Finish) {
+                reader.will_write(object.clone());
+            }
+            plan.add(name, class, (weight, grad), counters, slots).map_err(raise_in(name))?;
+        }
+        layers
+            .into_iter()
+            .try_for_each(|(weight, bias, sums)| plan.add_layer(weight, bias, sums))
+            .map_err(raise)
+    }
+
+    /// Records an action that was applied. No Python code runs, since no tensor is hashed.
+    pub fn commit(self) -> PyResult<()> {
+        self.members
+            .iter()
+            .try_for_each(|member| write_counters(&member.entry, &member.counters))?;
+        for (entry, key, slot) in self.changes {
+            slot.map_or_else(|| entry.del_item(&key), |slot| entry.set_item(&key, slot))?;
+        }
+        self.groups.iter().try_for_each(|group| group.state.update(group.new_entries.as_mapping()))
+    }
+}
+
+/// Finds entries in a state dict. It is mostly in the order of the parameters, and following that
+/// order saves hashing each tensor, which is a call of Python code.
+#[derive(Default)]
+struct Entries<'py> {
+    state: Option<Dict<'py>>,
+    /// The keys and values that have not been asked for, last first.
+    unread: Vec<(Object<'py>, Object<'py>)>,
+}
+
+impl<'py> Entries<'py> {
+    fn find(&mut self, state: &Dict<'py>, param: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+        if !self.state.as_ref().is_some_and(|own| own.is(state)) {
+            (self.state, self.unread) = (Some(state.clone()), state.iter().collect());
+            self.unread.reverse();
+        }
+        match self.unread.pop_if(|(key, _)| key.is(param)) {
+            Some((_, entry)) => Ok(Some(entry)),
+            None => state.get_item(param),
+        }
+    }
+}

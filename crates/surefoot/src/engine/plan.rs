@@ -1,0 +1,235 @@
+//! The parameters of one step, checked and sorted into classes.
+
+use std::ops::Range;
+
+use surefoot_kernels::classes::{Classes, recycle};
+use surefoot_kernels::{Result, ensure, error};
+
+use super::class::{Class, Setup, kfac_options};
+use super::overlap::Extents;
+use crate::Tensor;
+use crate::kfac::{self, Prior, Sums};
+use crate::method::Action;
+use crate::state::{Counters, SlotSpec};
+
+/// An action, and the parameters that are lent for it.
+///
+/// Nothing about a tensor is trusted from one step to the next: each is compared with its class,
+/// and has its address taken anew. What is kept is the classes, and the memory of every list.
+#[derive(Default)]
+pub struct StepPlan<'a> {
+    pub(super) action: Action,
+    pub(super) classes: Classes<Class>,
+    pub(super) params: Vec<Parameter<'a>>,
+    /// Each parameter's weight, then its gradient if the action takes one, then its slots.
+    pub(super) tensors: Vec<Tensor<'a>>,
+    pub(super) layers: Vec<Layer<'a>>,
+    /// For each layer, what is known of it before its step.
+    pub(super) priors: Vec<Prior>,
+    /// For each program, the counters that its parameters will have.
+    pub(super) next_counters: Vec<Counters>,
+    /// Memory for [`lend_each`].
+    pub(super) lent: Vec<&'static mut [Tensor<'static>]>,
+    extents: Extents,
+    is_checked: bool,
+}
+
+pub(super) struct Parameter<'a> {
+    pub name: &'a str,
+    pub class: usize,
+    pub counters: &'a mut Counters,
+    pub tensors: Range<usize>,
+    /// A bit for each slot that was made for this action.
+    pub new_slots: u32,
+    pub is_in_layer: bool,
+    /// The number of its program, once that has been found.
+    pub program: usize,
+}
+
+/// A K-FAC layer that has elements. Its weight and its bias take their step in one program.
+pub(super) struct Layer<'a> {
+    /// The positions of its weight and of any bias.
+    pub weight: usize,
+    pub bias: Option<usize>,
+    pub sums: Option<Sums<'a>>,
+    /// Those of its sums and of its factors, once it has been measured.
+    pub traces: [f64; 4],
+    /// Once it has been recorded: what [`kfac::record`] returned, and the bias's next counters.
+    pub statuses: Option<usize>,
+    pub bias_counters: Counters,
+}
+
+impl<'a> StepPlan<'a> {
+    /// An empty plan in this one's memory.
+    pub(super) fn renewed<'b>(&mut self, action: Action) -> StepPlan<'b> {
+        let mut old = std::mem::take(self);
+        old.classes.clear();
+        let Self { classes, priors, next_counters, lent, extents, .. } = old;
+        let (params, tensors) = (recycle(&mut old.params), recycle(&mut old.tensors));
+        let (layers, is_checked) = (recycle(&mut old.layers), false);
+        StepPlan {
+            action,
+            classes,
+            params,
+            tensors,
+            layers,
+            priors,
+            next_counters,
+            lent,
+            extents,
+            is_checked,
+        }
+    }
+
+    /// The class of a parameter, which says what [`slots`](Self::slots) it needs.
+    pub fn classify(
+        &mut self,
+        setup: Setup<'_>,
+        weight: &Tensor<'_>,
+        counters: &Counters,
+    ) -> Result<usize> {
+        let (shape, dtype) = (weight.shape(), weight.dtype());
+        let group = std::ptr::from_ref(setup.algorithm).addr() as u64;
+        self.classes.find_or_add(
+            [group ^ counters.stream, counters.step << 40 ^ weight.region().layout.len() as u64],
+            |class| class.has(setup, shape, dtype) && class.counters == *counters,
+            |kept| Class::new(setup, self.action, shape, dtype, counters, kept),
+        )
+    }
+
+    /// The slots of a class. An action other than a step leaves alone a weight that needs none.
+    pub fn slots(&self, class: usize) -> &[SlotSpec] {
+        &self.classes[class].storage.slots
+    }
+
+    /// Adds a parameter of a class. Each of its slots comes with whether it was made for this
+    /// action. Its counters change only if the action is applied.
+    pub fn add(
+        &mut self,
+        name: &'a str,
+        class: usize,
+        (weight, grad): (Tensor<'a>, Option<Tensor<'a>>),
+        counters: &'a mut Counters,
+        slots: impl IntoIterator<Item = (Tensor<'a>, bool)>,
+    ) -> Result<()> {
+        let (takes_gradient, first) = (self.action.takes_gradient(), self.tensors.len());
+        ensure!(grad.is_some() || !takes_gradient, InvalidInput, "there is no gradient");
+        self.tensors.push(weight);
+        self.tensors.extend(grad.filter(|_| takes_gradient));
+        let (first_slot, mut new_slots) = (self.tensors.len(), 0);
+        for (index, (slot, is_new)) in slots.into_iter().enumerate() {
+            self.tensors.push(slot);
+            new_slots |= u32::from(is_new) << index;
+        }
+        let (given, slots) = self.tensors[first..].split_at(first_slot - first);
+        self.classes[class].check(&given[0], given.get(1), slots)?;
+        let tensors = first..self.tensors.len();
+        self.params.push(Parameter {
+            name,
+            class,
+            counters,
+            tensors,
+            new_slots,
+            is_in_layer: false,
+            program: 0,
+        });
+        self.is_checked = false;
+        Ok(())
+    }
+
+    /// Completes the layer of a weight whose setup has one, with what has been observed of it
+    /// since the last step. Parameters go by the order in which they were added.
+    pub fn add_layer(
+        &mut self,
+        weight: usize,
+        bias: Option<usize>,
+        sums: Option<Sums<'a>>,
+    ) -> Result<()> {
+        let parts = |position: usize| {
+            let Parameter { name, class, ref tensors, is_in_layer, .. } = self.params[position];
+            let class = &self.classes[class];
+            let refusal = match () {
+                () if class.storage.shard.is_some() => {
+                    Err(error!(Unsupported, "a layer cannot be sharded"))
+                }
+                () if is_in_layer || (position != weight && class.layer.is_some()) => {
+                    Err(error!(InvalidInput, "it is part of two layers"))
+                }
+                () => kfac_options(&class.algorithm),
+            };
+            refusal
+                .map(|options| (&self.tensors[tensors.start], options))
+                .map_err(|it| it.in_parameter(name))
+        };
+        let (own, Parameter { name, class, .. }) = (parts(weight)?, &self.params[weight]);
+        let form = self.classes[*class].layer.expect("the weight's setup has a layer");
+        if let Some(sums) = &sums {
+            form.check_sums(own.1, own.0, sums).map_err(|error| error.in_parameter(name))?;
+        }
+        if let Some(bias) = bias {
+            let checked = kfac::check_bias(parts(bias)?, own, name, form);
+            checked.map_err(|error| error.in_parameter(self.params[bias].name))?;
+        }
+        if self.action == Action::Step && !own.0.shape().contains(&0) {
+            [weight].into_iter().chain(bias).for_each(|at| self.params[at].is_in_layer = true);
+            let (traces, statuses, bias_counters) = Default::default();
+            let at = self.layers.partition_point(|layer| layer.weight < weight);
+            self.layers.insert(at, Layer { weight, bias, sums, traces, statuses, bias_counters });
+        }
+        Ok(())
+    }
+
+    /// Each gradient, with its parameter's name.
+    pub fn gradients(&self) -> impl Iterator<Item = (&str, Tensor<'_>)> {
+        let params = self.params.iter().filter(|_| self.action.takes_gradient());
+        params.map(|param| (param.name, self.tensors[param.tensors.start + 1].share()))
+    }
+
+    /// Whether its step has matrix products.
+    pub(super) fn multiplies(&self) -> bool {
+        self.classes.iter().any(|class| class.multiplies)
+    }
+
+    /// Each slot of a parameter, with what it is.
+    pub(super) fn slots_of(
+        &self,
+        param: &Parameter<'_>,
+    ) -> impl Iterator<Item = (&SlotSpec, &Tensor<'a>)> {
+        let specs = self.slots(param.class);
+        specs.iter().zip(&self.tensors[param.tensors.end - specs.len()..param.tensors.end])
+    }
+
+    /// Refuses tensors that share memory. Safe Rust cannot lend the same memory twice, but a front
+    /// that passes addresses can.
+    pub(super) fn check_overlap(&mut self) -> Result<()> {
+        let found = if self.is_checked { None } else { self.extents.find_overlap(&self.tensors) };
+        self.is_checked = found.is_none();
+        let Some([(name, first), (other, second)]) =
+            found.map(|pair| pair.map(|at| self.describe(at)))
+        else {
+            return Ok(());
+        };
+        Err(error!(InvalidInput, "its {first} shares memory with the {second} of {other:?}")
+            .in_parameter(name))
+    }
+
+    /// Whose tensor this is, and which.
+    fn describe(&self, tensor: usize) -> (&str, &str) {
+        let param = &self.params[self.params.partition_point(|param| param.tensors.end <= tensor)];
+        let given =
+            ["weight", "gradient"].into_iter().take(1 + usize::from(self.action.takes_gradient()));
+        let mut parts = given.chain(self.slots_of(param).map(|(spec, _)| spec.name));
+        (param.name, parts.nth(tensor - param.tensors.start).expect("it is one of them"))
+    }
+}
+
+/// Each parameter's tensors, in a list from which they can be taken in any order.
+pub(super) fn lend_each<'t, 'a>(
+    params: &[Parameter<'_>],
+    mut tensors: &'t mut [Tensor<'a>],
+    memory: &mut Vec<&'static mut [Tensor<'static>]>,
+) -> Vec<&'t mut [Tensor<'a>]> {
+    let mut each = recycle(memory);
+    each.extend(params.iter().map_while(|param| tensors.split_off_mut(..param.tensors.len())));
+    each
+}

@@ -1,0 +1,235 @@
+//! The phases of an action: begin, measure, apply and finish. Only `apply` writes.
+
+use surefoot_kernels::float_mode::DefaultFloatMode;
+use surefoot_kernels::formula::GradientScale;
+use surefoot_kernels::program::Transport;
+use surefoot_kernels::{Result, ensure, error};
+
+use super::plan::StepPlan;
+use super::{Engine, apply, headroom, layers};
+use crate::guard::{GuardState, MAX_BAD_STEPS, Verdict};
+use crate::method::Action;
+use crate::options::POSITIVE;
+use crate::{GradStats, Report};
+
+/// What an action is given besides its parameters.
+#[derive(Default)]
+pub struct Request<'a> {
+    /// Judges a step, and knows the loss scale. Changed only if the action is not refused.
+    pub guard: Option<&'a mut GuardState>,
+    /// What to judge by, if not by the plan's own gradients.
+    pub stats: Option<&'a GradStats>,
+    /// Reaches the processes that have the other shards.
+    pub transport: Option<&'a mut Transport<'a>>,
+    /// Multiplies every learning rate.
+    pub lr_scale: Option<f64>,
+}
+
+/// The kinds of warning. An engine gives each once.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Warning {
+    Zeroed,
+    SkippedStep,
+    SkippedEstimate,
+}
+
+/// An action that has begun.
+///
+/// Call [`measure`](Self::measure) once, [`apply`](Self::apply) on any subsets of the parameters in
+/// any order, and then [`finish`](Self::finish). A plan's tensors are in use only during a call.
+pub struct Step<'e, 'r> {
+    engine: &'e mut Engine,
+    action: Action,
+    request: Request<'r>,
+    report: Report,
+    /// The guard as it will be afterwards.
+    next_guard: Option<GuardState>,
+    _mode: DefaultFloatMode,
+}
+
+impl Engine {
+    /// The first phase of an action.
+    pub fn begin<'r>(&mut self, action: Action, request: Request<'r>) -> Result<Step<'_, 'r>> {
+        self.check_whole()?;
+        if let Action::HessianFromGradient(factor) = action {
+            POSITIVE.check("the Hessian's factor", &factor)?;
+        }
+        let (report, _mode) = (Report::new(None, None), DefaultFloatMode::enter());
+        Ok(Step { engine: self, action, request, report, next_guard: None, _mode })
+    }
+}
+
+impl Step<'_, '_> {
+    /// Decides whether the action goes ahead, and under which clip. Where that takes a look at the
+    /// gradients, the plan must have all of them, or the request their statistics.
+    pub fn measure(&mut self, plan: &mut StepPlan<'_>) -> Result<()> {
+        self.check(plan)?;
+        let (loss_scale, engine) = (self.loss_scale(), &mut *self.engine);
+        let of_layers = layers::measure(plan, &mut engine.runner)?;
+        let (given, guard) = (self.request.stats, self.request.guard.as_deref());
+        let mut measure = || {
+            given
+                .cloned()
+                .map_or_else(|| engine.inspector.inspect(plan.gradients(), loss_scale), Ok)
+        };
+        self.report = match (self.action, guard) {
+            (Action::Step, Some(guard)) => {
+                let mut stats = measure()?;
+                if let Some(of_layers) = of_layers.filter(|_| stats.is_finite()) {
+                    stats.merge(&of_layers);
+                }
+                let (verdict, next) = guard.judge(&stats)?;
+                self.next_guard = Some(next);
+                Report::new(Some(verdict), Some(stats))
+            }
+            (Action::Step, None) => {
+                if engine.bad_steps.is_at_limit()? {
+                    let stats = of_layers.clone().map_or_else(measure, Ok)?;
+                    if !stats.is_finite() {
+                        return Err(stats
+                            .refusal(&format!(", as in each of the last {MAX_BAD_STEPS} steps")));
+                    }
+                }
+                // Curvature that is not finite would stay in the factors for good.
+                Report::new(of_layers.is_some().then_some(Verdict::Skip), of_layers)
+            }
+            (Action::Hessian | Action::HessianFromGradient(_), _) => {
+                let stats = measure()?;
+                let verdict = match guard {
+                    Some(guard) if !stats.is_finite() && guard.raises() => {
+                        return Err(stats.refusal(", so it gives no estimate of the Hessian"));
+                    }
+                    _ if !stats.is_finite() => Verdict::Skip,
+                    Some(guard) if self.action != Action::Hessian => {
+                        Verdict::Apply(guard.clip(&stats)?)
+                    }
+                    _ => Verdict::Apply(1.0),
+                };
+                Report::new(Some(verdict), Some(stats))
+            }
+            _ => Report::new(None, None),
+        };
+        Ok(())
+    }
+
+    /// Applies the action to all of a plan's parameters or to none, unless it is being skipped.
+    /// K-FAC's layers must come in the plan that was measured.
+    pub fn apply(&mut self, plan: &mut StepPlan<'_>) -> Result<()> {
+        if self.report.skipped() { Ok(()) } else { self.run(plan, true) }
+    }
+
+    /// Updates the guard, and says what happened.
+    pub fn finish(mut self) -> Report {
+        if self.action == Action::Step && self.request.guard.is_none() {
+            // This process has found only its own part of what all of them have.
+            if let Some(stats) = self.request.stats {
+                self.report.nonfinite = stats.nonfinite().to_vec().into();
+            }
+            self.engine.bad_steps.push(self.report.nonfinite.clone(), self.report.skipped());
+        }
+        self.report.warning = self.warning();
+        if let (Some(guard), Some(next)) = (self.request.guard, self.next_guard) {
+            *guard = next;
+        }
+        self.report
+    }
+
+    pub(super) fn rehearse(&mut self, plan: &mut StepPlan<'_>) -> Result<()> {
+        self.check(plan)?;
+        self.run(plan, false)
+    }
+
+    /// Compiles and allocates for a plan, and then runs it if it `is_real`.
+    fn run(&mut self, plan: &mut StepPlan<'_>, is_real: bool) -> Result<()> {
+        plan.check_overlap()?;
+        let clip = self.report.clip().unwrap_or(1.0);
+        let scale = GradientScale { unscale: 1.0 / self.loss_scale(), clip };
+        let (Engine { runner, interrupted, .. }, multiplies) =
+            (&mut *self.engine, plan.multiplies());
+        let outcome =
+            apply::run(plan, runner, (scale, self.request.lr_scale.unwrap_or(1.0)), |run| {
+                let go_ahead = || {
+                    multiplies.then(headroom::check).transpose()?;
+                    // The first write comes next, so whatever cuts the run short leaves this set.
+                    *interrupted = is_real;
+                    Ok(is_real)
+                };
+                match self.request.transport.as_deref_mut() {
+                    Some(transport) => run.finish_if(go_ahead, transport),
+                    None => run.finish_if(go_ahead, &mut |_, _, _| {
+                        Err(error!(InvalidInput, "a shard has no peers"))
+                    }),
+                }
+            })?;
+        *interrupted = false;
+        if is_real {
+            apply::commit(plan, runner, &mut self.report);
+            self.report.fallbacks += outcome.fallbacks;
+            // Gradients that have been measured are known to be finite.
+            if self.report.stats().is_none() {
+                self.report.nonfinite =
+                    std::mem::take(&mut self.report.nonfinite).and(outcome.nonfinite)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn loss_scale(&self) -> f64 {
+        let is_scaled = matches!(self.action, Action::Step | Action::HessianFromGradient(_));
+        self.request.guard.as_deref().filter(|_| is_scaled).map_or(1.0, GuardState::loss_scale)
+    }
+
+    /// Refuses what is wrong with a plan as a whole.
+    fn check(&mut self, plan: &mut StepPlan<'_>) -> Result<()> {
+        assert_eq!(plan.action, self.action, "the plan is of another action");
+        plan.check_overlap()?;
+        plan.multiplies().then(headroom::check).transpose()?;
+
+        // The caller may have had to supply some state by now.
+        let due =
+            plan.classes.iter().filter(|it| it.action == Some(Action::Step)).find_map(|class| {
+                let supplied = class.applied.method().supplied_slot()?;
+                (class.counters.step + 1 == supplied.due_at_step).then_some(supplied)
+            });
+        let Some(supplied) = due else { return Ok(()) };
+        let slots = plan.params.iter().flat_map(|param| {
+            let found = plan.slots_of(param).filter(|(spec, _)| spec.name == supplied.name);
+            found.map(|(_, slot)| (param.name, slot.share()))
+        });
+        let stats = self.engine.inspect(slots, 1.0)?;
+        ensure!(
+            stats.max_abs() > 0.0 || stats.elements() == 0,
+            InvalidInput,
+            "{}",
+            supplied.advice
+        );
+        Ok(())
+    }
+
+    /// The warning that the report is to carry.
+    fn warning(&mut self) -> Option<String> {
+        let (action, guard) = (self.action, self.request.guard.as_deref());
+        let is_explained =
+            action != Action::Hessian && guard.is_some_and(GuardState::is_finding_scale);
+        let (kind, name) = match action {
+            _ if !self.report.skipped() => (Warning::Zeroed, Some(self.engine.bad_steps.first()?)),
+            _ if is_explained => return None,
+            Action::Step => (Warning::SkippedStep, self.report.nonfinite().first().map(|it| &**it)),
+            _ => (Warning::SkippedEstimate, self.report.nonfinite().first().map(|it| &**it)),
+        };
+        if self.engine.warned.contains(&kind) {
+            return None;
+        }
+        self.engine.warned.push(kind);
+        let what = match kind {
+            Warning::Zeroed => {
+                "the gradient has elements that are not finite, which count as 0; a guard would skip \
+                 such a step whole"
+            }
+            Warning::SkippedStep => "the gradient is not finite, so the step was skipped",
+            Warning::SkippedEstimate => "the Hessian's estimate is not finite, so it was skipped",
+        };
+        let subject = name.map_or(String::new(), |name| format!("parameter {name:?}: "));
+        Some(format!("{subject}{what}. Only each step's report will tell of later ones."))
+    }
+}

@@ -1,0 +1,159 @@
+//! What an algorithm must say: which state it keeps for a tensor, and what a step does to it.
+
+mod finish;
+mod recorder;
+mod shard;
+mod sums;
+
+use surefoot_kernels::Result;
+use surefoot_kernels::codec::Codec;
+
+pub(crate) use finish::Direction;
+pub(crate) use recorder::{Clock, Recorder, Storage};
+pub use shard::{Shard, Sharding};
+
+use crate::Dtype;
+use crate::options::Options;
+use crate::state::{Counters, SlotSpec};
+
+/// An algorithm, for one tensor at a time and for any device.
+pub(crate) trait Method: Options {
+    /// Lists the slots that the list's action needs.
+    fn slots(&self, slots: &mut SlotList<'_>);
+
+    /// Records one step of a tensor that has elements, though its shard may have none.
+    fn record(&self, step: &mut Recorder<'_>);
+
+    /// Refuses options that are each in range but do not go together.
+    fn validate(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The share of the weight, per unit of learning rate, that [`Recorder::finish`] takes away.
+    fn decoupled_decay(&self, _clock: &Clock) -> f64 {
+        self.common().weight_decay
+    }
+
+    /// The numbers that every parameter keeps in [`Clock::scalar`], as they are before any step.
+    fn scalars(&self) -> &'static [(&'static str, f64)] {
+        &[]
+    }
+
+    /// The options that decide what the entries of its slots mean, and so cannot change in mid-run.
+    fn layout_options(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// The slot that only the caller can fill, if it has one.
+    fn supplied_slot(&self) -> Option<SuppliedSlot> {
+        None
+    }
+
+    /// How a tensor of this shape can be spread over processes.
+    fn sharding(&self, _shape: &[usize]) -> Sharding {
+        Sharding::Elementwise
+    }
+
+    /// Whether an action concerns a parameter with these counters. This may also refuse it.
+    fn acts(&self, action: Action, _counters: &Counters) -> Result<bool> {
+        Ok(action.has_slots_of_step())
+    }
+
+    /// As `record`, for an action other than a step.
+    fn record_action(&self, _action: Action, _step: &mut Recorder<'_>) {}
+}
+
+/// A method that takes only some tensors, and leaves the rest to a simpler one.
+pub(crate) trait Fallback {
+    type Rule: Method;
+
+    /// Whether it takes a tensor of this shape itself. This may also refuse the tensor.
+    fn takes(&self, shape: &[usize], is_layer: bool) -> Result<bool>;
+    /// The simpler method, with its options.
+    fn fallback(&self) -> Self::Rule;
+}
+
+/// State that steps read but never write, such as Sophia's Hessian.
+#[derive(Clone, Copy)]
+pub(crate) struct SuppliedSlot {
+    pub name: &'static str,
+    /// The step that is refused if the slot is still zero in every parameter.
+    pub due_at_step: u64,
+    /// The message of that refusal.
+    pub advice: &'static str,
+}
+
+/// What an optimizer is asked to do with its parameters.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Action {
+    /// Turn gradients into new weights.
+    #[default]
+    Step,
+    /// Make the state that a first step would start from, and change nothing else.
+    Allocate,
+    /// Take in an estimate of the Hessian's diagonal, given in place of the gradient.
+    Hessian,
+    /// Estimate the Hessian's diagonal as this factor times the squared gradient.
+    HessianFromGradient(f64),
+    /// Put the weights to evaluate in place of those that are trained.
+    Eval,
+    /// Undo `Eval`.
+    Train,
+    /// End a step whose direction another process has found. That is given in place of the gradient.
+    Finish,
+}
+
+impl Action {
+    /// Whether it needs the slots of a step.
+    pub fn has_slots_of_step(self) -> bool {
+        matches!(self, Self::Step | Self::Allocate)
+    }
+
+    /// Whether each parameter comes with a gradient, or with something in its place.
+    pub fn takes_gradient(self) -> bool {
+        !matches!(self, Self::Allocate | Self::Eval | Self::Train)
+    }
+
+    /// Whether it needs the weight's value.
+    pub fn reads_weight(self) -> bool {
+        !matches!(self, Self::Hessian | Self::HessianFromGradient(_))
+    }
+}
+
+/// Collects the slots that a method wants for one tensor.
+pub(crate) struct SlotList<'a> {
+    pub action: Action,
+    /// The weight's shape.
+    pub shape: &'a [usize],
+    /// The weight's dtype.
+    pub dtype: Dtype,
+    pub moment_codec: Codec,
+    pub specs: Vec<SlotSpec>,
+}
+
+impl SlotList<'_> {
+    /// A slot like the weight, narrow if the user asked for that.
+    pub fn moment(&mut self, name: &'static str) -> &mut SlotSpec {
+        self.push(name, self.shape, self.moment_codec)
+    }
+
+    /// A slot that always has the precision of the arithmetic.
+    pub fn exact(&mut self, name: &'static str, shape: &[usize]) -> &mut SlotSpec {
+        self.push(name, shape, Codec::Cast(self.dtype.computed_in()))
+    }
+
+    pub fn push(&mut self, name: &'static str, shape: &[usize], codec: Codec) -> &mut SlotSpec {
+        let [is_of_weight, is_optional, is_consumed, is_replicated] = [false; 4];
+        let shape = shape.into();
+        self.specs.push(SlotSpec {
+            name,
+            shape,
+            codec,
+            is_of_weight,
+            is_optional,
+            is_consumed,
+            is_replicated,
+        });
+        self.specs.last_mut().expect("it was just added")
+    }
+}

@@ -1,0 +1,151 @@
+//! What a method records one tensor's step with.
+
+use surefoot_kernels::fields::Fields;
+use surefoot_kernels::formula::Formula;
+use surefoot_kernels::noise::Key;
+use surefoot_kernels::program::{Array, Operand, Program, View};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Method;
+use super::shard::Shard;
+use crate::Dtype;
+use crate::precision::Precision;
+use crate::state::{Counters, SlotSpec};
+
+/// Where one parameter stands in time.
+pub(crate) struct Clock {
+    /// A copy, kept only if the step is applied. Its `step` already counts this one.
+    pub counters: Counters,
+    /// Whether this is the first step, or a slot of the method's is new.
+    pub is_first: bool,
+    /// What the schedule multiplies the learning rate by.
+    pub lr_scale: f64,
+}
+
+impl Clock {
+    /// This step's number, from 1.
+    pub fn step(&self) -> f64 {
+        self.counters.step as f64
+    }
+
+    /// `1 - beta^step`: the total weight of a moving average that started at zero.
+    pub fn bias_correction(&self, beta: f64) -> f64 {
+        1.0 - libm::pow(beta, self.step())
+    }
+
+    /// One of the numbers that the method keeps from step to step.
+    pub fn scalar(&mut self, name: &'static str) -> &mut f64 {
+        self.counters.scalars.entry(name, 0.0)
+    }
+}
+
+/// How one tensor and its state are stored.
+pub(crate) struct Storage {
+    pub precision: Precision,
+    pub shard: Option<Shard>,
+    /// As in [`Setup`](crate::engine::Setup).
+    pub writes_direction: bool,
+    pub slots: Vec<SlotSpec>,
+}
+
+/// One tensor's step, while it is being recorded.
+pub(crate) struct Recorder<'a> {
+    pub program: &'a mut Program,
+    pub clock: &'a mut Clock,
+    /// The learning rate, after the schedule.
+    pub lr: f64,
+    /// What decoupled decay multiplies the weight by.
+    pub decay_factor: f64,
+    /// The first plane of the weight. Sweep it through [`Recorder::weight`], which has its codec.
+    pub weight: &'a View,
+    /// As given. It is unscaled and clipped only where a formula takes it as a `Gradient`.
+    pub grad: Option<&'a View>,
+    pub storage: &'a Storage,
+    slots: &'a [View],
+}
+
+impl<'a> Recorder<'a> {
+    /// `views` are the weight, the gradient if there is one, and then the slots.
+    pub fn new(
+        program: &'a mut Program,
+        method: &dyn Method,
+        clock: &'a mut Clock,
+        storage: &'a Storage,
+        views: &'a [View],
+    ) -> Self {
+        let (given, slots) = views.split_at(views.len() - storage.slots.len());
+        let lr = method.common().lr.max(0.0) * clock.lr_scale;
+        let decay_factor = 1.0 - lr * method.decoupled_decay(clock);
+        Self {
+            program,
+            clock,
+            lr,
+            decay_factor,
+            weight: &given[0],
+            grad: given.get(1),
+            storage,
+            slots,
+        }
+    }
+
+    /// The dtype of the arithmetic.
+    pub fn dtype(&self) -> Dtype {
+        self.weight.dtype().computed_in()
+    }
+
+    /// A sweep in the step's own precision.
+    pub fn sweep<F: Formula>(&mut self, k: F::Coefficients<f64>, x: F::Operands<Operand>) {
+        self.program.sweep::<F>(self.dtype(), k, x);
+    }
+
+    /// One `f64` of scratch.
+    pub fn number(&mut self) -> View {
+        self.program.scratch(Dtype::F64, &[])
+    }
+
+    /// The whole weight, stored as the user chose.
+    pub fn weight(&self) -> Operand {
+        self.as_weight(self.weight)
+    }
+
+    /// A view like the weight, in place of the first plane of its codec.
+    pub fn as_weight(&self, view: &View) -> Operand {
+        let codec = self.storage.precision.weight_codec(self.weight.dtype());
+        let second = codec.second_plane().map(|(name, _)| self.view(name).clone());
+        let key = if codec.is_random() { self.key("weight") } else { Key(0) };
+        Operand::Array(Array { codec, view: view.clone(), second, key })
+    }
+
+    /// The whole gradient.
+    pub fn grad(&self) -> Operand {
+        self.grad.map_or(Operand::Absent, Operand::from)
+    }
+
+    /// A whole slot, or nothing if the method did not list it.
+    pub fn slot(&self, name: &str) -> Operand {
+        self.find(name).map_or(Operand::Absent, |(&SlotSpec { codec, .. }, view)| {
+            let key = if codec.is_random() { self.key(name) } else { Key(0) };
+            Operand::Array(Array { codec, view: view.clone(), second: None, key })
+        })
+    }
+
+    /// The slots that the fields of `S` name.
+    pub fn state<S: Fields<Operand>>(&self) -> S {
+        S::from_fn(|field| self.slot(field.name))
+    }
+
+    /// A slot that the method listed.
+    pub fn view(&self, name: &str) -> &'a View {
+        self.find(name).expect("the method listed this slot").1
+    }
+
+    fn find(&self, name: &str) -> Option<(&'a SlotSpec, &'a View)> {
+        self.storage.slots.iter().zip(self.slots).find(|(spec, _)| spec.name == name)
+    }
+
+    /// The key to this step's random numbers for one purpose.
+    pub fn key(&self, purpose: &str) -> Key {
+        let Counters { stream, step, .. } = self.clock.counters;
+        Key(self.storage.precision.seed).with(stream).with(xxh3_64(purpose.as_bytes())).with(step)
+    }
+}

@@ -1,0 +1,95 @@
+"""What loading, distributed steps and DeepSpeed need of an optimizer."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, ClassVar
+
+import torch
+
+from surefoot import _native
+from surefoot._checks import require
+from surefoot._guard import Guard
+from surefoot.torch._marks import ALGORITHM
+from surefoot.torch._plain import make_plain
+from surefoot.torch._ranks import Ranks
+from surefoot.torch._saved import SavedEntry
+
+
+class Base(torch.optim.Optimizer):
+    """The members of `Optimizer` that its helpers use, and those that a subclass overrides."""
+
+    # The name in the Rust registry, which also says which keys of a group are options.
+    _algorithm: ClassVar[str]
+    # Whether a state dict of `torch.optim` can be loaded.
+    _takes_torch_state: ClassVar[bool] = True
+
+    def _start(self) -> None:
+        """Makes what is neither pickled nor saved."""
+        self._method = _native.Method(self._algorithm)
+        self._engine = _native.Engine()
+        self._lock = threading.RLock()
+        self._ranks = Ranks()
+        # Where its parameters live in a distributed job, once `assignment_of` has worked that out.
+        self._assignment: Any = None
+        # The rank that has the state of each parameter, where only one has.
+        self._owners: dict[torch.Tensor, int] = {}
+        # Whether `scale` has been called since the last step.
+        self._scaled = False
+        # Whether `step_together` is doing this optimizer's work.
+        self._joined = False
+        # What came of the latest step, and what it put before this optimizer's names.
+        self._last_outcome: tuple[_native.Outcome, str] | None = None
+        # What came of its earlier parts, if a wrapper took it in several calls.
+        self._earlier_outcomes: list[_native.Outcome] = []
+
+    def _options(self, group: dict[str, Any]) -> dict[str, Any]:
+        """The group as the algorithm is to see it. Override this to derive options from others."""
+        return group
+
+    def _admit(self, group: dict[str, Any]) -> None:
+        """Validates a group, and turns its options into plain values."""
+        for unsupported in ("capturable", "differentiable"):
+            if group[unsupported]:
+                raise ValueError(f"{unsupported}=True is not supported")
+        self._method.check(self._options(group))
+        group[ALGORITHM] = self._algorithm
+        group["seed"] = int(group["seed"])
+        if group["state_dtype"] is not None:
+            group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
+        if not isinstance(group["guard"], dict):
+            group["guard"] = plain_guard(group["guard"])
+        make_plain(group, getattr(self, "defaults", group))
+
+    def _slot_specs(self, entry: SavedEntry) -> list[_native.SlotSpec]:
+        """The slots that a step would need of an entry. This may refuse it, too."""
+        return _native.slots(self._method, entry.options, entry.name, entry.param, entry.values)
+
+    def _prepare_to_save(self) -> None:
+        """Override this to complete the state, or to refuse what could not be resumed."""
+
+    def _follow_loaded_state(self) -> None:
+        """Renews whatever was worked out from the old groups and state."""
+        self._assignment = None
+
+    def _guarded_groups(self) -> list[dict[str, Any]]:
+        groups = self.param_groups
+        return groups if groups and groups[0].get("guard") is not None else []
+
+    def _needs_shapes(self, group: dict[str, Any]) -> bool:
+        """Whether a group's update depends on the shapes. The defaults count too, since
+        `Muon.for_model` puts a model that is already flat wholly in AdamW's group."""
+        # A scheduler's bad rate is for the step to refuse.
+        options = (self._options(it | {"lr": 0.0}) for it in (group, self.defaults))
+        return any(self._method.sharding(it, [(2,) * 8])[0][0] != "elementwise" for it in options)
+
+    def _check_flattened(self, group: dict[str, Any], is_guarded: bool) -> None:
+        self._ranks.check_flattened(
+            type(self).__name__, group, self._needs_shapes(group), is_guarded
+        )
+
+
+def plain_guard(guard: Guard | None) -> dict[str, Any] | None:
+    """A guard as a checkpoint can hold it."""
+    require("guard", guard, Guard | None, "a surefoot.Guard or None")
+    return None if guard is None else vars(guard).copy()

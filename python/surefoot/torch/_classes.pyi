@@ -1,0 +1,418 @@
+from collections.abc import Iterable
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from surefoot._guard import Guard
+from surefoot.torch._kfac_hooks import KfacBase
+from surefoot.torch._muon import MuonBase
+from surefoot.torch._optimizer import Optimizer
+from surefoot.torch._preconditioned import Preconditioned
+from surefoot.torch._preconditioned import SoapBase
+from surefoot.torch._schedule_free import ScheduleFreeBase
+from surefoot.torch._sophia import SophiaBase
+
+__all__ = ["AdEMAMix", "Adafactor", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Adan", "KFAC", "Kron", "Lamb", "Lion", "MARS", "Muon", "NAdam", "NAdamW", "QHAdamW", "RAdam", "RMSprop", "SGD", "SOAP", "Shampoo", "Sophia", "Stiefel"]
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with PyTorch's options and defaults.
+
+    Args:
+        lr: The learning rate.
+        momentum: The share of the last direction that is kept. With 0 there is no state.
+        dampening: The share of each gradient that is kept out of the momentum.
+        weight_decay: An L2 penalty, added to the gradient.
+        nesterov: Nesterov's form of momentum (Sutskever et al. 2013).
+    """
+    _algorithm = "sgd"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.0, dampening: float = 0.0, weight_decay: float | Tensor = 0.0, nesterov: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Adam(Optimizer):
+    """Adam, with PyTorch's options and defaults.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: An L2 penalty, added to the gradient unless it is decoupled.
+        amsgrad: Divides by the largest second moment so far, at the cost of a third slot.
+        decoupled_weight_decay: Shrinks the weight directly, as `AdamW` does.
+    """
+    _algorithm = "adam"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, amsgrad: bool = False, *, decoupled_weight_decay: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class AdamW(Optimizer):
+    """Adam with decoupled weight decay, with PyTorch's options and defaults.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: Each step shrinks the weight by this times the learning rate.
+        amsgrad: Divides by the largest second moment so far, at the cost of a third slot.
+    """
+    _algorithm = "adamw"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, amsgrad: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class NAdam(Optimizer):
+    """Adam with Nesterov momentum, with PyTorch's options and defaults.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: An L2 penalty, added to the gradient unless it is decoupled.
+        momentum_decay: How fast the momentum rises from half of `beta1` to all of it.
+        decoupled_weight_decay: Shrinks the weight directly, as `AdamW` does.
+    """
+    _algorithm = "nadam"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.002, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum_decay: float = 0.004, decoupled_weight_decay: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class NAdamW(Optimizer):
+    """AdamW with Nesterov momentum. Unlike `NAdam`, it has no momentum schedule.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: Each step shrinks the weight by this times the learning rate.
+    """
+    _algorithm = "nadamw"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class RAdam(Optimizer):
+    """Rectified Adam, which needs no warm-up, with PyTorch's options and defaults.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: An L2 penalty, added to the gradient unless it is decoupled.
+        decoupled_weight_decay: Shrinks the weight directly, as `AdamW` does.
+    """
+    _algorithm = "radam"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, decoupled_weight_decay: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class QHAdamW(Optimizer):
+    """AdamW that mixes the plain gradient into both averages. With the default `nus` it is AdamW.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the averages of the gradient and of its square.
+        nus: The share of each average in its mix with the gradient. The paper suggests `(0.7,
+            1.0)`.
+        eps: Added to the denominator.
+        weight_decay: Each step shrinks the weight by this times the learning rate.
+    """
+    _algorithm = "qhadamw"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), nus: tuple[float, float] = (1.0, 1.0), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class RMSprop(Optimizer):
+    """RMSprop, with PyTorch's options and defaults.
+
+    Args:
+        lr: The learning rate.
+        alpha: The decay rate of the average of the squared gradient.
+        eps: Added to the denominator.
+        weight_decay: An L2 penalty, added to the gradient.
+        momentum: The share of the last direction that is kept. More than 0 costs a slot.
+        centered: Divides by the gradient's standard deviation, at the cost of a slot.
+    """
+    _algorithm = "rmsprop"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, alpha: float = 0.99, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum: float = 0.0, centered: bool = False, capturable: bool = False, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, fused: bool | None = None) -> None: ...
+
+class Adagrad(Optimizer):
+    """Adagrad, with PyTorch's options and defaults.
+
+    Args:
+        lr: The learning rate.
+        lr_decay: Divides the learning rate by 1 plus this times the steps taken.
+        weight_decay: An L2 penalty, added to the gradient.
+        initial_accumulator_value: Where the sum of squared gradients starts.
+        eps: Added to the denominator.
+    """
+    _algorithm = "adagrad"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lr_decay: float = 0.0, weight_decay: float | Tensor = 0.0, initial_accumulator_value: float = 0.0, eps: float = 1e-10, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Lion(Optimizer):
+    """Lion (Chen et al. 2023): the sign of a momentum. It wants a rate 3 to 10 times lower than
+    AdamW's, and a decay that much higher.
+
+    Args:
+        lr: The learning rate.
+        betas: The momentum's share in the direction, and its decay rate.
+        weight_decay: Each step shrinks the weight by this times the learning rate.
+    """
+    _algorithm = "lion"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99), weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Sophia(SophiaBase):
+    """Sophia (Liu et al. 2024): momentum over `rho` times the Hessian's diagonal, clipped to 1.
+
+    Call `update_hessian` about every 10 steps. Without a
+    Hessian it can only follow the momentum's sign, so the 20th such step is refused.
+
+    Args:
+        lr: The learning rate, which is also the most that a step moves any weight.
+        betas: The decay rates of the averages of the gradient and of the Hessian's diagonal.
+        rho: Multiplies the Hessian. The larger it is, the fewer updates are clipped.
+        eps: The least denominator.
+        weight_decay: Each step shrinks the weight by this times the learning rate.
+    """
+    _algorithm = "sophia"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float | Tensor, float | Tensor] = (0.965, 0.99), rho: float = 0.04, eps: float = 1e-15, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class MARS(Optimizer):
+    """MARS-AdamW (Yuan et al. 2025): AdamW on gradients whose variance is reduced by the previous
+    one. Vectors are treated like matrices.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the averages of the corrected gradient and of its square.
+        gamma: The strength of the correction.
+        eps: Added to the denominator.
+        weight_decay: Each step shrinks the weight by this times the learning rate.
+    """
+    _algorithm = "mars"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.99), gamma: float = 0.025, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Adan(Optimizer):
+    """Adaptive Nesterov momentum (Xie et al. 2022), with Optax's options and defaults. Each beta
+    is a decay rate: the paper's `1 - beta`.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the averages of the gradient, of its change, and of the
+            square.
+        eps: Added to the denominator.
+        eps_root: Added under the denominator's root.
+        weight_decay: Each step shrinks the weight by this times the learning rate.
+    """
+    _algorithm = "adan"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.98, 0.92, 0.99), eps: float = 1e-08, eps_root: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class AdEMAMix(Optimizer):
+    """AdamW that also remembers very old gradients (Pagliardini et al. 2024).
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the fast average, of the square's, and of the slow one.
+        alpha: The weight of the slow average.
+        t_alpha_beta3: The steps over which `alpha` and the third beta warm up, usually the
+            whole run.
+        eps: Added to the denominator.
+        weight_decay: Each step shrinks the weight by this times the learning rate.
+    """
+    _algorithm = "ademamix"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999), alpha: float = 5.0, t_alpha_beta3: int | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class AdamWScheduleFree(ScheduleFreeBase):
+    """AdamW that averages its iterates in place of decaying its rate (Defazio et al. 2024).
+
+    Call `eval` before you evaluate or ship the weights, and
+    `train` before the next step.
+
+    Args:
+        lr: The learning rate, usually 1 to 10 times that of AdamW under a schedule.
+        betas: The average's share in the point where gradients are taken, and the square's
+            decay rate.
+        eps: Added to the denominator.
+        weight_decay: Each step shrinks the weight by this times the learning rate.
+        warmup_steps: The steps over which the rate rises linearly.
+        r: Step `t` enters the average in proportion to `t` to this power.
+        weight_lr_power: And in proportion to the largest rate so far to this power.
+    """
+    _algorithm = "adamw_schedule_free"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0025, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, warmup_steps: int = 0, r: float = 0.0, weight_lr_power: float = 2.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Lamb(Optimizer):
+    """Layer-wise adaptive moments (You et al. 2020), for very large batches, as in Optax.
+
+    Args:
+        lr: The learning rate: the length of a step over the length of the weight.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: The weight's share in the direction.
+    """
+    _algorithm = "lamb"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-06, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Adafactor(Optimizer):
+    """Adafactor, with PyTorch's options and defaults. A matrix's state is one row and one column.
+
+    Args:
+        lr: The largest step, relative to the weight's root mean square.
+        beta2_decay: Step `t` enters the averages at the rate `t` to this power.
+        eps: The least denominator, by default the epsilon of the arithmetic's dtype, and the
+            least root mean square that a weight counts as having.
+        d: The root mean square above which an update is scaled down.
+        weight_decay: Each step shrinks the weight by this times the learning rate.
+    """
+    _algorithm = "adafactor"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, beta2_decay: float = -0.8, eps: tuple[float | None, float] = (None, 0.001), d: float = 1.0, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Muon(MuonBase):
+    """Orthogonalised momentum for matrices and convolutions, and AdamW for vectors.
+
+    Args:
+        lr: The learning rate of the matrices.
+        weight_decay: Each step shrinks a weight by this times its learning rate, under AdamW
+            too.
+        momentum: The decay rate of the average of the gradient.
+        nesterov: Looks one step ahead in that average.
+        ns_coefficients: Each iteration takes a singular value `s` to `a s + b s^3 + c s^5`.
+        polar_express: Takes each iteration's coefficients from Polar Express (Amsel et al.
+            2025) instead.
+        eps: The least norm that a matrix is divided by.
+        ns_steps: The number of iterations.
+        adjust_lr_fn: How the learning rate follows the shape: `original`, `match_rms_adamw` or
+            `spectral_unclamped`.
+        stack_axes: How many leading axes count separate matrices, such as experts.
+        output_axis: Which of the remaining axes holds the outputs, from the end if negative.
+            The others are flattened into the inputs.
+        use_muon: With `false`, every tensor goes to AdamW.
+        adamw_lr: AdamW's learning rate. Schedules scale it as they do `lr`.
+        adamw_betas: AdamW's decay rates.
+        adamw_eps: Added to AdamW's denominator.
+
+    It takes the arguments of `torch.optim.Muon`. `for_model` sorts a model's parameters for you.
+    If a group with `use_muon=False` is given its own `lr`, `betas` or `eps`, they are AdamW's.
+    """
+    _algorithm = "muon"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, stack_axes: int = 0, output_axis: int = 0, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class SOAP(SoapBase):
+    """Adam in a basis that follows the gradient's covariance along each axis. A parameter's first
+    step only finds that basis, and leaves the weight as it is.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the averages of the rotated gradient and of its square.
+        shampoo_beta: The decay rate of the covariances, by default the second of `betas`.
+        eps: Added to the denominator.
+        weight_decay: Each step shrinks the weight by this times the learning rate.
+        precondition_frequency: The number of steps from one refresh of the bases to the next.
+        precondition_warmup: Each of this many first steps has a refresh.
+        max_precondition_dim: A longer axis is not rotated. Under `None`, the limit is 8 times
+            the other axes together, but from 256 to 10,000, so that the cost follows the
+            weight's size.
+        block_size: Cuts the rotated axes into blocks of at most this length.
+        merge_dims: Merges a tensor's short axes, other than the first.
+        precondition_1d: Rotates vectors too.
+
+    As in the authors' code, a `shampoo_beta` of -1 means the default.
+    """
+    _algorithm = "soap"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.95), shampoo_beta: float | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.01, *, precondition_frequency: int = 10, precondition_warmup: int = 0, max_precondition_dim: int | None = None, block_size: int | None = None, merge_dims: bool = False, precondition_1d: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Shampoo(Preconditioned):
+    """Preconditions each axis by an inverse root of the gradient's covariance, and takes the length
+    of the step from a simpler method, whose learning rate therefore carries over.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the average of the gradient, and of those of its square and
+            covariances.
+        eps: Added to the grafted method's denominator.
+        weight_decay: Each step shrinks the weight by this times the learning rate.
+        grafting: The method that sets the length of each block's step: `adam`, `adagrad` or
+            `sgd`.
+        matrix_eps: This times a covariance's largest eigenvalue is added to all of them.
+        precondition_frequency: The number of steps from one refresh of the roots to the next.
+        precondition_warmup: Each of this many first steps has a refresh. The very first always
+            does.
+        max_precondition_dim: A longer axis is not preconditioned. Under `None`, the limit is 8
+            times the other axes together, but from 256 to 10,000, so that the cost follows the
+            weight's size.
+        block_size: Cuts the preconditioned axes into blocks of at most this length.
+        merge_dims: Merges a tensor's short axes, other than the first.
+        precondition_1d: Preconditions vectors too.
+    """
+    _algorithm = "shampoo"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, grafting: str = 'adam', matrix_eps: float = 1e-06, precondition_frequency: int = 10, precondition_warmup: int = 10, max_precondition_dim: int | None = None, block_size: int | None = 1024, merge_dims: bool = True, precondition_1d: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Kron(Preconditioned):
+    """PSGD-Kron: learns a triangular factor for each axis, so that the momentum comes out white. It
+    takes no root and no eigendecomposition. Its random probes follow the optimizer's seed.
+
+    Args:
+        lr: The learning rate, which is about the root mean square of a step.
+        momentum: The decay rate of the average of the gradient.
+        eps: Momentum much smaller than this is not amplified to full size.
+        weight_decay: Each step shrinks the weight by this times the learning rate.
+        precondition_lr: About the most that one refresh changes a factor, relative to itself.
+        precondition_frequency: The number of steps from one refresh of the factors to the next.
+        precondition_warmup: Each of this many first steps has a refresh. The very first always
+            does.
+        max_precondition_dim: A longer axis has a diagonal factor. Under `None`, the limit is 8
+            times the other axes together, but from 256 to 10,000, so that the cost follows the
+            weight's size.
+        block_size: Cuts the axes that have triangular factors into blocks of at most this
+            length.
+        merge_dims: Merges a tensor's short axes, other than the first.
+        precondition_1d: Gives vectors a triangular factor rather than a diagonal one.
+    """
+    _algorithm = "kron"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.9, weight_decay: float | Tensor = 0.0, *, eps: float = 1e-09, precondition_lr: float = 0.1, precondition_frequency: int = 10, precondition_warmup: int = 500, max_precondition_dim: int | None = None, block_size: int | None = None, merge_dims: bool = True, precondition_1d: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Stiefel(Optimizer):
+    """SGD that keeps each matrix orthonormal, and plain SGD for vectors. The first step begins by
+    orthonormalising the weight. A tensor counts as its first axis against all the others.
+
+    Args:
+        lr: The learning rate.
+        momentum: How much of the last step's direction is kept.
+        weight_decay: An L2 penalty on vectors. An orthonormal matrix has no size to lose.
+        stack_axes: How many leading axes count separate matrices.
+    """
+    _algorithm = "stiefel"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, momentum: float = 0.0, weight_decay: float | Tensor = 0.0, *, stack_axes: int = 0, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class KFAC(KfacBase):
+    """The natural gradient, with each layer's curvature taken as a Kronecker product of two
+    factors (Martens and Grosse 2015). Parameters outside the observed layers go to AdamW.
+
+    Args:
+        lr: The learning rate of the layers.
+        damping: What is added to the curvature's eigenvalues, roughly: each factor gets a
+            share.
+        momentum: The decay rate of the average of the gradient.
+        weight_decay: Each step shrinks a weight by this times its learning rate, under AdamW
+            too.
+        kl_clip: The most that the step of all layers together may measure, squared, in the
+            curvature.
+        factor_decay: The decay rate of the factors, for each step that has observations.
+        factor_frequency: The number of steps from one that takes observations to the next.
+        precondition_frequency: The number of steps from one refresh of the inverses to the
+            next.
+        precondition_warmup: Each of this many first steps takes observations and has a refresh.
+        block_size: Cuts a longer factor into as few diagonal blocks as this allows, of about
+            equal length.
+        adamw_lr: AdamW's learning rate. Schedules scale it as they do `lr`.
+        adamw_betas: AdamW's decay rates.
+        adamw_eps: Added to AdamW's denominator.
+
+    Its layers are the model's `Linear`, ungrouped `Conv2d` and transformers' `Conv1D` modules.
+    The loss may have any scale, since it is measured in a unit that its first gradients set.
+
+    Other arguments:
+        model: It gets hooks, which last until `remove_hooks` or the end of the optimizer.
+        params: Parameters or groups, in place of all the model's.
+        exclude: Modules that go to AdamW, with all that they contain.
+        grad_scaler: The `torch.amp.GradScaler` that scales the loss. It is found by itself if the
+            steps come through `scaler.step`. A guard's loss scale needs no mention.
+        process_group: The replicas to average the factors over. By default they are those of the
+            `DistributedDataParallel` that the model is, or runs in.
+
+    >>> from surefoot.torch import KFAC
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+    >>> optimizer = KFAC(model, lr=0.1)
+    >>> model(torch.randn(16, 4)).square().mean().backward()
+    >>> optimizer.step()
+    >>> optimizer.state[model[0].weight]["input_factor"].shape
+    torch.Size([1, 5, 5])
+    """
+    _algorithm = "kfac"
+    def __init__(self, model: nn.Module, lr: float | Tensor = 0.1, damping: float = 0.003, momentum: float = 0.9, weight_decay: float | Tensor = 0.0, *, kl_clip: float | None = 0.01, factor_decay: float = 0.95, factor_frequency: int = 1, precondition_frequency: int = 10, precondition_warmup: int = 10, block_size: int | None = 1024, adamw_lr: float = 0.001, adamw_betas: tuple[float, float] = (0.9, 0.999), adamw_eps: float = 1e-08, params: ParamsT | None = None, exclude: Iterable[nn.Module] = (), grad_scaler: torch.amp.GradScaler | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...

@@ -1,0 +1,38 @@
+"""Saved state on its way into an optimizer."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from surefoot.torch._engine import Group
+
+
+class SavedEntry(NamedTuple):
+    """What was saved for a parameter, with the options that its next step would have."""
+
+    param: torch.Tensor
+    name: str
+    options: Group
+    values: dict[str, Any]
+
+    @property
+    def label(self) -> str:
+        return f'parameter "{self.name}"'
+
+
+class SavedSlot(NamedTuple):
+    """A saved tensor that has been checked, and is yet to be copied into an entry."""
+
+    entry: SavedEntry
+    name: str
+    value: torch.Tensor
+    dtype: torch.dtype
+    # Whether each shard of the parameter keeps all of it.
+    is_replicated: bool
+    # Whether it belongs to the way that the weight is stored, as a master copy does.
+    is_of_weight: bool
+
+
+# Says that this rank is ready to take these slots, and raises unless all ranks are.
+Agree = Callable[[list[SavedSlot]], None]
