@@ -1,5 +1,8 @@
 """Any memory layout gives the right result, and an impossible tensor a clear error."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.nn import Parameter
@@ -171,3 +174,11 @@ def test_memory_that_moves_between_steps_is_followed():
         param.data = param.data.clone()
     assert_same(run(optimizer, range(2, 4)), run(optim.AdamW(weights()), range(4)))
     assert_same(old, kept)
+
+
+def test_tensors_are_read_through_python_where_libtorch_cannot_be_asked():
+    """As on Windows. Without `_cdata`, the binding cannot find its way from an object to libtorch."""
+    hide = (
+        "import sys, pytest, torch; torch.Tensor._cdata = None; sys.exit(pytest.main(sys.argv[1:]))"
+    )
+    subprocess.run([sys.executable, "-c", hide, "-q", __file__, "-k", "not libtorch"], check=True)

@@ -6,17 +6,19 @@
 //! kept. How a term is split depends on that term alone, so it does not matter when the largest
 //! comes and the lower bins are dropped. `kernels/binned.cu` does the same on a GPU.
 
+use fearless_simd::prelude::*;
+
 use crate::dispatch;
 use crate::dtype::Dtype;
 use crate::fields::Role;
-use crate::isa::{Isa, Simd};
+use crate::isa::{Isa, Simd, prefetch};
 use crate::lane::Lane;
 use crate::vector::{MAX_WIDTH, Real, Vector};
 
 /// The width of a bin. It leaves an `f64` room to add [`MAX_TERMS`] parts exactly.
 pub const BIN_BITS: i32 = 44;
 /// The most terms in one call of [`BinnedSum::add`].
-pub const MAX_TERMS: usize = 512;
+pub const MAX_TERMS: usize = 1024;
 /// Adding this rounds a small number to a whole one.
 const ROUNDER: f64 = 1.5 * power_of_two(52);
 
@@ -60,6 +62,20 @@ pub struct BinnedSum {
     nonfinite: f64,
     /// From the top bin down, each in its own unit.
     bins: [i128; 3],
+}
+
+/// An array that is needed next, and can arrive from memory while terms are being added.
+#[derive(Clone, Copy, Default)]
+pub struct Upcoming {
+    pub(crate) first: *const u8,
+    pub(crate) element_size: usize,
+}
+
+impl Upcoming {
+    #[inline(always)]
+    fn prefetch(self, element: usize) {
+        prefetch(self.first.wrapping_add(element * self.element_size));
+    }
 }
 
 const fn power_of_two(exponent: i32) -> f64 {
@@ -153,9 +169,9 @@ impl BinnedSum {
 
     /// Adds up to [`MAX_TERMS`] numbers, or their squares, and may overwrite them. Their count must
     /// be a multiple of twice the widest vector.
-    pub fn add<T: Real>(&mut self, isa: Isa, numbers: &mut [T]) {
+    pub fn add<T: Real>(&mut self, isa: Isa, numbers: &mut [T], upcoming: Upcoming) {
         assert!(numbers.len() <= MAX_TERMS && numbers.len().is_multiple_of(2 * MAX_WIDTH));
-        while !dispatch!(isa, simd => self.add_if_finite(simd, numbers)) {
+        while !dispatch!(isa, simd => self.add_if_finite(simd, numbers, upcoming)) {
             for number in numbers.iter_mut().filter(|number| !number.to_double().is_finite()) {
                 let number = std::mem::take(number).to_double();
                 self.nonfinite += if self.terms == Terms::Values { number } else { number.abs() };
@@ -164,86 +180,121 @@ impl BinnedSum {
     }
 
     #[inline(always)]
-    fn add_if_finite<T: Real, S: Simd>(&mut self, simd: S, numbers: &[T]) -> bool {
-        let width = Vector::<T, S>::WIDTH;
-        let [mut even, mut odd] = [Vector::splat(simd, T::default()); 2];
-        for pair in numbers.chunks_exact(2 * width) {
-            // This passes over a NaN, which shows in the parts below.
-            even = even.max(Vector::load(simd, pair).abs());
-            odd = odd.max(Vector::load(simd, &pair[width..]).abs());
+    fn add_if_finite<T: Real, S: Simd>(
+        &mut self,
+        simd: S,
+        numbers: &[T],
+        upcoming: Upcoming,
+    ) -> bool {
+        // The bins are a guess from the terms so far, and a pass is repeated if it outgrows them.
+        let mut largest = self.largest;
+        if largest == 0.0 {
+            let first = Vector::load(simd, numbers);
+            largest = first.lit(0.0).max(first.abs()).largest_magnitude().to_double();
         }
-        let largest = even.max(odd).largest_magnitude().to_double();
-        if largest.is_infinite() {
-            return false;
-        }
-        self.raise(largest);
-        let parts = match self.terms {
-            Terms::SingleSquares if T::DTYPE == Dtype::F32 => self.split_squares(simd, numbers),
-            _ => self.split_terms(simd, numbers),
+        let mut found = None;
+        let parts = loop {
+            if largest.is_infinite() {
+                return false;
+            }
+            self.raise(largest);
+            let top = self.top();
+            if let Some((_, parts)) = found.filter(|&(guess, _)| guess == top) {
+                break parts;
+            }
+            let (magnitudes, parts) = match self.terms {
+                Terms::SingleSquares if T::DTYPE == Dtype::F32 => {
+                    split_squares(simd, numbers, top, upcoming)
+                }
+                terms => split_terms(simd, numbers, terms, top, upcoming),
+            };
+            // This has passed over any NaN, which shows in the parts.
+            largest = magnitudes.largest_magnitude().to_double();
+            found = Some((top, parts));
         };
         if !parts[0].is_nan() {
             self.bins.iter_mut().zip(parts).for_each(|(bin, part)| *bin += i128::from(part as i64));
         }
         !parts[0].is_nan()
     }
+}
 
-    /// What the terms add to each bin.
-    #[inline(always)]
-    fn split_terms<T: Real, S: Simd>(&self, simd: S, numbers: &[T]) -> [f64; 3] {
-        // Applied twice, this brings a term into the top bin's unit.
-        let by = power_of_two(-BIN_BITS / 2 / self.terms.power() * self.top());
-        let mut sums = [Vector::splat(simd, 0.0); 3];
-        for numbers in numbers.chunks_exact(Vector::<T, S>::WIDTH) {
+/// The largest magnitude in each lane, and what the terms add to each bin.
+type Split<T, S> = (Vector<T, S>, [f64; 3]);
+
+#[inline(always)]
+fn split_terms<T: Real, S: Simd>(
+    simd: S,
+    numbers: &[T],
+    terms: Terms,
+    top: i32,
+    upcoming: Upcoming,
+) -> Split<T, S> {
+    // Applied twice, this brings a term into the top bin's unit.
+    let by = power_of_two(-BIN_BITS / 2 / terms.power() * top);
+    let mut largest = Vector::splat(simd, T::default());
+    let mut sums = [Vector::splat(simd, 0.0); 3];
+    let width = Vector::<T, S>::WIDTH;
+    for (turn, numbers) in numbers.chunks_exact(width).enumerate() {
+        upcoming.prefetch(turn * width);
+        let numbers = Vector::load(simd, numbers);
+        largest = largest.max(numbers.abs());
+        T::widen(
+            numbers,
+            #[inline(always)]
+            |_, number| {
+                let number = number * number.lit(by) * number.lit(by);
+                let mut rest = if terms == Terms::Values { number } else { number * number };
+                for sum in &mut sums {
+                    let part = (rest + rest.lit(ROUNDER)) - rest.lit(ROUNDER);
+                    *sum = *sum + part;
+                    rest = (rest - part) * rest.lit(power_of_two(BIN_BITS));
+                }
+            },
+        );
+    }
+    (largest, [total(sums[0]), total(sums[1]), total(sums[2])])
+}
+
+/// [`split_terms`] in four operations. The square of an `f32` is exact in `f64`, and its lowest bit is
+/// an even power of two, so it never lies halfway between two multiples of a unit. It is
+/// therefore rounded alike whatever it is added to, and the running sum can do the rounding.
+#[inline(always)]
+fn split_squares<T: Real, S: Simd>(
+    simd: S,
+    numbers: &[T],
+    top: i32,
+    upcoming: Upcoming,
+) -> Split<T, S> {
+    // Only zeros lie lower.
+    let top = top.max(-8);
+    let mut largest = [Vector::splat(simd, T::default()); 2];
+    let start = |bin| Vector::splat(simd, ROUNDER * power_of_two(BIN_BITS * bin));
+    let (mut highs, mut lows) = ([start(top); 4], [start(top - 1); 4]);
+    let width = Vector::<T, S>::WIDTH;
+    for (turn, pair) in numbers.chunks_exact(2 * width).enumerate() {
+        for half in 0..2 {
+            upcoming.prefetch((2 * turn + half) * width);
+            largest[half] = largest[half].max(Vector::load(simd, &pair[half * width..]).abs());
             T::widen(
-                Vector::load(simd, numbers),
+                Vector::load(simd, &pair[half * width..]),
                 #[inline(always)]
-                |_, number| {
-                    let number = number * number.lit(by) * number.lit(by);
-                    let mut rest =
-                        if self.terms == Terms::Values { number } else { number * number };
-                    for sum in &mut sums {
-                        let part = (rest + rest.lit(ROUNDER)) - rest.lit(ROUNDER);
-                        *sum = *sum + part;
-                        rest = (rest - part) * rest.lit(power_of_two(BIN_BITS));
-                    }
+                |offset, number| {
+                    let at = 2 * half + usize::from(offset > 0);
+                    let high = number.mul_add(number, highs[at]);
+                    lows[at] = lows[at] + number.mul_add(number, highs[at] - high);
+                    highs[at] = high;
                 },
             );
         }
-        [total(sums[0]), total(sums[1]), total(sums[2])]
     }
-
-    /// The same in four operations. The square of an `f32` is exact in `f64`, and its lowest bit is
-    /// an even power of two, so it never lies halfway between two multiples of a unit. It is
-    /// therefore rounded alike whatever it is added to, and the running sum can do the rounding.
-    #[inline(always)]
-    fn split_squares<T: Real, S: Simd>(&self, simd: S, numbers: &[T]) -> [f64; 3] {
-        // Only zeros lie lower.
-        let top = self.top().max(-8);
-        let start = |bin| Vector::splat(simd, ROUNDER * power_of_two(BIN_BITS * bin));
-        let (mut highs, mut lows) = ([start(top); 4], [start(top - 1); 4]);
-        let width = Vector::<T, S>::WIDTH;
-        for pair in numbers.chunks_exact(2 * width) {
-            for half in 0..2 {
-                T::widen(
-                    Vector::load(simd, &pair[half * width..]),
-                    #[inline(always)]
-                    |offset, number| {
-                        let at = 2 * half + usize::from(offset > 0);
-                        let high = number.mul_add(number, highs[at]);
-                        lows[at] = lows[at] + number.mul_add(number, highs[at] - high);
-                        highs[at] = high;
-                    },
-                );
-            }
-        }
-        let mut parts = [0.0; 3];
-        for (part, ([a, b, c, d], bin)) in parts.iter_mut().zip([(highs, top), (lows, top - 1)]) {
-            let start = start(bin);
-            let sum = ((a - start) + (b - start)) + ((c - start) + (d - start));
-            *part = total(sum) * power_of_two(-BIN_BITS * bin);
-        }
-        parts
+    let mut parts = [0.0; 3];
+    for (part, ([a, b, c, d], bin)) in parts.iter_mut().zip([(highs, top), (lows, top - 1)]) {
+        let start = start(bin);
+        let sum = ((a - start) + (b - start)) + ((c - start) + (d - start));
+        *part = total(sum) * power_of_two(-BIN_BITS * bin);
     }
+    (largest[0].max(largest[1]), parts)
 }
 
 /// A bin as two numbers that an `f64` holds exactly.
@@ -254,7 +305,7 @@ fn split(bin: i128) -> [f64; 2] {
 /// Exact for the parts of one bin, so its order does not matter.
 #[inline(always)]
 fn total<S: Simd>(parts: Vector<f64, S>) -> f64 {
-    parts.as_slice().iter().sum()
+    parts.0.reduce_sum()
 }
 
 #[cfg(test)]
@@ -267,7 +318,7 @@ mod tests {
         numbers.chunks(piece).fold(BinnedSum::new(terms), |total, piece| {
             let (mut sum, mut padded) = (BinnedSum::new(terms), piece.to_vec());
             padded.resize(MAX_TERMS, T::default());
-            sum.add(isa, &mut padded);
+            sum.add(isa, &mut padded, Upcoming::default());
             total.merged(BinnedSum::load(terms, &sum.store()))
         })
     }

@@ -289,7 +289,7 @@ class Optimizer(Base):
         factor: float = 1.0,
     ) -> None:
         with self._lock:
-            groups, guarded = self._native_groups(grads=grads), self._guarded_groups()
+            groups, guarded = self._native_groups("", grads), self._guarded_groups()
             reads_gradients = action in ("step", "hessian_from_gradient")
             unscaled = reads_gradients and not self._scaled and has_loss_scale(guarded)
             run(self._engine, outcome, {"": self}, action, groups, guarded, unscaled, factor)

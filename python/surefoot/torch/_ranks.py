@@ -15,9 +15,11 @@ from surefoot._checks import require
 _FSDP = "FullyShardedDataParallel"
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
+_HAS_DISTRIBUTED = distributed.is_available()
+
 
 def has_begun() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
+    return _HAS_DISTRIBUTED and distributed.is_initialized()
 
 
 def has_other_ranks() -> bool:

@@ -5,11 +5,13 @@ use crate::device::SweepJob;
 use crate::fields::Role;
 use crate::formula::MAX_OPERANDS;
 use crate::isa::Isa;
-use crate::kernel::TILE;
 use crate::kernel::access::Mixed;
-use crate::noise::{Key, ROW};
-use crate::order::CHUNK;
+use crate::kernel::{GRAIN, TILE};
+use crate::noise::Key;
 use crate::view::{Array, Operand};
+
+/// Shorter rows are quicker to copy into tiles than to sweep one by one.
+const SHORTEST_ROW: usize = 256;
 
 #[derive(Clone, Copy)]
 pub(super) enum Route<'a> {
@@ -17,9 +19,9 @@ pub(super) enum Route<'a> {
     /// The kernel writes the terms to a tile, from which they are added up.
     Sum,
     Noise(Key),
-    /// The kernel reads and writes the memory itself.
+    /// A piece's elements are neighbours in memory, where the kernel reads and writes them.
     Direct(&'a Array),
-    /// One element stands for all, so its tile is filled once for a chunk.
+    /// One element stands for a whole row, so its tile is filled once for that.
     Repeated(&'a Array),
     /// Decoded into a tile, and encoded from it.
     Staged(&'a Array, Role),
@@ -30,11 +32,14 @@ pub(super) struct Routes<'a> {
     pub each: [Route<'a>; MAX_OPERANDS],
     /// A bit for each direct operand that has the kernel's fused codec.
     pub encoded: u32,
+    pub sums: usize,
     pub is_random: bool,
     /// Whether the kernel must leave its salts in a tile, for an operand that is encoded afterwards.
     pub stages_salts: bool,
-    /// The most elements for one call of the kernel.
-    pub piece: usize,
+    /// Whether any operand goes through a tile.
+    pub needs_tiles: bool,
+    /// The length of the rows that no piece may cross, for the direct and repeated operands.
+    pub row: usize,
 }
 
 impl<'a> Routes<'a> {
@@ -42,7 +47,7 @@ impl<'a> Routes<'a> {
     pub fn new(isa: Isa, job: &'a SweepJob, padded: bool) -> Self {
         let has_fused = job.kernel.run_mixed.is_some() && !matches!(isa, Isa::Scalar(_));
         let (mut each, mut encoded) = ([Route::Absent; MAX_OPERANDS], 0);
-        let (mut needs_tiles, mut stages_salts) = (false, false);
+        let (mut needs_tiles, mut stages_salts, mut row) = (false, false, job.len);
         for (index, &(role, ref operand)) in job.operands.iter().enumerate() {
             each[index] = match operand {
                 Operand::Absent => Route::Absent,
@@ -53,12 +58,19 @@ impl<'a> Routes<'a> {
                         if role.writes() { Mixed::CODEC } else { Mixed::CODEC.for_reading() };
                     let is_fused = has_fused && array.codec == fused;
                     let is_plain = array.codec == Codec::Cast(job.kernel.precision);
-                    match array.view.layout().strides() {
-                        [1] if !padded && (is_fused || is_plain) => {
+                    let (len, stride) = array.view.layout().axes().next_back().unwrap_or((1, 0));
+                    let is_long = len.is_multiple_of(GRAIN) && len >= SHORTEST_ROW;
+                    let fits = len == job.len || len == row || (row == job.len && is_long);
+                    match stride {
+                        1 if fits && !padded && (is_fused || is_plain) => {
                             encoded |= u32::from(is_fused) << index;
+                            row = row.min(len);
                             Route::Direct(array)
                         }
-                        [0] if array.second.is_none() && !role.writes() => Route::Repeated(array),
+                        0 if fits && array.second.is_none() && !role.writes() => {
+                            row = row.min(len);
+                            Route::Repeated(array)
+                        }
                         _ => {
                             stages_salts |=
                                 job.is_salted && role.is_salted() && array.codec.is_random();
@@ -69,12 +81,18 @@ impl<'a> Routes<'a> {
             };
             needs_tiles |= !matches!(each[index], Route::Absent | Route::Direct(_));
         }
-        let is_random = job.is_random();
-        let piece = match (needs_tiles, is_random, &job.numbering) {
-            (false, false, _) => CHUNK,
-            (false, true, None) => ROW,
-            _ => TILE,
-        };
-        Self { each, encoded, is_random, stages_salts, piece }
+        let sums = each.iter().filter(|route| matches!(route, Route::Sum)).count();
+        Self { each, encoded, sums, is_random: job.is_random(), stages_salts, needs_tiles, row }
+    }
+
+    /// Where a piece that starts here must end at the latest.
+    pub fn end_of_piece(&self, start: usize) -> usize {
+        let end_of_row = (start + 1).next_multiple_of(self.row);
+        match (self.is_random, self.needs_tiles) {
+            // Random draws are made for whole tiles.
+            (true, _) => end_of_row.min((start + 1).next_multiple_of(TILE)),
+            (false, true) => end_of_row.min(start + TILE),
+            (false, false) => end_of_row,
+        }
     }
 }

@@ -22,7 +22,7 @@ use crate::view::{Array, View};
 
 /// The buffers that codecs need, and the elements that they are working on.
 pub(super) struct Stage {
-    isa: Isa,
+    pub isa: Isa,
     positions: Range<usize>,
     /// For planes that are not contiguous in memory.
     planes: [Aligned<[u32; TILE]>; MAX_PLANES],
@@ -46,7 +46,7 @@ type Planes = [*mut u8; MAX_PLANES];
 type Singles<S> = Four<Vector<f32, S>>;
 
 impl Stage {
-    pub fn new(isa: Isa) -> Self {
+    pub const fn new(isa: Isa) -> Self {
         Self { isa, positions: 0..0, planes: [Aligned([0; TILE]); MAX_PLANES], draws: Draws::new() }
     }
 

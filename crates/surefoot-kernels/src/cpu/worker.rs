@@ -1,5 +1,6 @@
 //! One thread's part in a sweep: cuts chunks into pieces, and takes each through the kernel.
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::AtomicU32;
@@ -7,26 +8,34 @@ use std::sync::atomic::AtomicU32;
 use super::pointer;
 use super::route::{Route, Routes};
 use super::stage::Stage;
-use crate::binned::{BinnedSum, StoredSum, Terms};
+use crate::binned::{BinnedSum, StoredSum, Terms, Upcoming};
 use crate::device::{Jobs, SweepJob};
 use crate::formula::{MAX_OPERANDS, MAX_SUMS};
-use crate::isa::{Aligned, Isa};
+use crate::isa::{Aligned, Fallback, Isa};
 use crate::kernel::access::Mixed;
 use crate::kernel::tile::{PREFETCH_BYTES, Tile};
 use crate::kernel::{GRAIN, TILE};
 use crate::order::CHUNK;
 use crate::vector::Real;
 
-/// The buffers for sweeps that are computed in `T`.
-pub(super) struct Worker<T> {
-    isa: Isa,
-    stage: Stage,
-    tiles: [Aligned<[T; TILE]>; MAX_OPERANDS],
-    /// Those of the current chunk.
-    sums: [BinnedSum; MAX_SUMS],
+thread_local! {
+    /// Kept from sweep to sweep, since clearing them takes longer than a small sweep.
+    static BUFFERS: RefCell<(Stage, [Aligned<[f64; TILE]>; MAX_OPERANDS])> =
+        const { RefCell::new((Stage::new(Isa::Scalar(Fallback::new())), [Aligned([0.0; TILE]); MAX_OPERANDS])) };
 }
 
-impl<T: Real> Worker<T> {
+/// One thread's sweeps that are computed in `T`.
+pub(super) struct Worker<'b, T> {
+    isa: Isa,
+    stage: &'b mut Stage,
+    tiles: &'b mut [Aligned<[T; TILE]>],
+    /// Those of the current chunk.
+    sums: [BinnedSum; MAX_SUMS],
+    /// The call after the current one, if tensors are so short that its memory is needed next.
+    next_call: Option<&'b [usize]>,
+}
+
+impl<'b, T: Real> Worker<'b, T> {
     /// Sweeps ranges of chunks, which are numbered through all calls and come in ascending order.
     ///
     /// # Safety
@@ -36,22 +45,35 @@ impl<T: Real> Worker<T> {
         jobs: &Jobs<'_, SweepJob>,
         tasks: &mut dyn Iterator<Item = Range<usize>>,
     ) {
-        let mut worker = Self {
-            isa,
-            stage: Stage::new(isa),
-            tiles: [Aligned([T::default(); TILE]); MAX_OPERANDS],
-            sums: [BinnedSum::new(Terms::Values); MAX_SUMS],
-        };
+        BUFFERS.with_borrow_mut(|(stage, tiles)| {
+            stage.isa = isa;
+            // SAFETY: any bits are a valid `f32` or `f64`.
+            let (_, tiles, _) = unsafe { tiles.align_to_mut() };
+            let sums = [BinnedSum::new(Terms::Values); MAX_SUMS];
+            // SAFETY: as for this function.
+            unsafe {
+                Worker::<T> { isa, stage, tiles, sums, next_call: None }.sweep_chunks(jobs, tasks)
+            }
+        });
+    }
+
+    unsafe fn sweep_chunks(
+        &mut self,
+        jobs: &'b Jobs<'_, SweepJob>,
+        tasks: &mut dyn Iterator<Item = Range<usize>>,
+    ) {
         let (mut own, mut end) = (tasks.flatten().peekable(), 0);
         for (job, calls) in jobs.iter() {
             let (first, chunks) = (end, job.chunks());
             end += chunks * calls.len();
             let mut routes = None;
             while let Some(number) = own.next_if(|&number| number < end) {
-                let routes = routes.get_or_insert_with(|| Routes::new(isa, job, false));
-                let call = calls.clone().nth((number - first) / chunks).expect("it is counted");
+                let routes = routes.get_or_insert_with(|| Routes::new(self.isa, job, false));
+                let mut calls = calls.clone().skip((number - first) / chunks);
+                let call = calls.next().expect("it is counted");
+                self.next_call = calls.next().filter(|_| job.len <= TILE);
                 // SAFETY: as for this function.
-                unsafe { worker.sweep_chunk(job, routes, call, (number - first) % chunks) };
+                unsafe { self.sweep_chunk(job, routes, call, (number - first) % chunks) };
             }
         }
     }
@@ -63,15 +85,17 @@ impl<T: Real> Worker<T> {
         call: &[usize],
         chunk: usize,
     ) {
-        let (start, end) = (chunk * CHUNK, job.len.min((chunk + 1) * CHUNK));
+        let (mut start, end) = (chunk * CHUNK, job.len.min((chunk + 1) * CHUNK));
         let body_end = end - (end - start) % GRAIN;
         for (sum, place) in self.sums.iter_mut().zip(job.sums(call)) {
             *sum = BinnedSum::new(place.terms);
         }
         // SAFETY: the pieces lie in the chunk, and each sum has room for this chunk's part.
         unsafe {
-            for start in (start..body_end).step_by(routes.piece) {
-                self.sweep_piece(job, routes, call, start..body_end.min(start + routes.piece));
+            while start < body_end {
+                let piece = start..body_end.min(routes.end_of_piece(start));
+                start = piece.end;
+                self.sweep_piece(job, routes, call, piece);
             }
             if body_end < end {
                 self.sweep_piece(job, &Routes::new(self.isa, job, true), call, body_end..end);
@@ -95,18 +119,29 @@ impl<T: Real> Worker<T> {
             self.stage.number(job.numbering.as_ref());
         }
         let each = &routes.each[..job.operands.len()];
+        let mut upcoming = [Upcoming::default(); MAX_SUMS];
         // SAFETY: the call's views have these elements, and the tile is made for this kernel.
         unsafe {
-            let mut tile = self.load(job, each, call, piece.start, len);
+            let mut tile = self.load(job, routes, call, piece.start, len);
             if routes.stages_salts {
                 tile.operands[each.len()] = self.tiles[each.len()].0.as_mut_ptr().cast();
             }
+            // Each sum takes over the prefetching of one operand, so that memory is never idle.
+            let streams = each.iter().zip(&mut tile.upcoming).zip(&*self.tiles);
+            let streams = streams.filter_map(|((route, first), Aligned(buffer))| match route {
+                Route::Direct(array) => Some(Upcoming {
+                    first: std::mem::replace(first, buffer.as_ptr().cast()),
+                    element_size: array.view.dtype().size(),
+                }),
+                _ => None,
+            });
+            upcoming[..routes.sums].iter_mut().zip(streams).for_each(|(own, stream)| *own = stream);
             self.apply(job, routes, &tile);
         }
         let (tiles, [Aligned(salts), ..]) = self.tiles.split_at_mut(each.len()) else {
             unreachable!("there is a tile for the salts")
         };
-        let mut sums = self.sums.iter_mut();
+        let mut sums = self.sums.iter_mut().zip(upcoming);
         for (route, Aligned(tile)) in each.iter().zip(tiles) {
             match *route {
                 Route::Staged(array, role) if role.writes() => {
@@ -116,7 +151,8 @@ impl<T: Real> Worker<T> {
                 }
                 Route::Sum => {
                     tile[piece.len()..len].fill(T::default());
-                    sums.next().expect("the sums were counted").add(self.isa, &mut tile[..len]);
+                    let (sum, upcoming) = sums.next().expect("the sums were counted");
+                    sum.add(self.isa, &mut tile[..len], upcoming);
                 }
                 _ => {}
             }
@@ -127,7 +163,7 @@ impl<T: Real> Worker<T> {
     unsafe fn load<'a>(
         &mut self,
         job: &'a SweepJob,
-        routes: &[Route<'_>],
+        routes: &Routes<'_>,
         call: &[usize],
         start: usize,
         len: usize,
@@ -142,14 +178,20 @@ impl<T: Real> Worker<T> {
             nonfinite: flag.map(|flag| unsafe { AtomicU32::from_ptr(flag) }),
             len,
         };
-        for (index, (route, Aligned(buffer))) in routes.iter().zip(&mut self.tiles).enumerate() {
+        let each = routes.each[..job.operands.len()].iter().zip(&mut *self.tiles);
+        for (index, (route, Aligned(buffer))) in each.enumerate() {
             // SAFETY: the arrays have the piece's elements.
             unsafe {
                 match *route {
                     Route::Absent => continue,
                     Route::Noise(key) => self.stage.noise(key, buffer),
-                    Route::Repeated(array) if start.is_multiple_of(CHUNK) => {
-                        self.stage.load(array, call, buffer);
+                    Route::Repeated(array) => {
+                        let row = array.view.shape().last().map_or(CHUNK, |&len| len);
+                        if start.is_multiple_of(CHUNK) || start.is_multiple_of(row) {
+                            self.stage.load(array, call, buffer);
+                            let first = buffer[0];
+                            buffer[len..row.next_multiple_of(GRAIN).clamp(len, TILE)].fill(first);
+                        }
                     }
                     Route::Staged(array, role) if role.reads() => {
                         self.stage.load(array, call, buffer)
@@ -161,10 +203,20 @@ impl<T: Real> Worker<T> {
             let buffer = buffer.as_mut_ptr().cast();
             (tile.operands[index], tile.upcoming[index]) = (buffer, buffer);
             if let Route::Direct(array) | Route::Staged(array, _) = route
-                && array.view.layout().strides() == [1]
+                && let Some(offset) = match array.view.layout().strides() {
+                    [1] => Some(start),
+                    [.., 1] => {
+                        array.view.layout().runs(start..start + 1).next().map(|it| it.offset)
+                    }
+                    _ => None,
+                }
             {
-                let first = array.view.address(call) + start * array.view.dtype().size();
-                tile.upcoming[index] = pointer(first + PREFETCH_BYTES);
+                let size = array.view.dtype().size();
+                let first = array.view.address(call) + offset * size;
+                // The whole next tile must be on its way while this one's sums and codecs run.
+                let ahead = if routes.needs_tiles { TILE * size } else { PREFETCH_BYTES };
+                let next = self.next_call.map(|next| array.view.address(next));
+                tile.upcoming[index] = pointer(next.unwrap_or(first + ahead));
                 if let Route::Direct(_) = route {
                     tile.operands[index] = pointer(first);
                 }

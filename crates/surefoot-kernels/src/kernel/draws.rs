@@ -45,7 +45,7 @@ fn load<S: Simd>(simd: S, words: &[u32]) -> Words<S> {
 }
 
 impl Draws {
-    pub fn new() -> Self {
+    pub const fn new() -> Self {
         Self { dense_from: None, scrambled: Aligned([0; TILE]) }
     }
 

@@ -18,7 +18,7 @@ use access::Mixed;
 use tile::{Compiled, Tile};
 
 /// Elements per tile: few enough that all operands stay in the first-level cache.
-pub(crate) const TILE: usize = 512;
+pub(crate) const TILE: usize = 1024;
 /// The most elements that any loop takes in one turn.
 pub(crate) const GRAIN: usize = 4 * MAX_WIDTH;
 

@@ -18,6 +18,9 @@ use super::tensor::Reader;
 use crate::error::{raise, raise_in};
 use crate::options::{Method, precision};
 
+/// How many parameters have their tensors brought into the cache at a time.
+const PREFETCHED: usize = 32;
+
 type Object<'py> = Bound<'py, PyAny>;
 type Dict<'py> = Bound<'py, PyDict>;
 
@@ -172,7 +175,17 @@ impl<'py> Groups<'py> {
         let (mut layers, mut keys) =
             (Vec::new(), SmallVec::<[(&str, Bound<'py, PyString>); 8]>::new());
 
-        for (position, member) in members.iter_mut().enumerate() {
+        let (has_many, mut objects) = (members.len() > PREFETCHED, Vec::new());
+        let members = members.chunks_mut(PREFETCHED).flat_map(|members| {
+            for Member { weight, grad, entry, .. } in members.iter().filter(|_| has_many) {
+                objects.extend([weight].into_iter().chain(grad).cloned());
+                objects.extend(entry.iter().map(|(_, value)| value));
+            }
+            reader.prefetch(&objects);
+            objects.clear();
+            members
+        });
+        for (position, member) in members.enumerate() {
             let Member { weight: object, grad, entry, counters, shard, layer, .. } = member;
             let (name, group) = (&names[member.name.clone()], &groups[member.group]);
             let weight = lend(name, "weight", object, true)?;

@@ -1,15 +1,14 @@
-//! The engine on PyTorch's tensors, which are read through Python: nothing links to libtorch.
+//! The engine on PyTorch's tensors. Nothing links to libtorch, so one build serves every version.
 
 mod blocks;
 mod checkpoint;
 mod device;
-mod dlpack;
 mod engine;
 mod group;
+mod libtorch;
 mod openmp;
 mod outcome;
 mod state;
-mod storage;
 pub mod tensor;
 
 use pyo3::prelude::*;

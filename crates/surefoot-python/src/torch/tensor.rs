@@ -14,9 +14,8 @@ use surefoot_kernels::layout::{Axes, Layout};
 use surefoot_kernels::region::Region;
 
 use super::device::Devices;
-use super::dlpack::Exchange;
+use super::libtorch::{Libtorch, Location};
 use super::openmp::{self, SharedThreads};
-use super::storage::Storages;
 use crate::error::raise_in;
 use crate::settings::suggest_num_threads;
 
@@ -26,8 +25,7 @@ struct Torch {
     plain_types: [Py<PyAny>; 2],
     dtypes: [(Py<PyAny>, Dtype); 4],
     strided: Py<PyAny>,
-    exchange: Option<Exchange>,
-    storages: Storages,
+    libtorch: Option<Libtorch>,
     increment_version: Py<PyAny>,
 }
 
@@ -49,8 +47,7 @@ impl Torch {
                 (find("float64")?, Dtype::F64),
             ],
             strided: find("strided")?,
-            exchange: Exchange::of(find("Tensor")?.bind(py)),
-            storages: Storages::new(extension),
+            libtorch: Libtorch::find(&extension, &find("Tensor")?.bind(py).call0()?),
             // Not its public wrapper, which is Python code and so lets signal handlers run.
             increment_version: find("_C._increment_version")?,
             module: module.unbind(),
@@ -122,8 +119,24 @@ impl<'py> Reader<'py> {
         unsafe { self.lend(name, part, &copy, writable) }
     }
 
-    /// Notes a tensor for [`finish_writing`](Self::finish_writing).
+    /// Looks at objects that are about to be lent. Each takes several cache misses in a row, which
+    /// in a loop this short overlap with those of the next.
+    pub fn prefetch(&self, objects: &[Bound<'py, PyAny>]) {
+        let Some(libtorch) = &self.torch.libtorch else { return };
+        // SAFETY: they are plain tensors.
+        objects
+            .iter()
+            .filter(|it| self.is_plain(it))
+            .for_each(|it| unsafe { libtorch.prefetch(it) });
+    }
+
+    fn is_plain(&self, object: &Bound<'py, PyAny>) -> bool {
+        self.torch.plain_types.iter().any(|it| it.as_ptr() == object.get_type_ptr().cast())
+    }
+
+    /// Notes a tensor that has been lent, for [`finish_writing`](Self::finish_writing).
     pub fn will_write(&self, object: Bound<'py, PyAny>) {
+        assert!(self.check_type("", "", &object).is_ok(), "it is no tensor");
         self.written.borrow_mut().push(object);
     }
 
@@ -132,10 +145,13 @@ impl<'py> Reader<'py> {
         for [object, copy] in self.copies.take() {
             object.call_method0("detach")?.call_method1("copy_", (copy,))?;
         }
-        self.torch
-            .increment_version
-            .call1(self.py, (PyList::new(self.py, self.written.take())?,))
-            .map(drop)
+        let (py, written) = (self.py, self.written.take());
+        match &self.torch.libtorch {
+            // SAFETY: `will_write` has found them to be tensors.
+            Some(libtorch) => written.iter().for_each(|it| unsafe { libtorch.bump_version(it) }),
+            None => drop(self.torch.increment_version.call1(py, (PyList::new(py, written)?,))?),
+        }
+        Ok(())
     }
 
     /// A tensor of zeros on the weight's device, and in its memory order if they have one shape.
@@ -167,11 +183,11 @@ impl<'py> Reader<'py> {
 
     /// Refuses all but tensors whose operations act on their own memory.
     fn check_type(&self, name: &str, part: &str, tensor: &Bound<'py, PyAny>) -> PyResult<()> {
-        let (class, [base, parameter]) = (tensor.get_type(), &self.torch.plain_types);
-        if class.is(base) || class.is(parameter) {
+        if self.is_plain(tensor) {
             return Ok(());
         }
-        let (base, dispatch) = (base.bind(self.py), intern!(self.py, "__torch_dispatch__"));
+        let (class, base) = (tensor.get_type(), self.torch.plain_types[0].bind(self.py));
+        let dispatch = intern!(self.py, "__torch_dispatch__");
         if class.is_subclass(base)? && class.getattr(dispatch)?.is(base.getattr(dispatch)?) {
             return Ok(());
         }
@@ -186,35 +202,16 @@ impl<'py> Reader<'py> {
         object: &Bound<'py, PyAny>,
     ) -> PyResult<Option<(Region, DeviceId)>> {
         self.check_type(name, part, object)?;
-        if object.call_method0(intern!(self.py, "is_neg"))?.is_truthy()? {
+        // SAFETY: `check_type` has accepted it.
+        let found = self.torch.libtorch.as_ref().and_then(|it| unsafe { it.locate(object) });
+        let found = found.map_or_else(|| self.ask(name, part, object), |it| Ok(Some(it)))?;
+        let Some(Location { region, device, storage: (size, offset) }) = found else {
             return Ok(None);
-        }
-        // SAFETY: `check_type` has found it to be a tensor.
-        let found =
-            match self.torch.exchange.as_ref().and_then(|api| unsafe { api.describe(object) }) {
-                Some(found) => found,
-                None if object.getattr(intern!(self.py, "layout"))?.is(&self.torch.strided) => {
-                    self.describe(name, part, object)?
-                }
-                None => return Ok(None),
-            };
-        self.check_storage(name, part, object, &found.0)?;
-        Ok(Some(found))
-    }
-
-    /// Refuses a tensor that reaches past the end of its storage.
-    fn check_storage(
-        &self,
-        name: &str,
-        part: &str,
-        tensor: &Bound<'py, PyAny>,
-        region: &Region,
-    ) -> PyResult<()> {
-        // SAFETY: only a strided tensor has a region.
-        let (size, offset) = unsafe { self.torch.storages.size_and_offset(tensor) }?;
+        };
+        // A storage can shrink under its tensors, which is how FSDP frees them.
         let needed = offset * region.dtype.size() + region.bytes().len();
         if needed <= size || region.layout.is_empty() {
-            return Ok(());
+            return Ok(Some((region, device)));
         }
         Err(raise_in(name)(error!(
             InvalidInput,
@@ -223,17 +220,22 @@ impl<'py> Reader<'py> {
     }
 
     /// The slow way, which any PyTorch offers and which can say what is wrong.
-    fn describe(
+    #[cold]
+    fn ask(
         &self,
         name: &str,
         part: &str,
         object: &Bound<'py, PyAny>,
-    ) -> PyResult<(Region, DeviceId)> {
+    ) -> PyResult<Option<Location>> {
         let py = self.py;
+        let is_strided = object.getattr(intern!(py, "layout"))?.is(&self.torch.strided);
+        if !is_strided || object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+            return Ok(None);
+        }
         let Some(dtype) = self.dtype(object)? else {
             return Err(unsupported(name, part, &object.getattr("dtype")?.to_string()));
         };
-        let place = if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+        let device = if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             DeviceId::Cpu
         } else if object.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
             DeviceId::Cuda(object.call_method0(intern!(py, "get_device"))?.extract()?)
@@ -241,12 +243,13 @@ impl<'py> Reader<'py> {
             return Err(unsupported(name, part, &format!("on {}", object.getattr("device")?)));
         };
         let shape = axes(&object.getattr(intern!(py, "shape"))?)?;
-        let layout = match object.call_method0(intern!(py, "is_contiguous"))?.is_truthy()? {
-            true => Layout::dense(&shape),
-            false => Layout::strided(&shape, &axes(&object.call_method0(intern!(py, "stride"))?)?),
-        };
+        let layout = Layout::strided(&shape, &axes(&object.call_method0(intern!(py, "stride"))?)?);
         let address = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
-        Ok((Region { address, dtype, layout: layout.map_err(raise_in(name))? }, place))
+        let storage = object.call_method0(intern!(py, "untyped_storage"))?;
+        let size = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
+        let offset = object.call_method0(intern!(py, "storage_offset"))?.extract()?;
+        let region = Region { address, dtype, layout: layout.map_err(raise_in(name))? };
+        Ok(Some(Location { region, device, storage: (size, offset) }))
     }
 }
 
