@@ -139,7 +139,7 @@ COMPARISONS = [
     ),
     Comparison("Guarded AdamW, 1,000 tensors of 1,024", guarded(), *CLIP_FUSED, 4, MANY, calls=10),
     Comparison(
-        "Guarded AdamW, 8 tensors, 17,000 in all", guarded(), *CLIP_FUSED, 4, FEW, calls=200
+        "Guarded AdamW, 8 tensors, 17,000 in all", guarded(), *CLIP_FUSED, 5, FEW, calls=200
     ),
 ]
 

@@ -16,14 +16,13 @@ import surefoot.torch as optim
 
 Make = Callable[..., optim.Optimizer]
 
+NOT_ELEMENT_WISE = ("Muon", "SOAP", "Shampoo", "Kron", "Stiefel", "KFAC")
 ELEMENT_WISE: list[Make] = [
     partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True),
     partial(optim.Adam, amsgrad=True, weight_decay=0.1),
     partial(optim.RMSprop, momentum=0.5, centered=True),
     partial(optim.QHAdamW, nus=(0.7, 0.9)),
-    *(optim.AdamW, optim.NAdam, optim.NAdamW, optim.RAdam, optim.Adagrad, optim.Lion),
-    *(optim.Sophia, optim.MARS, optim.Adan, optim.AdEMAMix, optim.AdamWScheduleFree),
-    *(optim.Lamb, optim.Adafactor),
+    *(getattr(optim, name) for name in optim._classes.__all__ if name not in NOT_ELEMENT_WISE),
 ]
 MATRIX: list[Make] = [optim.Muon, optim.SOAP, optim.Shampoo, optim.Kron, optim.Stiefel]
 PRECISIONS: list[tuple[torch.dtype, dict[str, Any]]] = [

@@ -11,25 +11,19 @@ import surefoot.torch as optim
 
 SHAPES = [(5, 7), (11,), (2, 3, 4), ()]
 
+MATRIX_METHODS = ("Muon", "SOAP", "Shampoo", "Kron", "Stiefel", "KFAC")
+RICH_OPTIONS = {
+    "SGD": {"momentum": 0.9, "dampening": 0.1},
+    "Adam": {"amsgrad": True},
+    "RMSprop": {"momentum": 0.5, "centered": True},
+    "Adagrad": {"initial_accumulator_value": 0.1},
+    "QHAdamW": {"nus": (0.7, 1.0)},
+}
 # Every first-order class, with options under which it keeps all the state that it can.
 FAMILY = {
-    optim.SGD: {"momentum": 0.9, "dampening": 0.1},
-    optim.Adam: {"amsgrad": True},
-    optim.AdamW: {},
-    optim.NAdam: {},
-    optim.RAdam: {},
-    optim.RMSprop: {"momentum": 0.5, "centered": True},
-    optim.Adagrad: {"initial_accumulator_value": 0.1},
-    optim.Adafactor: {},
-    optim.NAdamW: {},
-    optim.QHAdamW: {"nus": (0.7, 1.0)},
-    optim.Lamb: {},
-    optim.Lion: {},
-    optim.Sophia: {},
-    optim.MARS: {},
-    optim.Adan: {},
-    optim.AdEMAMix: {},
-    optim.AdamWScheduleFree: {},
+    getattr(optim, name): RICH_OPTIONS.get(name, {})
+    for name in optim._classes.__all__
+    if name not in MATRIX_METHODS
 }
 
 

@@ -3,6 +3,7 @@
 //! Arguments choose the rows: `targets`, `halves`, `rules`, or a rule's name. The default is all.
 
 use rayon::prelude::*;
+use surefoot::engine::{Precision, Setup, slot_specs};
 use surefoot::{
     AdamW, Algorithm, Dtype, Element, Guard, Optimizer, Param, Rounding, Sgd, bf16, f16,
 };
@@ -15,25 +16,18 @@ const ROUNDS: usize = 11;
 /// A pass over memory: how many `f32` streams it updates, and how many more it only reads.
 type Pass = (usize, usize);
 
-/// The least traffic of each rule.
-const TRAFFIC: &[(&str, &[Pass])] = &[
-    ("sgd", &[(2, 1)]),
-    ("adam", &[(3, 1)]),
-    ("nadam", &[(3, 1)]),
-    ("nadamw", &[(3, 1)]),
-    ("radam", &[(3, 1)]),
-    ("qhadamw", &[(3, 1)]),
-    ("rmsprop", &[(2, 1)]),
-    ("adagrad", &[(2, 1)]),
-    ("lion", &[(2, 1)]),
-    ("sophia", &[(2, 2)]),
-    ("mars", &[(0, 2), (4, 1)]),
-    ("adan", &[(5, 1)]),
-    ("ademamix", &[(4, 1)]),
-    ("adamw_schedule_free", &[(3, 1)]),
-    ("lamb", &[(2, 2), (1, 2)]),
-    ("adafactor", &[(0, 1), (0, 2), (1, 1)]),
-];
+/// The least traffic of an element-wise algorithm, or `None` for a matrix method.
+fn traffic(algorithm: &Algorithm) -> Option<Vec<Pass>> {
+    let slots = slot_specs(Setup::new(algorithm, Precision::default()), &[8, 8], Dtype::F32);
+    Some(match algorithm.name() {
+        "sophia" => vec![(2, 2)],
+        "mars" => vec![(0, 2), (4, 1)],
+        "lamb" => vec![(2, 2), (1, 2)],
+        "adafactor" => vec![(0, 1), (0, 2), (1, 1)],
+        name if name == "kfac" || algorithm.sharding(&[8, 8]).needs_whole_tensor() => return None,
+        _ => vec![(1 + slots.unwrap().len(), 1)],
+    })
+}
 
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).collect();
@@ -53,8 +47,13 @@ fn main() {
 
     heading("Steps on GPT-2 small's shapes, 124M parameters");
     if wants("targets") {
-        against_bare("AdamW", &mut model.stepper(adamw()), &[(3, 1)], Some(0.92));
-        against_bare("AdamW, guarded", &mut model.stepper(guarded()), &[(0, 1), (3, 1)], Some(0.9));
+        against_bare("AdamW", &mut model.stepper(adamw()), &[(3, 1)], Some(0.95));
+        against_bare(
+            "AdamW, guarded",
+            &mut model.stepper(guarded()),
+            &[(0, 1), (3, 1)],
+            Some(0.95),
+        );
         #[cfg(feature = "rlx-optim")]
         against_rlx(&mut model, guarded());
     }
@@ -83,19 +82,15 @@ fn main() {
             None,
         );
     }
-    for &(name, passes) in TRAFFIC.iter().filter(|(name, _)| wants("rules") || wants(name)) {
+    for &name in Algorithm::NAMES.iter().filter(|name| wants("rules") || wants(name)) {
         let algorithm = match name {
             "sgd" => Sgd::new().momentum(0.9).into(),
-            _ => {
-                Algorithm::from_options(name, [("maximize", false)].into_iter().collect()).unwrap()
-            }
+            _ => Algorithm::named(name).unwrap(),
         };
-        against_bare(
-            name,
-            &mut model.stepper(Optimizer::new(algorithm).unwrap()),
-            passes,
-            Some(0.8),
-        );
+        if let Some(passes) = traffic(&algorithm) {
+            let step = &mut model.stepper(Optimizer::new(algorithm).unwrap());
+            against_bare(name, step, &passes, Some(0.85));
+        }
     }
 }
 

@@ -46,7 +46,7 @@ fn compare(count: u64, side: usize) -> Result<()> {
         ],
     );
     let work = format!("{count} of {side} x {side}");
-    row(&work, plain, "candle's AdamW", peer, Some(20.0));
+    row(&work, plain, "candle's AdamW", peer, Some(5.0));
     row(&format!("{work}, guarded"), guarded, "candle's AdamW, no clipping", peer, None);
     Ok(())
 }

@@ -19,12 +19,12 @@ pub(crate) struct Signature {
     pub width: usize,
     coefficients: usize,
     numbered: bool,
-    operands: SmallVec<[(Role, Class); MAX_OPERANDS]>,
+    operands: SmallVec<[(Role, OperandClass); MAX_OPERANDS]>,
 }
 
 /// An operand's class in `sweep.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Class {
+enum OperandClass {
     Absent,
     Noise,
     Sum,
@@ -66,14 +66,14 @@ impl Signature {
         let width =
             if kernel.precision == Dtype::F64 || job.operands.iter().any(has_wide) { 4 } else { 8 };
         let class = |role: Role, operand: &Operand| match operand {
-            Operand::Absent => Class::Absent,
-            Operand::Noise(_) => Class::Noise,
-            Operand::Sum(_) => Class::Sum,
+            Operand::Absent => OperandClass::Absent,
+            Operand::Noise(_) => OperandClass::Noise,
+            Operand::Sum(_) => OperandClass::Sum,
             Operand::Array(array) => {
                 let planes = [Some(&array.view), array.second.as_ref()];
                 let accesses =
                     planes.map(|it| it.map_or(Access::Unused, |it| Access::of(it, call, width)));
-                Class::Array(
+                OperandClass::Array(
                     array.codec,
                     accesses,
                     job.is_salted && role.is_salted() && array.codec.is_random(),
@@ -95,8 +95,8 @@ impl Signature {
         let (mut codecs, mut operands) = (String::new(), String::new());
         for (index, &(role, class)) in self.operands.iter().enumerate() {
             let class = match class {
-                Class::Sum => format!("Sum<{:?}>", Terms::of(role, self.kernel.precision)),
-                Class::Array(codec, [first, second], is_salted) => {
+                OperandClass::Sum => format!("Sum<{:?}>", Terms::of(role, self.kernel.precision)),
+                OperandClass::Array(codec, [first, second], is_salted) => {
                     codecs += &print::codec(&format!("Codec{index}"), codec);
                     format!("Array<Codec{index}, {first:?}, {second:?}, {is_salted}>")
                 }

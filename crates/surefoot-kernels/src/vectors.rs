@@ -20,7 +20,7 @@ pub struct Norms {
 
 /// A borrowed vector for a [`Pass`], which may read it after writing it.
 #[derive(Clone, Copy)]
-pub struct Operand<'a> {
+pub struct VectorRef<'a> {
     address: usize,
     /// `None` unless it is contiguous.
     home: Option<(Extent, DeviceId)>,
@@ -29,7 +29,7 @@ pub struct Operand<'a> {
     borrow: PhantomData<(&'a (), *const ())>,
 }
 
-impl<'a, 't: 'a> From<Tensor<'t>> for Operand<'a> {
+impl<'a, 't: 'a> From<Tensor<'t>> for VectorRef<'a> {
     #[inline]
     fn from(tensor: Tensor<'t>) -> Self {
         let Region { address, dtype, layout } = tensor.region();
@@ -165,14 +165,14 @@ impl Space {
         &mut self,
         whole: Tensor<'a>,
         parts: Vec<Tensor<'a>>,
-        roles: fn(Operand<'a>, Operand<'a>) -> [Operand<'a>; 2],
+        roles: fn(VectorRef<'a>, VectorRef<'a>) -> [VectorRef<'a>; 2],
     ) -> Result<()> {
         self.check("the vector", &whole)?;
         let (Extent { dtype, len }, place) = (self.extent, self.device.id());
         let lens = parts.iter().map(|part| part.region().layout.len());
         let total = lens.fold(0, usize::saturating_add);
         ensure!(total == len, InvalidInput, "the parts have {total} elements, not {len}");
-        let mut stretch = Operand::from(whole);
+        let mut stretch = VectorRef::from(whole);
         for part in parts {
             let extent = Extent { dtype, len: part.region().layout.len() };
             stretch.home = Some((extent, place));
@@ -191,12 +191,12 @@ pub struct Pass<'s, 'a> {
     home: (Extent, DeviceId),
     /// Whether every vector so far is at home, and every output writable.
     fit: bool,
-    borrow: PhantomData<Operand<'a>>,
+    borrow: PhantomData<VectorRef<'a>>,
 }
 
 impl<'s, 'a> Pass<'s, 'a> {
-    fn locate(&mut self, vector: impl Into<Operand<'a>>, written: bool) -> usize {
-        let Operand { address, home, writable, .. } = vector.into();
+    fn locate(&mut self, vector: impl Into<VectorRef<'a>>, written: bool) -> usize {
+        let VectorRef { address, home, writable, .. } = vector.into();
         self.fit &= home == Some(self.home) && (writable || !written);
         address
     }
@@ -205,8 +205,8 @@ impl<'s, 'a> Pass<'s, 'a> {
     /// may be one.
     pub fn combine(
         mut self,
-        out: impl Into<Operand<'a>>,
-        terms: impl IntoIterator<Item = (f64, impl Into<Operand<'a>>)>,
+        out: impl Into<VectorRef<'a>>,
+        terms: impl IntoIterator<Item = (f64, impl Into<VectorRef<'a>>)>,
     ) -> Self {
         let (out, start) = (self.locate(out, true), self.space.work.terms.len());
         for (coefficient, vector) in terms {
@@ -222,8 +222,8 @@ impl<'s, 'a> Pass<'s, 'a> {
     /// Takes the dot product of each row with each column, after the combinations.
     pub fn dots(
         mut self,
-        rows: impl IntoIterator<Item = impl Into<Operand<'a>>>,
-        columns: impl IntoIterator<Item = impl Into<Operand<'a>>>,
+        rows: impl IntoIterator<Item = impl Into<VectorRef<'a>>>,
+        columns: impl IntoIterator<Item = impl Into<VectorRef<'a>>>,
     ) -> Self {
         for row in rows {
             let row = self.locate(row, false);
@@ -237,7 +237,7 @@ impl<'s, 'a> Pass<'s, 'a> {
     }
 
     /// Takes the norms of a vector, after the combinations.
-    pub fn norms(mut self, vector: impl Into<Operand<'a>>) -> Self {
+    pub fn norms(mut self, vector: impl Into<VectorRef<'a>>) -> Self {
         let vector = self.locate(vector, false);
         self.space.work.measured.push(vector);
         self

@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use surefoot_kernels::{Result, error};
 
+use crate::kfac;
 use crate::method::{Fallback, Method, Sharding};
 use crate::options::{Options, Schema};
-use crate::{kfac, matrix, rules};
 
 /// An algorithm with its options. Every options struct, such as [`AdamW`](crate::AdamW), converts into one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -15,15 +15,20 @@ use crate::{kfac, matrix, rules};
 pub struct Algorithm(Registered);
 
 macro_rules! registry {
-    ($($name:literal => $module:ident::$options:ident $(or $fallback:ident)?,)+) => {
+    ($($name:literal => $options:ident in $($module:ident)::+ $(or $fallback:ident)?,)+) => {
+        /// Each algorithm's options, for the crate to export.
+        pub(crate) mod registered {
+            $(pub use crate::$($module)::+::$options;)+
+        }
+
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
         #[serde(tag = "name", content = "options")]
         enum Registered {
-            $(#[serde(rename = $name)] $options($module::$options),)+
+            $(#[serde(rename = $name)] $options(registered::$options),)+
         }
 
-        $(impl From<$module::$options> for Algorithm {
-            fn from(options: $module::$options) -> Self {
+        $(impl From<registered::$options> for Algorithm {
+            fn from(options: registered::$options) -> Self {
                 Self(Registered::$options(options))
             }
         })+
@@ -55,7 +60,7 @@ macro_rules! registry {
             #[doc(hidden)]
             pub fn named(name: &str) -> Result<Self> {
                 match name {
-                    $($name => Ok($module::$options::new().into()),)+
+                    $($name => Ok(registered::$options::new().into()),)+
                     _ => Err(error!(InvalidOption, "there is no algorithm {name:?}")),
                 }
             }
@@ -72,29 +77,29 @@ macro_rules! registry {
 }
 
 registry! {
-    "sgd" => rules::Sgd,
-    "adam" => rules::Adam,
-    "adamw" => rules::AdamW,
-    "nadam" => rules::NAdam,
-    "nadamw" => rules::NAdamW,
-    "radam" => rules::RAdam,
-    "qhadamw" => rules::QHAdamW,
-    "rmsprop" => rules::RmsProp,
-    "adagrad" => rules::Adagrad,
-    "lion" => rules::Lion,
-    "sophia" => rules::Sophia,
-    "mars" => rules::Mars,
-    "adan" => rules::Adan,
-    "ademamix" => rules::AdEMAMix,
-    "adamw_schedule_free" => rules::AdamWScheduleFree,
-    "lamb" => rules::Lamb,
-    "adafactor" => rules::Adafactor,
-    "muon" => matrix::Muon or fallback,
-    "soap" => matrix::Soap,
-    "shampoo" => matrix::Shampoo,
-    "kron" => matrix::Kron,
-    "stiefel" => matrix::Stiefel or fallback,
-    "kfac" => kfac::Kfac or fallback,
+    "sgd" => Sgd in rules::sgd,
+    "adam" => Adam in rules::adam,
+    "adamw" => AdamW in rules::adam,
+    "nadam" => NAdam in rules::nadam,
+    "nadamw" => NAdamW in rules::nadamw,
+    "radam" => RAdam in rules::radam,
+    "qhadamw" => QHAdamW in rules::qhadamw,
+    "rmsprop" => RmsProp in rules::rmsprop,
+    "adagrad" => Adagrad in rules::adagrad,
+    "lion" => Lion in rules::lion,
+    "sophia" => Sophia in rules::sophia,
+    "mars" => Mars in rules::mars,
+    "adan" => Adan in rules::adan,
+    "ademamix" => AdEMAMix in rules::ademamix,
+    "adamw_schedule_free" => AdamWScheduleFree in rules::schedule_free,
+    "lamb" => Lamb in rules::lamb,
+    "adafactor" => Adafactor in rules::adafactor,
+    "muon" => Muon in matrix or fallback,
+    "soap" => Soap in matrix,
+    "shampoo" => Shampoo in matrix,
+    "kron" => Kron in matrix,
+    "stiefel" => Stiefel in matrix or fallback,
+    "kfac" => Kfac in kfac or fallback,
 }
 
 impl Algorithm {

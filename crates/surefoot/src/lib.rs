@@ -52,17 +52,13 @@ pub use surefoot_kernels::{Error, ErrorKind, Result, ops};
 
 pub use accumulate::Accumulator;
 pub use algorithm::Algorithm;
+pub use algorithm::registered::*;
 pub use checkpoint::{Attachments, Checkpoint};
 pub use guard::{DynamicLossScale, GradStats, Guard, NonFinite, clip_multiplier, l2_norm};
 pub use info::{Info, info};
-pub use kfac::Kfac;
-pub use matrix::{Grafting, Kron, LrAdjustment, Muon, Shampoo, Soap, Stiefel};
+pub use matrix::{Grafting, LrAdjustment};
 pub use optimizer::{Layer, Optimizer};
 pub use param::Param;
 pub use precision::Rounding;
 pub use report::Report;
-pub use rules::{
-    AdEMAMix, Adafactor, Adagrad, Adam, AdamW, AdamWScheduleFree, Adan, Lamb, Lion, Mars, NAdam,
-    NAdamW, QHAdamW, RAdam, RmsProp, Sgd, Sophia,
-};
 pub use schedule::Schedule;

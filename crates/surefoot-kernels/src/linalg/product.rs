@@ -160,14 +160,15 @@ fn run<T: Real>(products: &mut [Product<'_, T>]) {
     let total = products.iter().map(Product::work).fold(0, usize::saturating_add);
     let grain = total / (TASKS_PER_THREAD * num_threads());
     let products = products.iter().filter(|product| product.work() > 0);
-    let plans = products.map(|product| (product, Plan::new(product, grain)));
-    let tasks = plans.flat_map(|(product, plan)| {
-        plan.blocks(product.outputs, [product.c.rows, product.c.cols])
-            .map(move |block| (product, plan, block))
+    let plans = products.map(|product| (product, BlockSizes::new(product, grain)));
+    let tasks = plans.flat_map(|(product, sizes)| {
+        sizes
+            .blocks(product.outputs, [product.c.rows, product.c.cols])
+            .map(move |block| (product, sizes, block))
     });
     // SAFETY: the products' outputs are exclusive views, and the blocks of each are disjoint.
-    let compute = |(product, plan, [rows, cols]): (&Product<'_, T>, Plan, [_; 2])| unsafe {
-        product.compute(&plan, rows, cols)
+    let compute = |(product, sizes, [rows, cols]): (&Product<'_, T>, BlockSizes, [_; 2])| unsafe {
+        product.compute(&sizes, rows, cols)
     };
     if total < MIN_TASK / 4 {
         return tasks.for_each(compute);
@@ -177,14 +178,14 @@ fn run<T: Real>(products: &mut [Product<'_, T>]) {
 
 /// The sizes of a task's block of outputs, of a stretch of the inner dimension, and of a panel.
 #[derive(Clone, Copy)]
-struct Plan {
+struct BlockSizes {
     rows: usize,
     cols: usize,
     depth: usize,
     panel: usize,
 }
 
-impl Plan {
+impl BlockSizes {
     /// Cuts a product into tasks with about `grain` of its work, as far as that pays.
     fn new<T: Real>(product: &Product<'_, T>, grain: usize) -> Self {
         let (Raw { rows, cols, .. }, inner) = (product.c, product.a.cols.max(1));
@@ -237,24 +238,24 @@ impl Plan {
 impl<T: Real> Product<'_, T> {
     /// # Safety
     /// No other thread touches this block of `c` or, if it is mirrored, its image.
-    unsafe fn compute(&self, plan: &Plan, rows: Range<usize>, cols: Range<usize>) {
+    unsafe fn compute(&self, sizes: &BlockSizes, rows: Range<usize>, cols: Range<usize>) {
         let inner = self.a.cols;
-        let padded_cols = cols.len().next_multiple_of(plan.panel);
-        let carried = if inner > plan.depth { plan.rows * padded_cols } else { 0 };
-        let lens = [plan.depth * A_ROWS, plan.depth * padded_cols, carried];
+        let padded_cols = cols.len().next_multiple_of(sizes.panel);
+        let carried = if inner > sizes.depth { sizes.rows * padded_cols } else { 0 };
+        let lens = [sizes.depth * A_ROWS, sizes.depth * padded_cols, carried];
         with_scratch(lens, |[a_scratch, b_scratch, sums]: [*mut T; 3]| {
             // An empty inner dimension still gets its one stretch, which scales C.
-            for start in (0..inner.max(1)).step_by(plan.depth) {
-                let stretch = start..inner.min(start + plan.depth);
+            for start in (0..inner.max(1)).step_by(sizes.depth) {
+                let stretch = start..inner.min(start + sizes.depth);
                 let b = self.b.part(stretch.clone(), cols.clone());
-                // SAFETY: the scratch holds `plan.depth` rows of whole panels.
-                let (b, b_panel_stride) = unsafe { self.panels(plan, b, rows.len(), b_scratch) };
+                // SAFETY: the scratch holds `sizes.depth` rows of whole panels.
+                let (b, b_panel_stride) = unsafe { self.panels(sizes, b, rows.len(), b_scratch) };
                 for group in pieces(rows.clone(), A_ROWS) {
                     let mut a = self.a.part(group.clone(), stretch.clone());
                     // Far-apart columns would evict each other from the cache between tiles.
-                    if a.col_stride > A_ROWS && cols.len() > plan.panel {
+                    if a.col_stride > A_ROWS && cols.len() > sizes.panel {
                         let packed = Raw::row_major(a_scratch, a.cols, a.rows, A_ROWS).t();
-                        // SAFETY: the scratch holds `plan.depth` columns of `A_ROWS`.
+                        // SAFETY: the scratch holds `sizes.depth` columns of `A_ROWS`.
                         unsafe { copy_raw(self.isa, packed.t(), a.t()) };
                         a = packed;
                     }
@@ -298,7 +299,7 @@ impl<T: Real> Product<'_, T> {
     /// `scratch` has room for the block, with its columns rounded up to whole panels.
     unsafe fn panels(
         &self,
-        plan: &Plan,
+        sizes: &BlockSizes,
         b: Raw<T>,
         rows: usize,
         scratch: *mut T,
@@ -307,32 +308,32 @@ impl<T: Real> Product<'_, T> {
         let small = b.rows.saturating_mul(b.row_stride) <= (16 << 10) / size_of::<T>();
         let narrow = b.row_stride <= 2 * line::<T>();
         // A tile reads a whole panel or half of one.
-        let ragged = !b.cols.is_multiple_of(plan.panel / 2);
+        let ragged = !b.cols.is_multiple_of(sizes.panel / 2);
         if b.col_stride == 1 && !ragged && (barely_reused || small || narrow) {
-            return (b, plan.panel);
+            return (b, sizes.panel);
         }
-        let len = b.rows * plan.panel;
+        let len = b.rows * sizes.panel;
         // SAFETY: each panel's `len` elements are within the scratch.
         unsafe {
             if ragged {
                 // Sums over the padding are dropped, but stale subnormals there would slow them.
-                scratch.add(b.cols / plan.panel * len).write_bytes(0, len);
+                scratch.add(b.cols / sizes.panel * len).write_bytes(0, len);
             }
             // Where B is stored by rows, a few at a time, so that it is read nearly in order.
             let batch = if b.col_stride == 1 { ROWS_AHEAD } else { MAX_DEPTH };
             for rows in pieces(0..b.rows, batch) {
-                for (index, cols) in pieces(0..b.cols, plan.panel).enumerate() {
-                    let start = scratch.add(index * len + rows.start * plan.panel);
-                    let target = Raw::row_major(start, rows.len(), cols.len(), plan.panel);
+                for (index, cols) in pieces(0..b.cols, sizes.panel).enumerate() {
+                    let start = scratch.add(index * len + rows.start * sizes.panel);
+                    let target = Raw::row_major(start, rows.len(), cols.len(), sizes.panel);
                     copy_raw(self.isa, target, b.part(rows.clone(), cols));
                 }
             }
         }
-        (Raw::row_major(scratch, b.rows, plan.panel, plan.panel), len)
+        (Raw::row_major(scratch, b.rows, sizes.panel, sizes.panel), len)
     }
 }
 
-/// Lends this thread's scratch as three aligned arrays. [`Plan`] keeps it to three megabytes.
+/// Lends this thread's scratch as three aligned arrays. [`BlockSizes`] keeps it to three megabytes.
 ///
 /// `work` must not call the pool, where a waiting thread may take up another product.
 fn with_scratch<T>(lens: [usize; 3], work: impl FnOnce([*mut T; 3])) {

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::all_reduce::{self, Transport};
 use super::host::{self, HostJob};
 use super::nonfinite::{FLAG_BYTES, Flags, NonFiniteGradients};
-use super::schedule::{self, Class, Part, Phase};
+use super::schedule::{self, Part, Phase, ProgramCalls};
 use super::workspaces::Workspaces;
 use super::{FIRST_TENSOR, FLAGS, OUTPUTS, Op, Program, SCRATCH, SCRATCH_ALIGNMENT, View};
 use crate::classes::{Classes, recycle};
@@ -23,7 +23,7 @@ use crate::{Result, error};
 /// Keeps its memory from one run to the next, so that a run like the last allocates next to nothing.
 #[derive(Default)]
 pub struct Runner {
-    classes: Classes<Class>,
+    classes: Classes<ProgramCalls>,
     /// The class of each call, and its position there.
     calls: Vec<(usize, usize)>,
     /// GPUs first. They only queue their work, so the CPU can do its own meanwhile.
@@ -86,7 +86,7 @@ impl Runner {
     /// which they were added.
     pub fn outputs(&self, call: usize) -> &[f64] {
         let (class, position) = self.calls[call];
-        let Class { program, first_output, .. } = &self.classes[class];
+        let ProgramCalls { program, first_output, .. } = &self.classes[class];
         &self.outputs[first_output + position * program.outputs..][..program.outputs]
     }
 
@@ -191,11 +191,11 @@ impl<'a> Run<'a> {
             (view.dtype(), view.writable) == (tensor.dtype(), tensor.is_writable())
                 && *view.layout() == tensor.region().layout
         };
-        let matches = |class: &Class| {
+        let matches = |class: &ProgramCalls| {
             (class.key, class.device, class.tensors.len()) == (key, device, tensors.len())
                 && class.tensors.iter().zip(&tensors).all(fits)
         };
-        let make = |spare: Option<Class>| {
+        let make = |spare: Option<ProgramCalls>| {
             let memory = spare.map(|it| (it.program.ops, it.tensors, it.addresses));
             let (ops, mut views, mut addresses) = memory.unwrap_or_default();
             let mut program = Program::new(ops, lead.device().largest_inverse());
@@ -206,7 +206,7 @@ impl<'a> Run<'a> {
             }));
             addresses.clear();
             record(&mut program, &views);
-            Ok::<_, Infallible>(Class {
+            Ok::<_, Infallible>(ProgramCalls {
                 key,
                 device,
                 tensors: views,
@@ -295,7 +295,7 @@ impl<'a> Run<'a> {
                 Prepared::AllReduce(round) => {
                     fetch(outputs)?;
                     let members = calls.iter().filter_map(|&(class, position)| {
-                        let Class { program, first_output, .. } = &classes[class];
+                        let ProgramCalls { program, first_output, .. } = &classes[class];
                         let mut member = program.all_reduces().nth(round)?.clone();
                         let first = first_output + position * program.outputs;
                         member.outputs = first + member.outputs.start..first + member.outputs.end;

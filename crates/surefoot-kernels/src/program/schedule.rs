@@ -13,7 +13,7 @@ use crate::view::View;
 const WAVE_BYTES: usize = 256 << 20;
 
 /// A program, with all the calls of it in one run.
-pub(super) struct Class {
+pub(super) struct ProgramCalls {
     pub key: u64,
     /// Its device's position in the runner.
     pub device: usize,
@@ -25,7 +25,7 @@ pub(super) struct Class {
     pub first_output: usize,
 }
 
-impl Class {
+impl ProgramCalls {
     pub fn arguments(&self) -> usize {
         FIRST_TENSOR + self.tensors.len()
     }
@@ -45,7 +45,11 @@ pub(super) struct Part {
 
 /// Adds the parts of one device's classes, and makes each call's scratch address its offset.
 /// Returns the bytes of scratch.
-pub(super) fn cut_into_waves(classes: &mut [Class], device: usize, parts: &mut Vec<Part>) -> usize {
+pub(super) fn cut_into_waves(
+    classes: &mut [ProgramCalls],
+    device: usize,
+    parts: &mut Vec<Part>,
+) -> usize {
     let (mut wave, mut used, mut most) = (parts.last().map_or(0, |part| part.wave + 1), 0, 0);
     // Those that wait for each other come last and in one wave, so that nothing reuses their scratch.
     for waits in [false, true] {
@@ -88,7 +92,7 @@ pub(super) enum Phase<'a> {
 
 /// Orders all the work. Each phase of jobs is a range of `jobs`.
 pub(super) fn phases<'a>(
-    classes: &'a [Class],
+    classes: &'a [ProgramCalls],
     parts: &mut [Part],
     jobs: &mut Vec<JobCalls<'a>>,
 ) -> Vec<Phase<'a>> {

@@ -50,17 +50,17 @@ impl Drop for SharedThreads {
     }
 }
 
-type Job<'a> = &'a (dyn Fn() + Sync);
+type Work<'a> = &'a (dyn Fn() + Sync);
 
-fn run(threads: usize, work: Job<'_>) {
-    extern "C" fn enter(job: *const c_void) {
-        // SAFETY: `run` passes a `Job`, and waits until every thread has left.
-        let job = unsafe { *job.cast::<Job<'_>>() };
-        job();
+fn run(threads: usize, work: Work<'_>) {
+    extern "C" fn enter(each: *const c_void) {
+        // SAFETY: `run` passes a `Work`, and waits until every thread has left.
+        let each = unsafe { *each.cast::<Work<'_>>() };
+        each();
     }
 
     let (started, panic) = (AtomicUsize::new(0), Mutex::new(None));
-    let job: Job<'_> = &|| {
+    let each: Work<'_> = &|| {
         if started.fetch_add(1, Relaxed) < threads
             && let Err(cause) = catch_unwind(AssertUnwindSafe(work))
         {
@@ -70,7 +70,7 @@ fn run(threads: usize, work: Job<'_>) {
     let (parallel, _) = PARALLEL.get().expect("the team is lent only if OpenMP was found");
     // The whole team is asked for, since GCC's runtime ends the threads that a region leaves out.
     // SAFETY: `enter` gets the pointer that it expects, and does not unwind.
-    unsafe { parallel(enter, (&raw const job).cast(), settings::num_threads() as c_uint, 0) };
+    unsafe { parallel(enter, (&raw const each).cast(), settings::num_threads() as c_uint, 0) };
     if let Some(cause) = panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
         resume_unwind(cause);
     }

@@ -17,13 +17,13 @@
 //! bounds the step that is really taken. Nothing is sampled here: `S` is the empirical Fisher's
 //! factor, unless the caller's `dy` come from sampled labels. Damping adapts only to failure.
 
+mod averaging;
 mod factor;
-mod intake;
 mod layer;
 mod step;
 mod sums;
 
-pub(crate) use intake::{Prior, agree_on_unit};
+pub(crate) use averaging::{Prior, agree_on_unit};
 pub use layer::Form;
 pub(crate) use layer::check_bias;
 pub(crate) use step::{Member, conclude, record, record_traces};

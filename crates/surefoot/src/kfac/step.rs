@@ -3,8 +3,8 @@
 use surefoot_kernels::binned::Terms;
 use surefoot_kernels::program::{Over, Program, View};
 
+use super::averaging::{FactorUpdate, Prior, unit_of};
 use super::factor::{fold, invert, multiply_columns, padded_len, trace};
-use super::intake::{Intake, Prior, unit_of};
 use super::layer::Form;
 use super::{FACTORS, FAILED_BLOCKS, INVERSES, Kfac, OBSERVATIONS, RAISED_DAMPING, UNIT};
 use crate::matrix::refresh::is_due;
@@ -53,23 +53,23 @@ pub(crate) fn record(
     prior: &Prior,
     sums: &[View],
 ) -> Option<usize> {
-    let (options, intake) = (members[0].options, prior.intake());
+    let (options, update) = (members[0].options, prior.factor_update());
     let has_factors = *members[0].clock.scalar(OBSERVATIONS) > 0.0;
-    if intake.is_none() && !has_factors {
+    if update.is_none() && !has_factors {
         for Member { options, clock, storage, views } in members {
             let adamw = options.fallback();
             adamw.record(&mut Recorder::new(program, &adamw, clock, storage, views));
         }
         return None;
     }
-    if has_factors && intake.as_ref().is_some_and(|intake| intake.observations == 1.0) {
+    if has_factors && update.as_ref().is_some_and(|update| update.observations == 1.0) {
         start_over(program, members);
     }
 
     let mut step = members[0].recorder(program);
     let widths = form.widths(step.weight.shape()).expect("the weight has been validated");
     let joint = Joint { form, widths, padded: FACTORS.map(|it| padded_len(step.view(it).shape())) };
-    let statuses = options.update_curvature(&mut step, form.lens(widths), intake, sums);
+    let statuses = options.update_curvature(&mut step, form.lens(widths), update, sums);
     let [average, halfway, direction] = [(); 3].map(|()| joint.scratch(&mut step));
     let [of_inputs, of_outputs] = INVERSES.map(|name| step.view(name).clone());
     let (unit, lr) = (unit_of(*step.clock.scalar(UNIT)), step.lr);
@@ -130,13 +130,13 @@ impl Kfac {
         &self,
         step: &mut Recorder<'_>,
         lens: [usize; 2],
-        intake: Option<Intake>,
+        update: Option<FactorUpdate>,
         sums: &[View],
     ) -> usize {
         let [factors, inverses] = [FACTORS, INVERSES].map(|names| names.map(|it| step.view(it)));
         let Recorder { program, clock, .. } = step;
         let mut is_stale = *clock.scalar(FAILED_BLOCKS) > 0.0;
-        if let Some(Intake { keep, add, observations, unit }) = intake {
+        if let Some(FactorUpdate { keep, add, observations, unit }) = update {
             is_stale |= observations == 1.0 || unit != *clock.scalar(UNIT);
             *clock.scalar(OBSERVATIONS) = observations;
             *clock.scalar(UNIT) = unit;

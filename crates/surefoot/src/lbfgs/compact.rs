@@ -15,7 +15,7 @@
 use std::iter::once;
 
 use surefoot_kernels::float_mode::DefaultFloatMode;
-use surefoot_kernels::vectors::{Operand, Space};
+use surefoot_kernels::vectors::{Space, VectorRef};
 
 use super::triangle::Triangle;
 use crate::{Result, Tensor};
@@ -91,7 +91,7 @@ impl Compact {
             let [s, y] = pair(index);
             [(-v, s), (scale * u, y)]
         });
-        let (terms, out) = (once((-scale, gradient.share())).chain(terms), Operand::from(out));
+        let (terms, out) = (once((-scale, gradient.share())).chain(terms), VectorRef::from(out));
         Ok(space.pass().combine(out, terms).dots([gradient.share()], [out]).run()?.products[0])
     }
 

@@ -6,7 +6,7 @@
 use std::fmt::Debug;
 
 use surefoot_kernels::tensor::Buffer;
-use surefoot_kernels::vectors::{Operand, Space};
+use surefoot_kernels::vectors::{Space, VectorRef};
 
 use super::inverse_hessian::InverseHessian;
 use super::triangle::Triangle;
@@ -117,7 +117,7 @@ impl Geometry for Unconstrained {
         step: f64,
         out: &mut Buffer,
     ) -> Result<bool> {
-        let out = Operand::from(out.tensor_mut());
+        let out = VectorRef::from(out.tensor_mut());
         let pass = space.pass().combine(out, [(1.0, x.tensor()), (step, direction.tensor())]);
         Ok(pass.norms(out).run()?.norms(0).sum.is_finite())
     }

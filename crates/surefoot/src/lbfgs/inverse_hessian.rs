@@ -1,7 +1,7 @@
 //! The estimate `H` of the inverse Hessian, in each form that a run can give it.
 
 use surefoot_kernels::tensor::Buffer;
-use surefoot_kernels::vectors::{Operand, Space};
+use surefoot_kernels::vectors::{Space, VectorRef};
 
 use super::broyden::Broyden;
 use super::host;
@@ -69,7 +69,7 @@ fn two_loop(
     out: &mut Buffer,
 ) -> Result<()> {
     let add = |space: &mut Space, out: &mut Buffer, factor: f64, vector: &Buffer| {
-        let out = Operand::from(out.tensor_mut());
+        let out = VectorRef::from(out.tensor_mut());
         space.pass().combine(out, [(1.0, out), (factor, vector.tensor().into())]).run().map(drop)
     };
     let mut scale = 1.0;

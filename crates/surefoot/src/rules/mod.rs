@@ -5,41 +5,24 @@
 //! `w = w * (1 - lr * weight_decay) - lr * d`. Where the decay is an L2 penalty, it is added to the
 //! gradient first instead: `g += weight_decay * w`.
 
-mod adafactor;
-mod adagrad;
-mod adam;
-mod adan;
-mod ademamix;
-mod lamb;
-mod lion;
-mod mars;
+pub(crate) mod adafactor;
+pub(crate) mod adagrad;
+pub(crate) mod adam;
+pub(crate) mod adan;
+pub(crate) mod ademamix;
+pub(crate) mod lamb;
+pub(crate) mod lion;
+pub(crate) mod mars;
 pub(crate) mod maths;
-mod nadam;
-mod nadamw;
-mod qhadamw;
-mod radam;
-mod rmsprop;
+pub(crate) mod nadam;
+pub(crate) mod nadamw;
+pub(crate) mod qhadamw;
+pub(crate) mod radam;
+pub(crate) mod rmsprop;
 mod rule;
-mod schedule_free;
-mod sgd;
-mod sophia;
-
-pub use adafactor::Adafactor;
-pub use adagrad::Adagrad;
-pub use adam::{Adam, AdamW};
-pub use adan::Adan;
-pub use ademamix::AdEMAMix;
-pub use lamb::Lamb;
-pub use lion::Lion;
-pub use mars::Mars;
-pub use nadam::NAdam;
-pub use nadamw::NAdamW;
-pub use qhadamw::QHAdamW;
-pub use radam::RAdam;
-pub use rmsprop::RmsProp;
-pub use schedule_free::AdamWScheduleFree;
-pub use sgd::Sgd;
-pub use sophia::Sophia;
+pub(crate) mod schedule_free;
+pub(crate) mod sgd;
+pub(crate) mod sophia;
 
 /// What a method's file needs.
 pub(crate) mod prelude {

@@ -6,8 +6,8 @@
 //!
 //! This is [`NAdam`]'s update with other coefficients.
 
-use super::NAdam;
 use super::nadam::Coefficients;
+use super::nadam::NAdam;
 use super::prelude::*;
 
 options! {

@@ -275,7 +275,7 @@ mod tests {
     use super::*;
     use crate::tensor::Tensor;
     use crate::testing::{same_on_every_path, uniform};
-    use crate::vectors::{Operand, Space};
+    use crate::vectors::{Space, VectorRef};
 
     /// The documented order, one element at a time.
     fn ordered_sum(len: usize, take: impl Fn(usize, f64) -> f64) -> f64 {
@@ -345,7 +345,7 @@ mod tests {
         let products = space.dots(tensors(), [apart.tensor()]).unwrap().to_vec();
         let norms = [first(), apart.tensor()].map(|vector| space.norms(vector).unwrap());
 
-        let out = Operand::from(in_place.tensor_mut());
+        let out = VectorRef::from(in_place.tensor_mut());
         let terms = terms().map(|(by, vector)| (by, vector.into())).chain([(0.5, out)]);
         let pass = space.pass().combine(out, [(1.0, first())]).combine(out, terms);
         let found = pass.dots(tensors(), [out]).norms(first()).norms(out).run().unwrap();

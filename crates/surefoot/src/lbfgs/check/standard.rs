@@ -31,7 +31,7 @@ impl Standard {
     pub fn is_met_in_full(self, remaining: Remaining) -> bool {
         let Self { values, epsilon, spread } = self;
         let Remaining { gain, distance, nears_origin } =
-            self.doubt(remaining, 10.0 * ILL_CONDITIONED);
+            self.with_margin(remaining, 10.0 * ILL_CONDITIONED);
         let size = values.now.abs();
         let has_no_scale = spread.is_none() || remaining.explains(values.now) || self.is_unproven();
         let is_close = distance <= IN_FULL.0.max(epsilon.sqrt())
@@ -67,7 +67,7 @@ impl Standard {
 
     /// A valley that the pairs have missed would put the minimum further off than they say. This
     /// allows for ten times as far at a `spread` of `widest`, and for less in proportion.
-    pub fn doubt(self, remaining: Remaining, widest: f64) -> Remaining {
+    pub fn with_margin(self, remaining: Remaining, widest: f64) -> Remaining {
         let factor = self.spread.map_or(1.0, |spread| (10.0 * spread / widest).clamp(1.0, 10.0));
         let (gain, distance) = (factor * factor * remaining.gain, factor * remaining.distance);
         Remaining { gain, distance, ..remaining }

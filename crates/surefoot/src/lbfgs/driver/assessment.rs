@@ -138,12 +138,12 @@ impl Driver {
                 || standard.is_met_for(remaining, tolerance);
         }
         // PyTorch's tolerances are mostly its defaults, and no probe can follow. So the pairs are
-        // doubted, and a long fall is no excuse for a gain that leaves the rest of `f` unexplained.
+        // cautious, and a long fall is no excuse for a gain that leaves the rest of `f` unexplained.
         let is_explained = remaining.gain >= 0.03 * values.now.abs();
         let fall = if is_explained { values.fall } else { values.scale() };
         let standard = Standard { values: Values { fall, ..values }, ..standard };
-        let doubted = standard.doubt(remaining, 0.1 * pairs::ILL_CONDITIONED);
-        standard.is_met_at_least(doubted) || standard.is_met_for(doubted, tolerance)
+        let cautious = standard.with_margin(remaining, 0.1 * pairs::ILL_CONDITIONED);
+        standard.is_met_at_least(cautious) || standard.is_met_for(cautious, tolerance)
     }
 
     /// The dtype's precision, or that of `f32` if the probes have had to allow for as much noise.

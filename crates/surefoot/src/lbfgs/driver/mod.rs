@@ -18,7 +18,7 @@ use surefoot_kernels::device::DeviceId;
 use surefoot_kernels::ensure;
 use surefoot_kernels::float_mode::DefaultFloatMode;
 use surefoot_kernels::tensor::Buffer;
-use surefoot_kernels::vectors::{Operand, Space};
+use surefoot_kernels::vectors::{Space, VectorRef};
 
 use conclusion::Check;
 
@@ -81,15 +81,17 @@ struct Carried {
     /// The run ended on a fixed step that it did not evaluate.
     unchecked: bool,
     /// Some trial was not finite, so fixed steps are evaluated whenever the budget allows.
-    wary: bool,
+    #[serde(rename = "wary")]
+    met_nonfinite: bool,
     /// A trial since the last step was not finite, so a fixed step must not raise the value.
     backing_off: bool,
     /// The pairs promised next to nothing, and a search straight downhill is testing that.
     confirming: bool,
     /// The next trial of a search that ran out of evaluations before it found anything.
     next_step: Option<f64>,
-    /// How many steps in a row have met a tolerance against the gradient's word.
-    doubts: u32,
+    /// How many steps in a row have met a tolerance while the gradient was still large.
+    #[serde(rename = "doubts")]
+    overruled_stops: u32,
     /// The highest value that any earlier run started from.
     earlier_start_value: Option<f64>,
 }
@@ -214,7 +216,7 @@ impl Driver {
 
         if self.progress.carried.unchecked && !self.options.searches() {
             // The first evaluation completes the last step, unless the caller has moved since.
-            let gap = Operand::from(self.lowest_gradient.tensor_mut());
+            let gap = VectorRef::from(self.lowest_gradient.tensor_mut());
             let terms = [(1.0, start.share()), (-1.0, self.trial.x.tensor())];
             if self.space.pass().combine(gap, terms).norms(gap).run()?.norms(0).sum == 0.0 {
                 self.progress.phase = Phase::Search;
@@ -339,7 +341,7 @@ impl Driver {
             if !(self.estimate.has_scale() && self.is_steep()) {
                 return self.conclude(Reason::ValueTolerance);
             }
-            if !(self.options.searches() && self.doubts()?) {
+            if !(self.options.searches() && self.gradient_overrules_stop()?) {
                 return self.confirm();
             }
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use surefoot_kernels::noise::Key;
-use surefoot_kernels::vectors::Operand;
+use surefoot_kernels::vectors::VectorRef;
 
 use super::{Driver, Phase};
 use crate::Result;
@@ -143,7 +143,7 @@ impl Driver {
     fn continue_at_random(&mut self, site: &Site<'_>, tried: usize, mut kept: usize) -> Result<()> {
         let Self { space, accepted, trial, estimate, .. } = self;
         for (new, old) in [(&mut trial.x, &accepted.x), (&mut trial.gradient, &accepted.gradient)] {
-            let new = Operand::from(new.tensor_mut());
+            let new = VectorRef::from(new.tensor_mut());
             space.pass().combine(new, [(1.0, new), (-1.0, old.tensor().into())]).run()?;
         }
         if let Some(curvature) =

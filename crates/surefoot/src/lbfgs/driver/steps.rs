@@ -2,7 +2,7 @@
 
 use std::mem::swap;
 
-use surefoot_kernels::vectors::Operand;
+use surefoot_kernels::vectors::VectorRef;
 
 use super::{Driver, Phase};
 use crate::Result;
@@ -35,8 +35,8 @@ impl Driver {
         let epsilon = if matches!(self.estimate.form, Form::Pairs) { self.epsilon() } else { 0.0 };
         // The pair overwrites the old point while that is in the cache.
         let Self { space, accepted: old, trial: new, .. } = self;
-        let [s, y] = [&mut old.x, &mut old.gradient].map(|old| Operand::from(old.tensor_mut()));
-        let [x, g] = [&new.x, &new.gradient].map(|new| Operand::from(new.tensor()));
+        let [s, y] = [&mut old.x, &mut old.gradient].map(|old| VectorRef::from(old.tensor_mut()));
+        let [x, g] = [&new.x, &new.gradient].map(|new| VectorRef::from(new.tensor()));
         let pass = space.pass().combine(s, [(1.0, x), (-1.0, s)]).combine(y, [(1.0, g), (-1.0, y)]);
         let found = pass.dots([s, y], [s, y]).norms(s).norms(g).run()?;
         let [longest, largest] = [0, 1].map(|index| found.norms(index).max);

@@ -8,7 +8,7 @@ use crate::lbfgs::options::Reason;
 use crate::lbfgs::search::Search;
 
 /// The most steps in a row that meet a tolerance in vain, because the gradient is still large.
-const MAX_DOUBTS: u32 = 20;
+const MAX_OVERRULED_STOPS: u32 = 20;
 
 impl Driver {
     pub(super) fn first_step(&mut self, ray: Ray) -> Result<f64> {
@@ -29,7 +29,7 @@ impl Driver {
             Some(Reason::IterationLimit) => false,
             Some(_) => progress.iterations == 0,
             None => {
-                let is_careful = progress.carried.wary || progress.carried.confirming;
+                let is_careful = progress.carried.met_nonfinite || progress.carried.confirming;
                 progress.iterations + 1 == options.max_iterations && !is_careful
             }
         };
@@ -46,7 +46,7 @@ impl Driver {
         let settled = (searched && flat) || self.is_slight(promised);
         let confirmed = progress.carried.confirming;
         if (value - progress.value).abs() > options.value_tolerance * self.scale() {
-            self.progress.carried.doubts = 0;
+            self.progress.carried.overruled_stops = 0;
         }
 
         let longest = self.accept(value)?;
@@ -59,7 +59,7 @@ impl Driver {
             self.iterate(Some(Reason::Stalled))
         } else if !searched && self.is_steep() {
             self.confirm()
-        } else if searched && !confirmed && self.doubts()? {
+        } else if searched && !confirmed && self.gradient_overrules_stop()? {
             self.iterate(None)
         } else {
             self.iterate(met)
@@ -71,13 +71,14 @@ impl Driver {
     ///
     /// The bound, the tolerance's cube root, is from Gill, Murray and Wright's "Practical
     /// Optimization". The gradient is taken relative to the sizes of both `f` and `x`.
-    pub(super) fn doubts(&mut self) -> Result<bool> {
+    pub(super) fn gradient_overrules_stop(&mut self) -> Result<bool> {
         let size = self.space.norms(self.accepted.x.tensor())?.max.max(1.0);
         let bound = libm::cbrt(self.options.value_tolerance) * self.scale();
         let progress = &mut self.progress;
-        let doubts = progress.stationarity * size > bound && progress.carried.doubts < MAX_DOUBTS;
-        progress.carried.doubts += u32::from(doubts);
-        Ok(doubts)
+        let overrules = progress.stationarity * size > bound
+            && progress.carried.overruled_stops < MAX_OVERRULED_STOPS;
+        progress.carried.overruled_stops += u32::from(overrules);
+        Ok(overrules)
     }
 
     /// Searches straight downhill, since one pair across a steep wall can make the pairs promise

@@ -44,7 +44,7 @@ impl Driver {
         let step = search.step;
         let must_fall = progress.carried.backing_off || progress.carried.confirming;
         let verdict = if !(slope.is_finite() && change.is_finite()) {
-            (progress.carried.wary, progress.carried.backing_off) = (true, true);
+            (progress.carried.met_nonfinite, progress.carried.backing_off) = (true, true);
             search.retreat()
         } else if (overdue || !searches) && must_fall && change > 0.0 {
             search.retreat()

@@ -33,7 +33,7 @@ pub(crate) struct Prior {
 }
 
 /// `factor = keep * factor + add * sum`, for the inputs and then for the outputs.
-pub(super) struct Intake {
+pub(super) struct FactorUpdate {
     pub keep: [f64; 2],
     pub add: [f64; 2],
     /// The layer's new [`OBSERVATIONS`] and [`UNIT`].
@@ -126,7 +126,7 @@ impl Prior {
     }
 
     /// What becomes of its observations, if it has any.
-    pub(super) fn intake(&self) -> Option<Intake> {
+    pub(super) fn factor_update(&self) -> Option<FactorUpdate> {
         let (continues, unit) = (self.continues, self.next_unit);
         let ((seen, held), (_, multipliers)) = (self.sizes()?, self.observed?);
         let (square, decay) = (slices::square(unit_of(unit)), self.options.factor_decay);
@@ -141,6 +141,6 @@ impl Prior {
             rate * share * multipliers[i] / [1.0, square][i]
         });
         let keep = [1.0 - rate, (1.0 - rate) * slices::square(self.unit()) / square];
-        Some(Intake { keep, add, observations, unit })
+        Some(FactorUpdate { keep, add, observations, unit })
     }
 }
