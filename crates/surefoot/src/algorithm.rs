@@ -80,6 +80,7 @@ registry! {
     "sgd" => Sgd in rules::sgd,
     "adam" => Adam in rules::adam,
     "adamw" => AdamW in rules::adam,
+    "adamax" => Adamax in rules::adamax,
     "nadam" => NAdam in rules::nadam,
     "nadamw" => NAdamW in rules::nadamw,
     "radam" => RAdam in rules::radam,

@@ -14,7 +14,7 @@ from surefoot.torch._preconditioned import SoapBase
 from surefoot.torch._schedule_free import ScheduleFreeBase
 from surefoot.torch._sophia import SophiaBase
 
-__all__ = ["AdEMAMix", "Adafactor", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Adan", "KFAC", "Kron", "Lamb", "Lion", "MARS", "Muon", "NAdam", "NAdamW", "QHAdamW", "RAdam", "RMSprop", "SGD", "SOAP", "Shampoo", "Sophia", "Stiefel"]
+__all__ = ["AdEMAMix", "Adafactor", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Adamax", "Adan", "KFAC", "Kron", "Lamb", "Lion", "MARS", "Muon", "NAdam", "NAdamW", "QHAdamW", "RAdam", "RMSprop", "SGD", "SOAP", "Shampoo", "Sophia", "Stiefel"]
 
 class SGD(Optimizer):
     """Stochastic gradient descent, with PyTorch's options and defaults.
@@ -55,6 +55,18 @@ class AdamW(Optimizer):
     """
     _algorithm = "adamw"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, amsgrad: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Adamax(Optimizer):
+    """Adamax, with PyTorch's options and defaults.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the gradient's average and of its largest magnitude.
+        eps: Added to the gradient's magnitude.
+        weight_decay: An L2 penalty, added to the gradient.
+    """
+    _algorithm = "adamax"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.002, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class NAdam(Optimizer):
     """Adam with Nesterov momentum, with PyTorch's options and defaults.

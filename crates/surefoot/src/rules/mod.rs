@@ -8,6 +8,7 @@
 pub(crate) mod adafactor;
 pub(crate) mod adagrad;
 pub(crate) mod adam;
+pub(crate) mod adamax;
 pub(crate) mod adan;
 pub(crate) mod ademamix;
 pub(crate) mod lamb;

@@ -74,6 +74,7 @@ pub fn all() -> Vec<Case> {
         Case::new(usual!(AdamW), 0x6a359eeef9ad551e, adam(true, false)),
         Case::new(usual!(AdamW).amsgrad(true), 0x1420d452516c41fb, adam(true, true)),
         Case::new(usual!(NAdam).momentum_decay(0.5), 0xf0506032f77bd3cd, nadam(0.5)),
+        Case::new(usual!(Adamax), 0xa6e1f2d7916e03ce, adamax()),
         Case::new(usual!(NAdamW), 0xd5c8d28bb44c1f88, nadamw()),
         Case::new(usual!(RAdam), 0xd32cf14a5a13d9c6, radam()),
         Case::new(usual!(QHAdamW).nus((0.7, 0.9)), 0xc6bbcec2379e8496, qhadamw(0.7, 0.9)),

@@ -54,6 +54,14 @@ pub fn adam(decoupled: bool, amsgrad: bool) -> impl Fn(&[usize]) -> Reference {
     })
 }
 
+pub fn adamax() -> impl Fn(&[usize]) -> Reference {
+    each(|t, w, g, [m, u, ..]| {
+        let g = g + DECAY * w;
+        *u = (B2 * *u).max(g.abs() + EPS);
+        w - LR * average(m, B1, g, t) / *u
+    })
+}
+
 pub fn nadam(psi: f64) -> impl Fn(&[usize]) -> Reference {
     each(move |t, w, g, [m, v, ..]| {
         let mu = |t: i32| B1 * (1.0 - 0.5 * 0.96_f64.powf(f64::from(t) * psi));
