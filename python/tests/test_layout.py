@@ -182,3 +182,14 @@ def test_tensors_are_read_through_python_where_libtorch_cannot_be_asked():
         "import sys, pytest, torch; torch.Tensor._cdata = None; sys.exit(pytest.main(sys.argv[1:]))"
     )
     subprocess.run([sys.executable, "-c", hide, "-q", __file__, "-k", "not libtorch"], check=True)
+
+
+def test_a_weight_without_a_version_counter_is_stepped():
+    with torch.inference_mode():
+        model = torch.nn.Linear(4, 4)
+    model.to(torch.float64)
+    model.weight.grad = torch.ones(4, 4, dtype=torch.float64)
+    other, before = parameter([1.0], [1.0]), model.weight.tolist()
+    optim.SGD([model.weight, other], lr=1).step()
+    assert model.weight.tolist() == [[it - 1 for it in row] for row in before]
+    assert other._version > 0

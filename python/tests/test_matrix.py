@@ -165,3 +165,13 @@ def test_a_bad_option_is_a_value_error(cls, option, value):
 
 def test_soap_takes_minus_one_for_the_default_shampoo_beta():
     assert_same(*(run(optim.SOAP(weights(), shampoo_beta=it), range(12)) for it in (-1, None)))
+
+
+def test_soap_leaves_the_weight_alone_whenever_it_starts_its_state():
+    weight = nn.Parameter(torch.ones(2, 2))
+    weight.grad = torch.eye(2)
+    optimizer = optim.SOAP([weight], lr=0.1, weight_decay=1.0)
+    optimizer.step()
+    del optimizer.state[weight]["exp_avg"]
+    optimizer.step()
+    assert weight.tolist() == [[1, 1], [1, 1]]

@@ -114,3 +114,7 @@ def test_a_bad_group_is_not_added(options):
 def test_the_type_stub_is_what_the_options_give():
     stub = Path(optim.__file__).with_name("_classes.pyi").read_text()
     assert stub == module_source(is_stub=True), "run scripts/stubs"
+
+
+def test_a_generated_class_has_source():
+    assert "betas" in inspect.getsource(optim.AdamW)

@@ -112,7 +112,7 @@ impl BinnedSum {
     }
 
     /// Makes room for a number of this magnitude.
-    pub fn raise(&mut self, largest: f64) {
+    pub fn make_room_for(&mut self, largest: f64) {
         if largest > self.largest {
             let old = self.top();
             self.largest = largest;
@@ -128,8 +128,8 @@ impl BinnedSum {
     /// With another sum of such terms added.
     #[must_use]
     pub fn merged(mut self, mut other: Self) -> Self {
-        self.raise(other.largest);
-        other.raise(self.largest);
+        self.make_room_for(other.largest);
+        other.make_room_for(self.largest);
         self.nonfinite += other.nonfinite;
         self.bins.iter_mut().zip(other.bins).for_each(|(bin, other)| *bin += other);
         self
@@ -197,7 +197,7 @@ impl BinnedSum {
             if largest.is_infinite() {
                 return false;
             }
-            self.raise(largest);
+            self.make_room_for(largest);
             let top = self.top();
             if let Some((_, parts)) = found.filter(|&(guess, _)| guess == top) {
                 break parts;

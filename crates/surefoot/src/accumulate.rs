@@ -82,7 +82,7 @@ impl Accumulator {
                 },
             );
         }
-        run.finish()?;
+        run.execute()?;
         calls.into_iter().for_each(|(.., current)| *current = true);
         self.total_weight = total;
         Ok(())

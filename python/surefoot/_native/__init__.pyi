@@ -58,7 +58,7 @@ class Engine:
         action: _Action,
         groups: Sequence[tuple[Any, ...]],
         guarded: Sequence[dict[str, Any]],
-        unscaled: bool,
+        lacks_scale: bool,
         factor: float = 1.0,
         agreement: object = None,
     ) -> None: ...

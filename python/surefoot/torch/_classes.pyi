@@ -25,12 +25,14 @@ class SGD(Optimizer):
         dampening: The share of each gradient that is kept out of the momentum.
         weight_decay: An L2 penalty, added to the gradient.
         nesterov: Nesterov's form of momentum (Sutskever et al. 2013).
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "sgd"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.0, dampening: float = 0.0, weight_decay: float | Tensor = 0.0, nesterov: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Adam(Optimizer):
-    """Adam, with PyTorch's options and defaults.
+    """Adam (Kingma and Ba 2015), with PyTorch's options and defaults.
 
     Args:
         lr: The learning rate.
@@ -39,12 +41,15 @@ class Adam(Optimizer):
         weight_decay: An L2 penalty, added to the gradient unless it is decoupled.
         amsgrad: Divides by the largest second moment so far, at the cost of a third slot.
         decoupled_weight_decay: Shrinks the weight directly, as `AdamW` does.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adam"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, amsgrad: bool = False, *, decoupled_weight_decay: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class AdamW(Optimizer):
-    """Adam with decoupled weight decay, with PyTorch's options and defaults.
+    """Adam with decoupled weight decay (Loshchilov and Hutter 2019), with PyTorch's options and
+    defaults.
 
     Args:
         lr: The learning rate.
@@ -52,6 +57,8 @@ class AdamW(Optimizer):
         eps: Added to the denominator.
         weight_decay: Each step shrinks the weight by this times the learning rate.
         amsgrad: Divides by the largest second moment so far, at the cost of a third slot.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adamw"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, amsgrad: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -64,6 +71,8 @@ class Adamax(Optimizer):
         betas: The decay rates of the gradient's average and of its largest magnitude.
         eps: Added to the gradient's magnitude.
         weight_decay: An L2 penalty, added to the gradient.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adamax"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.002, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -78,6 +87,8 @@ class NAdam(Optimizer):
         weight_decay: An L2 penalty, added to the gradient unless it is decoupled.
         momentum_decay: How fast the momentum rises from half of `beta1` to all of it.
         decoupled_weight_decay: Shrinks the weight directly, as `AdamW` does.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "nadam"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.002, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum_decay: float = 0.004, decoupled_weight_decay: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -90,6 +101,8 @@ class NAdamW(Optimizer):
         betas: The decay rates of the averages of the gradient and of its square.
         eps: Added to the denominator.
         weight_decay: Each step shrinks the weight by this times the learning rate.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "nadamw"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -103,6 +116,8 @@ class RAdam(Optimizer):
         eps: Added to the denominator.
         weight_decay: An L2 penalty, added to the gradient unless it is decoupled.
         decoupled_weight_decay: Shrinks the weight directly, as `AdamW` does.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "radam"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, decoupled_weight_decay: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -117,6 +132,8 @@ class QHAdamW(Optimizer):
             1.0)`.
         eps: Added to the denominator.
         weight_decay: Each step shrinks the weight by this times the learning rate.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "qhadamw"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), nus: tuple[float, float] = (1.0, 1.0), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -131,6 +148,8 @@ class RMSprop(Optimizer):
         weight_decay: An L2 penalty, added to the gradient.
         momentum: The share of the last direction that is kept. More than 0 costs a slot.
         centered: Divides by the gradient's standard deviation, at the cost of a slot.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "rmsprop"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, alpha: float = 0.99, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum: float = 0.0, centered: bool = False, capturable: bool = False, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, fused: bool | None = None) -> None: ...
@@ -144,6 +163,8 @@ class Adagrad(Optimizer):
         weight_decay: An L2 penalty, added to the gradient.
         initial_accumulator_value: Where the sum of squared gradients starts.
         eps: Added to the denominator.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adagrad"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lr_decay: float = 0.0, weight_decay: float | Tensor = 0.0, initial_accumulator_value: float = 0.0, eps: float = 1e-10, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -156,6 +177,8 @@ class Lion(Optimizer):
         lr: The learning rate.
         betas: The momentum's share in the direction, and its decay rate.
         weight_decay: Each step shrinks the weight by this times the learning rate.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "lion"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99), weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -172,6 +195,8 @@ class Sophia(SophiaBase):
         rho: Multiplies the Hessian. The larger it is, the fewer updates are clipped.
         eps: The least denominator.
         weight_decay: Each step shrinks the weight by this times the learning rate.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "sophia"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float | Tensor, float | Tensor] = (0.965, 0.99), rho: float = 0.04, eps: float = 1e-15, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -186,6 +211,8 @@ class MARS(Optimizer):
         gamma: The strength of the correction.
         eps: Added to the denominator.
         weight_decay: Each step shrinks the weight by this times the learning rate.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "mars"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.99), gamma: float = 0.025, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -201,6 +228,8 @@ class Adan(Optimizer):
         eps: Added to the denominator.
         eps_root: Added under the denominator's root.
         weight_decay: Each step shrinks the weight by this times the learning rate.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adan"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.98, 0.92, 0.99), eps: float = 1e-08, eps_root: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -216,6 +245,8 @@ class AdEMAMix(Optimizer):
             whole run.
         eps: Added to the denominator.
         weight_decay: Each step shrinks the weight by this times the learning rate.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "ademamix"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999), alpha: float = 5.0, t_alpha_beta3: int | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -235,6 +266,8 @@ class AdamWScheduleFree(ScheduleFreeBase):
         warmup_steps: The steps over which the rate rises linearly.
         r: Step `t` enters the average in proportion to `t` to this power.
         weight_lr_power: And in proportion to the largest rate so far to this power.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adamw_schedule_free"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.0025, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, warmup_steps: int = 0, r: float = 0.0, weight_lr_power: float = 2.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -247,6 +280,8 @@ class Lamb(Optimizer):
         betas: The decay rates of the averages of the gradient and of its square.
         eps: Added to the denominator.
         weight_decay: The weight's share in the direction.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "lamb"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-06, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -261,6 +296,8 @@ class Adafactor(Optimizer):
             least root mean square that a weight counts as having.
         d: The root mean square above which an update is scaled down.
         weight_decay: Each step shrinks the weight by this times the learning rate.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adafactor"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, beta2_decay: float = -0.8, eps: tuple[float | None, float] = (None, 0.001), d: float = 1.0, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -284,13 +321,15 @@ class Muon(MuonBase):
         stack_axes: How many leading axes count separate matrices, such as experts.
         output_axis: Which of the remaining axes holds the outputs, from the end if negative.
             The others are flattened into the inputs.
-        use_muon: With `false`, every tensor goes to AdamW.
+        use_muon: If this is off, every tensor goes to AdamW.
         adamw_lr: AdamW's learning rate. Schedules scale it as they do `lr`.
         adamw_betas: AdamW's decay rates.
         adamw_eps: Added to AdamW's denominator.
 
     It takes the arguments of `torch.optim.Muon`. `for_model` sorts a model's parameters for you.
     If a group with `use_muon=False` is given its own `lr`, `betas` or `eps`, they are AdamW's.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "muon"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, stack_axes: int = 0, output_axis: int = 0, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -315,6 +354,8 @@ class SOAP(SoapBase):
         precondition_1d: Rotates vectors too.
 
     As in the authors' code, a `shampoo_beta` of -1 means the default.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "soap"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.95), shampoo_beta: float | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.01, *, precondition_frequency: int = 10, precondition_warmup: int = 0, max_precondition_dim: int | None = None, block_size: int | None = None, merge_dims: bool = False, precondition_1d: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -341,6 +382,8 @@ class Shampoo(Preconditioned):
         block_size: Cuts the preconditioned axes into blocks of at most this length.
         merge_dims: Merges a tensor's short axes, other than the first.
         precondition_1d: Preconditions vectors too.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "shampoo"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, grafting: str = 'adam', matrix_eps: float = 1e-06, precondition_frequency: int = 10, precondition_warmup: int = 10, max_precondition_dim: int | None = None, block_size: int | None = 1024, merge_dims: bool = True, precondition_1d: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -365,6 +408,8 @@ class Kron(Preconditioned):
             length.
         merge_dims: Merges a tensor's short axes, other than the first.
         precondition_1d: Gives vectors a triangular factor rather than a diagonal one.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "kron"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.9, weight_decay: float | Tensor = 0.0, *, eps: float = 1e-09, precondition_lr: float = 0.1, precondition_frequency: int = 10, precondition_warmup: int = 500, max_precondition_dim: int | None = None, block_size: int | None = None, merge_dims: bool = True, precondition_1d: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -378,6 +423,8 @@ class Stiefel(Optimizer):
         momentum: How much of the last step's direction is kept.
         weight_decay: An L2 penalty on vectors. An orthonormal matrix has no size to lose.
         stack_axes: How many leading axes count separate matrices.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "stiefel"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, momentum: float = 0.0, weight_decay: float | Tensor = 0.0, *, stack_axes: int = 0, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -425,6 +472,8 @@ class KFAC(KfacBase):
     >>> optimizer.step()
     >>> optimizer.state[model[0].weight]["input_factor"].shape
     torch.Size([1, 5, 5])
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "kfac"
     def __init__(self, model: nn.Module, lr: float | Tensor = 0.1, damping: float = 0.003, momentum: float = 0.9, weight_decay: float | Tensor = 0.0, *, kl_clip: float | None = 0.01, factor_decay: float = 0.95, factor_frequency: int = 1, precondition_frequency: int = 10, precondition_warmup: int = 10, block_size: int | None = 1024, adamw_lr: float = 0.001, adamw_betas: tuple[float, float] = (0.9, 0.999), adamw_eps: float = 1e-08, params: ParamsT | None = None, exclude: Iterable[nn.Module] = (), grad_scaler: torch.amp.GradScaler | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...

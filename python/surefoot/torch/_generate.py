@@ -36,6 +36,7 @@ _TYPES = {
     r"\b(u64|usize|isize)\b": "int",
     "f64": "float",
 }
+_SHARED_KEYWORDS = "The other keywords, such as `guard`, are those of its base class `Optimizer`."
 _MAY_BE_TENSORS = ("lr", "betas", "weight_decay")
 _IMPORTS = """\
 from collections.abc import Iterable
@@ -122,6 +123,7 @@ def _docstring(about: str, options: list[list[str]], base: type[Optimizer]) -> s
         "\n".join(["Args:", *listed]),
     ]
     paragraphs += [inspect.cleandoc(base.__doc__ or "")] * (base in _BASES.values())
+    paragraphs.append(_SHARED_KEYWORDS)
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 

@@ -120,7 +120,9 @@ class Optimizer(Base):
     @overload
     def step(self, closure: Callable[[], _Result]) -> _Result: ...
     def step(self, closure: Callable[[], _Result] | None = None) -> _Result | None:
-        """Updates every parameter that has a gradient, or none. Gradients are left as they are.
+        """Updates all parameters that have gradients, unless the step is skipped or refused.
+
+        Gradients are left as they are.
 
         Args:
             closure: Computes the gradients, and returns the loss for this to return.
@@ -291,8 +293,8 @@ class Optimizer(Base):
         with self._lock:
             groups, guarded = self._native_groups("", grads), self._guarded_groups()
             reads_gradients = action in ("step", "hessian_from_gradient")
-            unscaled = reads_gradients and not self._scaled and has_loss_scale(guarded)
-            run(self._engine, outcome, {"": self}, action, groups, guarded, unscaled, factor)
+            lacks_scale = reads_gradients and not self._scaled and has_loss_scale(guarded)
+            run(self._engine, outcome, {"": self}, action, groups, guarded, lacks_scale, factor)
 
     def _conclude_step(self, outcome: _native.Outcome) -> None:
         """Called after every step, even one that has raised."""
@@ -316,7 +318,7 @@ def run(
     action: _Action,
     groups: list[NativeGroup],
     guarded: list[dict[str, Any]],
-    unscaled: bool,
+    lacks_scale: bool,
     factor: float = 1.0,
 ) -> None:
     """`Engine.run`, with the other ranks if need be. `optimizers` is keyed by their prefixes."""
@@ -332,10 +334,10 @@ def run(
 
         with deferred_signals():
             DistributedStep(engine, assignments, action, guarded).run(
-                outcome, groups, unscaled, factor
+                outcome, groups, lacks_scale, factor
             )
     else:
-        engine.run(outcome, action, groups, guarded, unscaled, factor)
+        engine.run(outcome, action, groups, guarded, lacks_scale, factor)
     if (warning := outcome.warning) is not None:
         warnings.warn(warning, RuntimeWarning, stacklevel=1)
 

@@ -50,7 +50,7 @@ def _step_all(optimizers: tuple[Optimizer, ...]) -> None:
         raise ValueError("optimizers that step together must have equal guards")
     if len({optimizer.loss_scale for optimizer in leaders}) > 1:
         raise ValueError("optimizers that step together must be at the same loss scale")
-    unscaled = has_loss_scale(guarded) and not any(optimizer._scaled for optimizer in leaders)
+    lacks_scale = has_loss_scale(guarded) and not any(optimizer._scaled for optimizer in leaders)
 
     groups = [group for it, prefix in prefixes.items() for group in it._native_groups(prefix)]
     # An engine that was interrupted refuses the step for all. One that fails now fails for all.
@@ -59,7 +59,7 @@ def _step_all(optimizers: tuple[Optimizer, ...]) -> None:
     was_whole = not engine.interrupted
     try:
         members = {prefix: optimizer for optimizer, prefix in prefixes.items()}
-        run(engine, outcome, members, "step", groups, guarded, unscaled)
+        run(engine, outcome, members, "step", groups, guarded, lacks_scale)
     finally:
         for other in engines if was_whole else ():
             other.interrupted = engine.interrupted

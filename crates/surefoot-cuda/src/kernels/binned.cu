@@ -32,14 +32,14 @@ struct BinnedSum {
         return sum;
     }
 
-    INLINE void raise(Terms terms, double to) {
+    INLINE void make_room_for(Terms terms, double to) {
         const int times = top_bin(terms, to) - top_bin(terms, largest);
         shift(terms, high, times), shift(terms, low, times), largest = to;
     }
 
     INLINE void merge(Terms terms, BinnedSum other) {
         const double both = most(largest, other.largest);
-        raise(terms, both), other.raise(terms, both);
+        make_room_for(terms, both), other.raise(terms, both);
         nonfinite += other.nonfinite;
 #pragma unroll
         for (unsigned bin = 0; bin < 3; ++bin) high[bin] += other.high[bin], low[bin] += other.low[bin];
@@ -85,7 +85,7 @@ template <Terms TERMS> struct Accumulator {
         for (int bin = 0; bin < 3; ++bin) counts[bin] = (bins[bin] - rounder(bin)) * power_of_two((int)BIN_BITS * bin);
     }
 
-    INLINE void raise(Real to) {
+    INLINE void make_room_for(Real to) {
         const int top = top_bin(TERMS, to);
         double kept[3];
         counts(kept), shift(TERMS, kept, top - top_bin(TERMS, largest)), largest = to;
@@ -102,7 +102,7 @@ template <Terms TERMS> struct Accumulator {
                 nonfinite += TERMS == Values ? number : magnitude(number);
                 return;
             }
-            raise(magnitude(number));
+            make_room_for(magnitude(number));
         }
         const double scaled = TERMS == SingleSquares ? number * scale : number * scale * scale;
         if (TERMS == SingleSquares) {

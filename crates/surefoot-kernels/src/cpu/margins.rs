@@ -8,7 +8,7 @@ use crate::device::{Jobs, MarginsJob};
 use crate::dtype::Dtype;
 use crate::isa::{Aligned, Isa, LINE, prefetch};
 use crate::kernel::TILE;
-use crate::kernel::tile::PREFETCH_BYTES;
+use crate::kernel::piece::PREFETCH_BYTES;
 use crate::order::{BAND, ROW_LANES, merge_lanes};
 use crate::vector::Real;
 use crate::view::{Array, View};

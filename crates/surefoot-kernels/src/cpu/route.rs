@@ -43,8 +43,8 @@ pub(super) struct Routes<'a> {
 }
 
 impl<'a> Routes<'a> {
-    /// Elements that are to be `padded` all go through tiles.
-    pub fn new(isa: Isa, job: &'a SweepJob, padded: bool) -> Self {
+    /// The tail is the last, partial grain. It is padded, so all of it goes through tiles.
+    pub fn new(isa: Isa, job: &'a SweepJob, is_tail: bool) -> Self {
         let has_fused = job.kernel.run_mixed.is_some() && !matches!(isa, Isa::Scalar(_));
         let (mut each, mut encoded) = ([Route::Absent; MAX_OPERANDS], 0);
         let (mut needs_tiles, mut stages_salts, mut row) = (false, false, job.len);
@@ -60,9 +60,10 @@ impl<'a> Routes<'a> {
                     let is_plain = array.codec == Codec::Cast(job.kernel.precision);
                     let (len, stride) = array.view.layout().axes().next_back().unwrap_or((1, 0));
                     let is_long = len.is_multiple_of(GRAIN) && len >= SHORTEST_ROW;
+                    // Whether its rows agree with where the operands so far have pieces end.
                     let fits = len == job.len || len == row || (row == job.len && is_long);
                     match stride {
-                        1 if fits && !padded && (is_fused || is_plain) => {
+                        1 if fits && !is_tail && (is_fused || is_plain) => {
                             encoded |= u32::from(is_fused) << index;
                             row = row.min(len);
                             Route::Direct(array)

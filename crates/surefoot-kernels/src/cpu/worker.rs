@@ -13,7 +13,7 @@ use crate::device::{Jobs, SweepJob};
 use crate::formula::{MAX_OPERANDS, MAX_SUMS};
 use crate::isa::{Aligned, Fallback, Isa};
 use crate::kernel::access::Mixed;
-use crate::kernel::tile::{PREFETCH_BYTES, Tile};
+use crate::kernel::piece::{PREFETCH_BYTES, Piece};
 use crate::kernel::{GRAIN, TILE};
 use crate::order::CHUNK;
 use crate::vector::Real;
@@ -57,6 +57,7 @@ impl<'b, T: Real> Worker<'b, T> {
         });
     }
 
+    /// This and the other unsafe methods have the contract of [`run`](Self::run).
     unsafe fn sweep_chunks(
         &mut self,
         jobs: &'b Jobs<'_, SweepJob>,
@@ -120,14 +121,14 @@ impl<'b, T: Real> Worker<'b, T> {
         }
         let each = &routes.each[..job.operands.len()];
         let mut upcoming = [Upcoming::default(); MAX_SUMS];
-        // SAFETY: the call's views have these elements, and the tile is made for this kernel.
+        // SAFETY: the call's views have these elements, and the pointers are made for this kernel.
         unsafe {
-            let mut tile = self.load(job, routes, call, piece.start, len);
+            let mut pointers = self.load(job, routes, call, piece.start, len);
             if routes.stages_salts {
-                tile.operands[each.len()] = self.tiles[each.len()].0.as_mut_ptr().cast();
+                pointers.operands[each.len()] = self.tiles[each.len()].0.as_mut_ptr().cast();
             }
             // Each sum takes over the prefetching of one operand, so that memory is never idle.
-            let streams = each.iter().zip(&mut tile.upcoming).zip(&*self.tiles);
+            let streams = each.iter().zip(&mut pointers.upcoming).zip(&*self.tiles);
             let streams = streams.filter_map(|((route, first), Aligned(buffer))| match route {
                 Route::Direct(array) => Some(Upcoming {
                     first: std::mem::replace(first, buffer.as_ptr().cast()),
@@ -136,7 +137,7 @@ impl<'b, T: Real> Worker<'b, T> {
                 _ => None,
             });
             upcoming[..routes.sums].iter_mut().zip(streams).for_each(|(own, stream)| *own = stream);
-            self.apply(job, routes, &tile);
+            self.apply(job, routes, &pointers);
         }
         let (tiles, [Aligned(salts), ..]) = self.tiles.split_at_mut(each.len()) else {
             unreachable!("there is a tile for the salts")
@@ -167,9 +168,9 @@ impl<'b, T: Real> Worker<'b, T> {
         call: &[usize],
         start: usize,
         len: usize,
-    ) -> Tile<'a> {
+    ) -> Piece<'a> {
         let flag = job.nonfinite.as_ref().map(|flag| pointer(flag.address(call)));
-        let mut tile = Tile {
+        let mut piece = Piece {
             coefficients: &job.coefficients,
             scale: job.scale,
             operands: [ptr::null_mut(); MAX_OPERANDS],
@@ -187,6 +188,7 @@ impl<'b, T: Real> Worker<'b, T> {
                     Route::Noise(key) => self.stage.noise(key, buffer),
                     Route::Repeated(array) => {
                         let row = array.view.shape().last().map_or(CHUNK, |&len| len);
+                        // Otherwise the buffer still has this row's value, from the last piece.
                         if start.is_multiple_of(CHUNK) || start.is_multiple_of(row) {
                             self.stage.load(array, call, buffer);
                             let first = buffer[0];
@@ -201,7 +203,7 @@ impl<'b, T: Real> Worker<'b, T> {
             }
             // With nothing to prefetch, this is in the cache already.
             let buffer = buffer.as_mut_ptr().cast();
-            (tile.operands[index], tile.upcoming[index]) = (buffer, buffer);
+            (piece.operands[index], piece.upcoming[index]) = (buffer, buffer);
             if let Route::Direct(array) | Route::Staged(array, _) = route
                 && let Some(offset) = match array.view.layout().strides() {
                     [1] => Some(start),
@@ -216,20 +218,20 @@ impl<'b, T: Real> Worker<'b, T> {
                 // The whole next tile must be on its way while this one's sums and codecs run.
                 let ahead = if routes.needs_tiles { TILE * size } else { PREFETCH_BYTES };
                 let next = self.next_call.map(|next| array.view.address(next));
-                tile.upcoming[index] = pointer(next.unwrap_or(first + ahead));
+                piece.upcoming[index] = pointer(next.unwrap_or(first + ahead));
                 if let Route::Direct(_) = route {
-                    tile.operands[index] = pointer(first);
+                    piece.operands[index] = pointer(first);
                 }
             }
         }
-        tile
+        piece
     }
 
-    /// The tile's pointers must be as [`Tile`] describes, but for the encoded operands.
-    unsafe fn apply(&self, job: &SweepJob, routes: &Routes<'_>, tile: &Tile<'_>) {
+    /// The piece's pointers must be as [`Piece`] describes, but for the encoded operands.
+    unsafe fn apply(&self, job: &SweepJob, routes: &Routes<'_>, piece: &Piece<'_>) {
         let Some(run_mixed) = job.kernel.run_mixed.filter(|_| routes.encoded != 0) else {
             // SAFETY: as for this function.
-            return unsafe { (job.kernel.run)(self.isa, tile) };
+            return unsafe { (job.kernel.run)(self.isa, piece) };
         };
         let mut mixed =
             Mixed { encoded: routes.encoded, draws: Default::default(), is_salted: job.is_salted };
@@ -241,6 +243,6 @@ impl<'b, T: Real> Worker<'b, T> {
             }
         }
         // SAFETY: as for this function.
-        unsafe { run_mixed(self.isa, tile, &mixed) }
+        unsafe { run_mixed(self.isa, piece, &mixed) }
     }
 }

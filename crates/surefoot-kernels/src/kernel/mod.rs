@@ -3,8 +3,8 @@
 pub(crate) mod access;
 pub(crate) mod draws;
 pub(crate) mod pair;
+pub(crate) mod piece;
 mod single;
-pub(crate) mod tile;
 
 use std::any::{TypeId, type_name};
 use std::hash::{Hash, Hasher};
@@ -15,7 +15,7 @@ use crate::isa::Isa;
 use crate::trace::{self, Trace};
 use crate::vector::MAX_WIDTH;
 use access::Mixed;
-use tile::{Compiled, Tile};
+use piece::{Compiled, Piece};
 
 /// Elements per tile: few enough that all operands stay in the first-level cache.
 pub(crate) const TILE: usize = 1024;
@@ -32,8 +32,8 @@ pub struct Kernel {
     pub precision: Dtype,
     /// Records the formula's operations, for a compiler.
     pub trace: fn() -> Trace,
-    pub(crate) run: unsafe fn(Isa, &Tile<'_>),
-    pub(crate) run_mixed: Option<unsafe fn(Isa, &Tile<'_>, &Mixed<'_>)>,
+    pub(crate) run: unsafe fn(Isa, &Piece<'_>),
+    pub(crate) run_mixed: Option<unsafe fn(Isa, &Piece<'_>, &Mixed<'_>)>,
 }
 
 impl Kernel {

@@ -6,8 +6,8 @@
 use std::ops::Range;
 
 use super::{OUTPUTS, Op, Operand, Program, SUM_LEN, View};
-use crate::Result;
 use crate::binned::{BinnedSum, StoredSum, Terms};
+use crate::{Result, error};
 
 /// Who else adds to a sum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,7 +78,7 @@ impl Program {
 pub(super) fn run(
     round: impl Iterator<Item = AllReduce> + Clone,
     outputs: &mut [f64],
-    transport: &mut Transport<'_>,
+    mut transport: Option<&mut Transport<'_>>,
 ) -> Result<()> {
     let mut done = None;
     while let Some(over) = round.clone().map(|it| it.over).filter(|&it| Some(it) > done).min() {
@@ -96,6 +96,8 @@ pub(super) fn run(
             continue;
         };
 
+        let transport = transport.as_deref_mut();
+        let transport = transport.ok_or_else(|| error!(InvalidInput, "a shard has no peers"))?;
         // Bins can be added once every process has the same ones, which the largest term decides.
         let mut numbers = Vec::from_iter(sums.clone().map(|(_, at)| stored(outputs, at)[1]));
         if !numbers.is_empty() {
@@ -103,7 +105,7 @@ pub(super) fn run(
         }
         for ((terms, at), &largest) in sums.clone().zip(&numbers) {
             let mut sum = BinnedSum::load(terms, stored(outputs, at));
-            sum.raise(largest);
+            sum.make_room_for(largest);
             *stored(outputs, at) = sum.store();
         }
         let added = members.flat_map(|AllReduce { terms, outputs, .. }| {

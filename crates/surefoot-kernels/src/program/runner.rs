@@ -13,18 +13,18 @@ use super::nonfinite::{FLAG_BYTES, Flags, NonFiniteGradients};
 use super::schedule::{self, Part, Phase, ProgramCalls};
 use super::workspaces::Workspaces;
 use super::{FIRST_TENSOR, FLAGS, OUTPUTS, Op, Program, SCRATCH, SCRATCH_ALIGNMENT, View};
+use crate::Result;
 use crate::classes::{Classes, recycle};
 use crate::device::{Batch, Device, JobCalls, Jobs, Launch};
 use crate::dtype::Dtype;
 use crate::region::Region;
 use crate::tensor::{Buffer, Tensor};
-use crate::{Result, error};
 
 /// Keeps its memory from one run to the next, so that a run like the last allocates next to nothing.
 #[derive(Default)]
 pub struct Runner {
-    classes: Classes<ProgramCalls>,
-    /// The class of each call, and its position there.
+    programs: Classes<ProgramCalls>,
+    /// The program of each call, and its position there.
     calls: Vec<(usize, usize)>,
     /// GPUs first. They only queue their work, so the CPU can do its own meanwhile.
     order: Vec<usize>,
@@ -63,7 +63,7 @@ pub struct Outcome {
 impl Runner {
     /// Starts to collect calls.
     pub fn start(&mut self) -> Run<'_> {
-        self.classes.clear();
+        self.programs.clear();
         self.calls.clear();
         Run { names: recycle(&mut self.names), runner: self }
     }
@@ -78,15 +78,15 @@ impl Runner {
         run.call(0, &mut tensors, |program, views| {
             record(program, views.first_chunk().expect("N"))
         });
-        run.finish()?;
+        run.execute()?;
         Ok(self.outputs(0).to_vec())
     }
 
     /// The [outputs](Program::output) of one of the last run's calls, which count in the order in
     /// which they were added.
     pub fn outputs(&self, call: usize) -> &[f64] {
-        let (class, position) = self.calls[call];
-        let ProgramCalls { program, first_output, .. } = &self.classes[class];
+        let (shared, position) = self.calls[call];
+        let ProgramCalls { program, first_output, .. } = &self.programs[shared];
         &self.outputs[first_output + position * program.outputs..][..program.outputs]
     }
 
@@ -101,32 +101,34 @@ impl Runner {
 
     /// Gives every call's outputs, flags and scratch their addresses.
     fn place(&mut self, flags: usize) -> Result<()> {
-        let Self { classes, order, arenas, parts, .. } = self;
+        let Self { programs, order, arenas, parts, .. } = self;
         order.clear();
-        order
-            .extend((0..arenas.len()).filter(|&at| classes.iter().any(|class| class.device == at)));
+        order.extend(
+            (0..arenas.len()).filter(|&at| programs.iter().any(|shared| shared.device == at)),
+        );
         order.sort_unstable_by_key(|&at| Reverse(arenas[at].device.id()));
         parts.clear();
         let mut outputs = 0;
         for &device in &*order {
             let (arena, first) = (&mut arenas[device], outputs);
-            for class in classes.iter_mut().filter(|class| class.device == device) {
-                class.first_output = outputs;
-                outputs += class.calls() * class.program.outputs;
+            for shared in programs.iter_mut().filter(|shared| shared.device == device) {
+                shared.first_output = outputs;
+                outputs += shared.calls() * shared.program.outputs;
             }
             arena.outputs = first..outputs;
             let header = arena.outputs.len() * size_of::<f64>() + flags * FLAG_BYTES;
             let header = header.next_multiple_of(SCRATCH_ALIGNMENT);
-            arena
-                .reserve(header.saturating_add(schedule::cut_into_waves(classes, device, parts)))?;
+            arena.reserve(
+                header.saturating_add(schedule::cut_into_waves(programs, device, parts)),
+            )?;
             if flags > 0 {
                 arena.flags.reserve(&*arena.device, flags)?;
             }
-            for class in classes.iter_mut().filter(|class| class.device == device) {
+            for shared in programs.iter_mut().filter(|shared| shared.device == device) {
                 let starts =
-                    (0..).map(|call| class.first_output - first + call * class.program.outputs);
-                let arguments = class.arguments();
-                for (call, output) in class.addresses.chunks_exact_mut(arguments).zip(starts) {
+                    (0..).map(|call| shared.first_output - first + call * shared.program.outputs);
+                let arguments = shared.arguments();
+                for (call, output) in shared.addresses.chunks_exact_mut(arguments).zip(starts) {
                     call[SCRATCH] += arena.address + header;
                     call[OUTPUTS] = arena.address + output * size_of::<f64>();
                     call[FLAGS] += arena.flags_address();
@@ -191,9 +193,9 @@ impl<'a> Run<'a> {
             (view.dtype(), view.writable) == (tensor.dtype(), tensor.is_writable())
                 && *view.layout() == tensor.region().layout
         };
-        let matches = |class: &ProgramCalls| {
-            (class.key, class.device, class.tensors.len()) == (key, device, tensors.len())
-                && class.tensors.iter().zip(&tensors).all(fits)
+        let matches = |shared: &ProgramCalls| {
+            (shared.key, shared.device, shared.tensors.len()) == (key, device, tensors.len())
+                && shared.tensors.iter().zip(&tensors).all(fits)
         };
         let make = |spare: Option<ProgramCalls>| {
             let memory = spare.map(|it| (it.program.ops, it.tensors, it.addresses));
@@ -216,13 +218,13 @@ impl<'a> Run<'a> {
             })
         };
         let digest = [key, lead.region().layout.len() as u64];
-        let Ok(number) = runner.classes.find_or_add(digest, matches, make);
+        let Ok(number) = runner.programs.find_or_add(digest, matches, make);
 
-        let class = &mut runner.classes[number];
-        runner.calls.push((number, class.calls()));
-        class.addresses.extend([0, 0, self.names.len() * FLAG_BYTES]);
-        class.addresses.extend(tensors.iter().map(|tensor| tensor.region().address));
-        let watched = class.program.watched.iter().flatten();
+        let shared = &mut runner.programs[number];
+        runner.calls.push((number, shared.calls()));
+        shared.addresses.extend([0, 0, self.names.len() * FLAG_BYTES]);
+        shared.addresses.extend(tensors.iter().map(|tensor| tensor.region().address));
+        let watched = shared.program.watched.iter().flatten();
         self.names.extend(watched.map(|_| ""));
         number
     }
@@ -233,24 +235,22 @@ impl<'a> Run<'a> {
     }
 
     /// Runs the calls. After an error, their tensors may be half written.
-    pub fn finish(self) -> Result<Outcome> {
-        self.finish_if(|| Ok(true), &mut |_, _, _| {
-            Err(error!(InvalidInput, "a shard has no peers"))
-        })
+    pub fn execute(self) -> Result<Outcome> {
+        self.execute_if(|| Ok(true), None)
     }
 
     /// Does everything that can be refused, and then runs the calls if `go_ahead` says so. No
     /// tensor is written before that.
-    pub fn finish_if(
+    pub fn execute_if(
         mut self,
         go_ahead: impl FnOnce() -> Result<bool>,
-        transport: &mut Transport<'_>,
+        mut transport: Option<&mut Transport<'_>>,
     ) -> Result<Outcome> {
         let (runner, is_watched) = (self.runner, !self.names.is_empty());
         runner.place(self.names.len())?;
-        let Runner { classes, calls, order, arenas, workspaces, outputs, parts, .. } = runner;
+        let Runner { programs, calls, order, arenas, workspaces, outputs, parts, .. } = runner;
         let mut jobs = recycle(&mut runner.jobs);
-        let phases = schedule::phases(classes, parts, &mut jobs).into_iter().map(|phase| {
+        let phases = schedule::phases(programs, parts, &mut jobs).into_iter().map(|phase| {
             let (lead, device, jobs) = match phase {
                 Phase::Jobs(lead, device, range) => (lead, &*arenas[device].device, &jobs[range]),
                 Phase::AllReduce(round) => return Ok(Prepared::AllReduce(round)),
@@ -294,14 +294,14 @@ impl<'a> Run<'a> {
                 }
                 Prepared::AllReduce(round) => {
                     fetch(outputs)?;
-                    let members = calls.iter().filter_map(|&(class, position)| {
-                        let ProgramCalls { program, first_output, .. } = &classes[class];
+                    let members = calls.iter().filter_map(|&(shared, position)| {
+                        let ProgramCalls { program, first_output, .. } = &programs[shared];
                         let mut member = program.all_reduces().nth(round)?.clone();
                         let first = first_output + position * program.outputs;
                         member.outputs = first + member.outputs.start..first + member.outputs.end;
                         Some(member)
                     });
-                    all_reduce::run(members, outputs, transport)?;
+                    all_reduce::run(members, outputs, transport.as_deref_mut())?;
                     for arena in with_outputs() {
                         let source = bytemuck::cast_slice(&outputs[arena.outputs.clone()]);
                         // SAFETY: as in `fetch`.

@@ -35,18 +35,18 @@ impl ProgramCalls {
     }
 }
 
-/// Some calls of one class, and how far through its program they are.
+/// Some calls of one program, and how far through it they are.
 pub(super) struct Part {
-    class: usize,
+    shared: usize,
     calls: Range<usize>,
     wave: usize,
     next_op: usize,
 }
 
-/// Adds the parts of one device's classes, and makes each call's scratch address its offset.
+/// Adds the parts of one device's programs, and makes each call's scratch address its offset.
 /// Returns the bytes of scratch.
 pub(super) fn cut_into_waves(
-    classes: &mut [ProgramCalls],
+    programs: &mut [ProgramCalls],
     device: usize,
     parts: &mut Vec<Part>,
 ) -> usize {
@@ -54,12 +54,12 @@ pub(super) fn cut_into_waves(
     // Those that wait for each other come last and in one wave, so that nothing reuses their scratch.
     for waits in [false, true] {
         let mut can_cut = true;
-        for (number, class) in classes.iter_mut().enumerate() {
-            if class.device != device || class.program.all_reduces().next().is_some() != waits {
+        for (number, shared) in programs.iter_mut().enumerate() {
+            if shared.device != device || shared.program.all_reduces().next().is_some() != waits {
                 continue;
             }
-            let (bytes, arguments) = (class.program.scratch_bytes, class.arguments());
-            for (index, call) in class.addresses.chunks_exact_mut(arguments).enumerate() {
+            let (bytes, arguments) = (shared.program.scratch_bytes, shared.arguments());
+            for (index, call) in shared.addresses.chunks_exact_mut(arguments).enumerate() {
                 if can_cut && bytes > 0 && used + bytes > WAVE_BYTES {
                     (wave, used) = (wave + 1, 0);
                 }
@@ -68,9 +68,9 @@ pub(super) fn cut_into_waves(
                 used = used.saturating_add(bytes);
                 most = most.max(used);
                 match parts.last_mut() {
-                    Some(part) if (part.class, part.wave) == (number, wave) => part.calls.end += 1,
+                    Some(part) if (part.shared, part.wave) == (number, wave) => part.calls.end += 1,
                     _ => parts.push(Part {
-                        class: number,
+                        shared: number,
                         calls: index..index + 1,
                         wave,
                         next_op: 0,
@@ -92,11 +92,11 @@ pub(super) enum Phase<'a> {
 
 /// Orders all the work. Each phase of jobs is a range of `jobs`.
 pub(super) fn phases<'a>(
-    classes: &'a [ProgramCalls],
+    programs: &'a [ProgramCalls],
     parts: &mut [Part],
     jobs: &mut Vec<JobCalls<'a>>,
 ) -> Vec<Phase<'a>> {
-    let next = |part: &Part| classes[part.class].program.ops.get(part.next_op);
+    let next = |part: &Part| programs[part.shared].program.ops.get(part.next_op);
     let is_work = |op: &&Op| !matches!(op, Op::AllReduce(_));
     let mut phases = Vec::new();
     for round in 0.. {
@@ -108,10 +108,11 @@ pub(super) fn phases<'a>(
                     let Some(op) = next(part).filter(|op| op.shares_launch_with(lead)) else {
                         continue;
                     };
-                    let (class, Range { start, end }) = (&classes[part.class], part.calls.clone());
+                    let (shared, Range { start, end }) =
+                        (&programs[part.shared], part.calls.clone());
                     let addresses =
-                        &class.addresses[start * class.arguments()..end * class.arguments()];
-                    jobs.push((op.job(), addresses.chunks_exact(class.arguments())));
+                        &shared.addresses[start * shared.arguments()..end * shared.arguments()];
+                    jobs.push((op.job(), addresses.chunks_exact(shared.arguments())));
                     part.next_op += 1;
                 }
                 if let Op::Host(_) = lead {
@@ -119,7 +120,7 @@ pub(super) fn phases<'a>(
                     let size = |job: &JobCalls<'_>| job.0.downcast_ref().map(HostJob::elements);
                     jobs[first..].sort_unstable_by_key(|job| Reverse(size(job)));
                 }
-                phases.push(Phase::Jobs(lead, classes[wave[0].class].device, first..jobs.len()));
+                phases.push(Phase::Jobs(lead, programs[wave[0].shared].device, first..jobs.len()));
             }
         }
         let waiting = parts.iter_mut().filter(|part| next(part).is_some());

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use surefoot::engine::{self, Action, Observation, Reduction, Request, StepPlan};
 use surefoot::{GradStats, Report, Result};
-use surefoot_kernels::{ensure, error};
+use surefoot_kernels::ensure;
 
 use super::group::Groups;
 use super::outcome::Outcome;
@@ -49,12 +49,12 @@ impl Engine {
     }
 
     /// Applies an action to all groups, or to none, and fills in `outcome`. The first of `guarded`
-    /// gives the guard, and all of them get its new counters. `unscaled` says that its loss scale
+    /// gives the guard, and all of them get its new counters. `lacks_scale` says that its loss scale
     /// was not applied.
     ///
     /// Without an `agreement`, no Python code runs from the first write to the last. So no signal
     /// handler does either, which could raise `KeyboardInterrupt` or save the state.
-    #[pyo3(signature = (outcome, action, groups, guarded, unscaled, factor=1.0, agreement=None))]
+    #[pyo3(signature = (outcome, action, groups, guarded, lacks_scale, factor=1.0, agreement=None))]
     #[expect(clippy::too_many_arguments, reason = "a struct would cost a conversion on every step")]
     fn run(
         engine: &Bound<'_, Self>,
@@ -62,7 +62,7 @@ impl Engine {
         action: &str,
         groups: Bound<'_, PyList>,
         guarded: Vec<Bound<'_, PyDict>>,
-        unscaled: bool,
+        lacks_scale: bool,
         factor: f64,
         agreement: Option<Agreement>,
     ) -> PyResult<()> {
@@ -76,22 +76,19 @@ impl Engine {
         let (engine, mut exception) = (&mut engine.try_borrow_mut()?.0, None);
         let result = py.detach(|| {
             let stats = agreement.as_ref().map(Agreement::stats).transpose()?;
-            let mut transport = |peers, reduction, numbers: &mut [f64]| {
-                let agreement = agreement
-                    .as_ref()
-                    .ok_or_else(|| error!(InvalidInput, "a shard has no peers"))?;
-                exception =
-                    Python::attach(|py| agreement.reduce(py, peers, reduction, numbers)).err();
-                ensure!(exception.is_none(), Device, "a collective failed");
-                Ok(())
-            };
-            let request = Request {
-                guard: guard.as_mut(),
-                stats: stats.as_ref(),
-                transport: Some(&mut transport),
-                lr_scale: None,
-            };
-            run_if_scaled(engine, plan, request, unscaled)
+            let exception = &mut exception;
+            let mut transport = agreement.as_ref().map(|agreement| {
+                |peers, reduction, numbers: &mut [f64]| {
+                    *exception =
+                        Python::attach(|py| agreement.reduce(py, peers, reduction, numbers)).err();
+                    ensure!(exception.is_none(), Device, "a collective failed");
+                    Ok(())
+                }
+            });
+            let transport = transport.as_mut().map(|it| it as _);
+            let request =
+                Request { guard: guard.as_mut(), stats: stats.as_ref(), transport, lr_scale: None };
+            run_if_scaled(engine, plan, request, lacks_scale)
         });
         let is_applied = result.as_ref().map(|report| !report.skipped()).map_err(Clone::clone);
         outcome.set(result);
@@ -193,14 +190,14 @@ fn parse_action(name: &str, factor: f64) -> PyResult<Action> {
     })
 }
 
-/// Refuses gradients that are `unscaled`, unless they are zero, which is the same at any scale.
+/// Refuses gradients that lack the loss scale, unless they are zero, which is the same at any scale.
 fn run_if_scaled(
     engine: &mut engine::Engine,
     plan: StepPlan<'_>,
     request: Request<'_>,
-    unscaled: bool,
+    lacks_scale: bool,
 ) -> Result<Report> {
-    if unscaled {
+    if lacks_scale {
         let stats =
             request.stats.cloned().map_or_else(|| engine.inspect(plan.gradients(), 1.0), Ok)?;
         let advice = "the guard has a loss scale, so gradients must come from optimizer.scale(loss).backward()";

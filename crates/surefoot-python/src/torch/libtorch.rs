@@ -1,8 +1,8 @@
 //! Asks libtorch about a tensor directly. Asking through Python takes ten calls, which cost more
 //! than the step of a small tensor.
 //!
-//! The getters are those of PyTorch's stable C interface. The three functions that it lacks go by
-//! their C++ names. Where any is missing, as on Windows, the caller asks through Python instead.
+//! The getters are those of PyTorch's stable C interface. It lacks `is_neg`, which reads one bit and
+//! so cannot throw, and goes by its C++ name. Where any is missing, as on Windows, the caller asks through Python instead.
 
 use std::path::Path;
 
@@ -17,7 +17,6 @@ use surefoot_kernels::region::Region;
 type Handle = *const usize;
 /// It returns 0 if it succeeds.
 type Getter<T> = unsafe extern "C" fn(Handle, *mut T) -> i32;
-type Predicate = unsafe extern "C" fn(Handle) -> bool;
 
 pub struct Libtorch {
     /// Where a Python tensor keeps its `at::Tensor`, in words.
@@ -33,9 +32,7 @@ pub struct Libtorch {
     data_ptr: Getter<*mut u8>,
     storage_size: Getter<usize>,
     storage_offset: Getter<usize>,
-    is_neg: Predicate,
-    is_inference: Predicate,
-    bump_version: unsafe extern "C" fn(Handle),
+    is_neg: unsafe extern "C" fn(Handle) -> bool,
     // The interface's numbers for these things.
     strided: i32,
     cpu: i32,
@@ -87,8 +84,6 @@ impl Libtorch {
             storage_size: symbol!("aoti_torch_get_storage_size"),
             storage_offset: symbol!("aoti_torch_get_storage_offset"),
             is_neg: symbol!("_ZN2at6native6is_negERKNS_6TensorE"),
-            is_inference: symbol!("_ZN2at6native12is_inferenceERKNS_6TensorE"),
-            bump_version: symbol!("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"),
             strided: constant("layout_strided")?,
             cpu: constant("device_type_cpu")?,
             cuda: constant("device_type_cuda")?,
@@ -154,20 +149,6 @@ impl Libtorch {
         unsafe {
             if (self.layout)(handle, &mut layout) == 0 && layout == self.strided {
                 (self.storage_size)(handle, &mut 0);
-            }
-        }
-    }
-
-    /// Tells autograd that a tensor has been written.
-    ///
-    /// # Safety
-    /// The object must be a `torch.Tensor`.
-    pub unsafe fn bump_version(&self, tensor: &Bound<'_, PyAny>) {
-        let handle = self.handle(tensor);
-        // SAFETY: it throws only for an inference tensor, which has no version.
-        unsafe {
-            if !(self.is_inference)(handle) {
-                (self.bump_version)(handle);
             }
         }
     }

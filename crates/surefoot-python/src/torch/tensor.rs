@@ -136,7 +136,6 @@ impl<'py> Reader<'py> {
 
     /// Notes a tensor that has been lent, for [`finish_writing`](Self::finish_writing).
     pub fn will_write(&self, object: Bound<'py, PyAny>) {
-        assert!(self.check_type("", "", &object).is_ok(), "it is no tensor");
         self.written.borrow_mut().push(object);
     }
 
@@ -146,10 +145,10 @@ impl<'py> Reader<'py> {
             object.call_method0("detach")?.call_method1("copy_", (copy,))?;
         }
         let (py, written) = (self.py, self.written.take());
-        match &self.torch.libtorch {
-            // SAFETY: `will_write` has found them to be tensors.
-            Some(libtorch) => written.iter().for_each(|it| unsafe { libtorch.bump_version(it) }),
-            None => drop(self.torch.increment_version.call1(py, (PyList::new(py, written)?,))?),
+        let bump = |list| self.torch.increment_version.call1(py, (PyList::new(py, list)?,));
+        if bump(&written[..]).is_err() {
+            // A tensor that began in inference mode may have no version, and so none to go stale.
+            written.chunks(1).for_each(|one| drop(bump(one)));
         }
         Ok(())
     }

@@ -49,7 +49,7 @@ pub fn kfac_options(algorithm: &Algorithm) -> Result<&Kfac> {
 /// Parameters with one setup, shape and dtype, and with equal counters.
 pub(super) struct Class {
     pub algorithm: Algorithm,
-    /// That, or its fallback.
+    /// The algorithm that runs: `algorithm` or its fallback.
     pub applied: Algorithm,
     /// `None` if the plan's action does not concern them.
     pub action: Option<Action>,
@@ -57,7 +57,7 @@ pub(super) struct Class {
     pub storage: Storage,
     pub counters: Counters,
     /// Whether their step has matrix products.
-    pub multiplies: bool,
+    pub has_products: bool,
     shape: Axes,
     dtype: Dtype,
 }
@@ -86,9 +86,9 @@ impl Class {
         shard.map_or(Ok(()), |shard| shard.check(shape))?;
         let whole = shard.map_or(shape, |shard| &shard.whole);
         let applied = algorithm.applied_to(whole, layer.is_some())?;
-        let multiplies = layer.is_some() || applied.method().sharding(whole).needs_whole_tensor();
+        let has_products = layer.is_some() || applied.method().sharding(whole).needs_whole_tensor();
         ensure!(
-            shard.is_none() || !multiplies || action == Action::Finish,
+            shard.is_none() || !has_products || action == Action::Finish,
             Unsupported,
             "{} needs the whole tensor, but has only a shard",
             algorithm.name()
@@ -119,7 +119,7 @@ impl Class {
             layer,
             storage,
             counters,
-            multiplies,
+            has_products,
             shape,
             dtype,
         })

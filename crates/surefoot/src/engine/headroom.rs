@@ -7,7 +7,7 @@
 use surefoot_kernels::settings::num_threads;
 use surefoot_kernels::{Result, error};
 
-/// glibc gives a block of this size back to the system at once, and learns no habit from it.
+/// Above glibc's largest threshold for `mmap`, so that freeing the block does not raise that threshold.
 const BASE_BYTES: usize = 33 << 20;
 /// A stack and a packing buffer, both in our pool and in a framework's.
 const THREAD_BYTES: usize = 12 << 20;

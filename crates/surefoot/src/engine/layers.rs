@@ -55,7 +55,7 @@ pub(super) fn measure(plan: &mut StepPlan<'_>, runner: &mut Runner) -> Result<Op
         });
     }
     *lent = recycle(&mut each);
-    run.finish()?;
+    run.execute()?;
 
     let mut nonfinite = Vec::new();
     for (call, layer) in layers.iter_mut().filter(|layer| layer.sums.is_some()).enumerate() {

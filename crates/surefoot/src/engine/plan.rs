@@ -186,8 +186,8 @@ impl<'a> StepPlan<'a> {
     }
 
     /// Whether its step has matrix products.
-    pub(super) fn multiplies(&self) -> bool {
-        self.classes.iter().any(|class| class.multiplies)
+    pub(super) fn has_products(&self) -> bool {
+        self.classes.iter().any(|class| class.has_products)
     }
 
     /// Each slot of a parameter, with what it is.

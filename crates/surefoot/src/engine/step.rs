@@ -3,7 +3,7 @@
 use surefoot_kernels::float_mode::DefaultFloatMode;
 use surefoot_kernels::formula::GradientScale;
 use surefoot_kernels::program::Transport;
-use surefoot_kernels::{Result, ensure, error};
+use surefoot_kernels::{Result, ensure};
 
 use super::plan::StepPlan;
 use super::{Engine, apply, headroom, layers};
@@ -44,6 +44,7 @@ pub struct Step<'e, 'r> {
     report: Report,
     /// The guard as it will be afterwards.
     next_guard: Option<GuardState>,
+    is_measured: bool,
     _mode: DefaultFloatMode,
 }
 
@@ -55,7 +56,15 @@ impl Engine {
             POSITIVE.check("the Hessian's factor", &factor)?;
         }
         let (report, _mode) = (Report::new(None, None), DefaultFloatMode::enter());
-        Ok(Step { engine: self, action, request, report, next_guard: None, _mode })
+        Ok(Step {
+            engine: self,
+            action,
+            request,
+            report,
+            next_guard: None,
+            is_measured: false,
+            _mode,
+        })
     }
 }
 
@@ -65,7 +74,7 @@ impl Step<'_, '_> {
     pub fn measure(&mut self, plan: &mut StepPlan<'_>) -> Result<()> {
         self.check(plan)?;
         let (loss_scale, engine) = (self.loss_scale(), &mut *self.engine);
-        let of_layers = layers::measure(plan, &mut engine.runner)?;
+        let nonfinite_curvature = layers::measure(plan, &mut engine.runner)?;
         let (given, guard) = (self.request.stats, self.request.guard.as_deref());
         let mut measure = || {
             given
@@ -75,8 +84,9 @@ impl Step<'_, '_> {
         self.report = match (self.action, guard) {
             (Action::Step, Some(guard)) => {
                 let mut stats = measure()?;
-                if let Some(of_layers) = of_layers.filter(|_| stats.is_finite()) {
-                    stats.merge(&of_layers);
+                if let Some(nonfinite_curvature) = nonfinite_curvature.filter(|_| stats.is_finite())
+                {
+                    stats.merge(&nonfinite_curvature);
                 }
                 let (verdict, next) = guard.judge(&stats)?;
                 self.next_guard = Some(next);
@@ -84,14 +94,17 @@ impl Step<'_, '_> {
             }
             (Action::Step, None) => {
                 if engine.bad_steps.is_at_limit()? {
-                    let stats = of_layers.clone().map_or_else(measure, Ok)?;
+                    let stats = nonfinite_curvature.clone().map_or_else(measure, Ok)?;
                     if !stats.is_finite() {
                         return Err(stats
                             .refusal(&format!(", as in each of the last {MAX_BAD_STEPS} steps")));
                     }
                 }
                 // Curvature that is not finite would stay in the factors for good.
-                Report::new(of_layers.is_some().then_some(Verdict::Skip), of_layers)
+                Report::new(
+                    nonfinite_curvature.is_some().then_some(Verdict::Skip),
+                    nonfinite_curvature,
+                )
             }
             (Action::Hessian | Action::HessianFromGradient(_), _) => {
                 let stats = measure()?;
@@ -109,19 +122,21 @@ impl Step<'_, '_> {
             }
             _ => Report::new(None, None),
         };
+        self.is_measured = true;
         Ok(())
     }
 
     /// Applies the action to all of a plan's parameters or to none, unless it is being skipped.
     /// K-FAC's layers must come in the plan that was measured.
     pub fn apply(&mut self, plan: &mut StepPlan<'_>) -> Result<()> {
-        if self.report.skipped() { Ok(()) } else { self.run(plan, true) }
+        assert!(self.is_measured, "the guard has not seen the gradients");
+        if self.report.skipped() { Ok(()) } else { self.run(plan, false) }
     }
 
     /// Updates the guard, and says what happened.
     pub fn finish(mut self) -> Report {
         if self.action == Action::Step && self.request.guard.is_none() {
-            // This process has found only its own part of what all of them have.
+            // The names that all ranks agreed on take the place of this rank's own.
             if let Some(stats) = self.request.stats {
                 self.report.nonfinite = stats.nonfinite().to_vec().into();
             }
@@ -136,33 +151,28 @@ impl Step<'_, '_> {
 
     pub(super) fn rehearse(&mut self, plan: &mut StepPlan<'_>) -> Result<()> {
         self.check(plan)?;
-        self.run(plan, false)
+        self.run(plan, true)
     }
 
-    /// Compiles and allocates for a plan, and then runs it if it `is_real`.
-    fn run(&mut self, plan: &mut StepPlan<'_>, is_real: bool) -> Result<()> {
+    /// Compiles and allocates for a plan, and then runs it unless this is a rehearsal.
+    fn run(&mut self, plan: &mut StepPlan<'_>, is_rehearsal: bool) -> Result<()> {
         plan.check_overlap()?;
         let clip = self.report.clip().unwrap_or(1.0);
         let scale = GradientScale { unscale: 1.0 / self.loss_scale(), clip };
-        let (Engine { runner, interrupted, .. }, multiplies) =
-            (&mut *self.engine, plan.multiplies());
+        let (Engine { runner, interrupted, .. }, has_products) =
+            (&mut *self.engine, plan.has_products());
         let outcome =
             apply::run(plan, runner, (scale, self.request.lr_scale.unwrap_or(1.0)), |run| {
                 let go_ahead = || {
-                    multiplies.then(headroom::check).transpose()?;
+                    has_products.then(headroom::check).transpose()?;
                     // The first write comes next, so whatever cuts the run short leaves this set.
-                    *interrupted = is_real;
-                    Ok(is_real)
+                    *interrupted = !is_rehearsal;
+                    Ok(!is_rehearsal)
                 };
-                match self.request.transport.as_deref_mut() {
-                    Some(transport) => run.finish_if(go_ahead, transport),
-                    None => run.finish_if(go_ahead, &mut |_, _, _| {
-                        Err(error!(InvalidInput, "a shard has no peers"))
-                    }),
-                }
+                run.execute_if(go_ahead, self.request.transport.as_deref_mut())
             })?;
         *interrupted = false;
-        if is_real {
+        if !is_rehearsal {
             apply::commit(plan, runner, &mut self.report);
             self.report.fallbacks += outcome.fallbacks;
             // Gradients that have been measured are known to be finite.
@@ -183,7 +193,7 @@ impl Step<'_, '_> {
     fn check(&mut self, plan: &mut StepPlan<'_>) -> Result<()> {
         assert_eq!(plan.action, self.action, "the plan is of another action");
         plan.check_overlap()?;
-        plan.multiplies().then(headroom::check).transpose()?;
+        plan.has_products().then(headroom::check).transpose()?;
 
         // The caller may have had to supply some state by now.
         let due =

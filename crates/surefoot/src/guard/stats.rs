@@ -63,7 +63,7 @@ impl Inspector {
                 );
             });
         }
-        run.finish()?;
+        run.execute()?;
         let mut stats = GradStats { tensors: listed.len() as u64, ..GradStats::default() };
         for (call, (name, grad)) in listed.iter().enumerate() {
             let stored: &StoredSum = self.runner.outputs(call).try_into().expect("one sum");

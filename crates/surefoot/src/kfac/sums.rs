@@ -94,7 +94,7 @@ impl<'a> Observation<'a> {
                 add_outer_products(program, (&views[0], &views[1]), *extend, *scale, is_first);
             });
         }
-        run.finish().map(drop)
+        run.execute().map(drop)
     }
 }
 

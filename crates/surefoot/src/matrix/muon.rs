@@ -69,7 +69,7 @@ options! {
         /// Which of the remaining axes holds the outputs, from the end if negative. The others are
         /// flattened into the inputs.
         output_axis: isize = 0;
-        /// With `false`, every tensor goes to AdamW.
+        /// If this is off, every tensor goes to AdamW.
         use_muon: bool = true;
         /// AdamW's learning rate. Schedules scale it as they do `lr`.
         adamw_lr: f64 = 3e-4, RATE;

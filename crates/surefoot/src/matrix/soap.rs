@@ -95,7 +95,7 @@ impl Method for Soap {
 
     /// The first step leaves the weight as it is.
     fn decoupled_decay(&self, clock: &Clock) -> f64 {
-        self.weight_decay * flag(clock.counters.step > 1)
+        self.weight_decay * flag(!clock.is_first)
     }
 
     fn record(&self, step: &mut Recorder<'_>) {

@@ -11,7 +11,7 @@
 use super::prelude::*;
 
 options! {
-    /// Adam, with PyTorch's options and defaults.
+    /// Adam (Kingma and Ba 2015), with PyTorch's options and defaults.
     pub struct Adam as "Adam(lr, betas, eps, weight_decay, amsgrad)" {
         /// The learning rate.
         lr: f64 = 1e-3, RATE;
@@ -29,7 +29,8 @@ options! {
 }
 
 options! {
-    /// Adam with decoupled weight decay, with PyTorch's options and defaults.
+    /// Adam with decoupled weight decay (Loshchilov and Hutter 2019), with PyTorch's options and
+    /// defaults.
     pub struct AdamW as "AdamW(lr, betas, eps, weight_decay, amsgrad)" {
         /// The learning rate.
         lr: f64 = 1e-3, RATE;

@@ -89,12 +89,14 @@ class DistributedStep:
         self._finishing: list[NativeGroup] = []
 
     def run(
-        self, outcome: _native.Outcome, groups: list[NativeGroup], unscaled: bool, factor: float
+        self, outcome: _native.Outcome, groups: list[NativeGroup], lacks_scale: bool, factor: float
     ) -> None:
         """As `Engine.run`. Every rank applies the action, or skips it, or raises."""
         engine, action, consensus = self._engine, self._action, self._consensus
         if consensus is None:
-            engine.run(outcome, action, [*map(self._show, groups)], self._guarded, unscaled, factor)
+            engine.run(
+                outcome, action, [*map(self._show, groups)], self._guarded, lacks_scale, factor
+            )
             if not outcome.skipped:
                 with interrupted_on_error(engine):
                     self._commit()
@@ -110,7 +112,7 @@ class DistributedStep:
             gather()
         # These two follow from what was agreed, so every rank raises them.
         with interrupted_on_error(engine, FloatingPointError, ValueError):
-            engine.run(outcome, action, shown, self._guarded, unscaled, factor, agreement)
+            engine.run(outcome, action, shown, self._guarded, lacks_scale, factor, agreement)
         if not outcome.skipped:
             with interrupted_on_error(engine):
                 for transfer in returns:

@@ -15,7 +15,7 @@ use crate::vector::Real;
 pub(crate) const PREFETCH_BYTES: usize = 2048;
 
 /// Consecutive elements of every operand, in the kernel's precision.
-pub struct Tile<'a> {
+pub struct Piece<'a> {
     pub(crate) coefficients: &'a [f64],
     pub(crate) scale: GradientScale<f64>,
     /// `len` elements of each, or null if it is absent. A sum's terms are written like any result.
@@ -33,33 +33,33 @@ pub struct Tile<'a> {
 /// A formula's machine code. As methods, the loops are compiled with the formula's own module, so in
 /// parallel and incrementally; free functions would all share one codegen unit.
 pub(crate) trait Compiled {
-    /// Applies the formula to a tile.
+    /// Applies the formula to a piece.
     ///
     /// # Safety
-    /// The tile's pointers must be valid for what [`Tile::operands`] describes, with `T` as the precision.
-    unsafe fn run<T: Real>(isa: Isa, tile: &Tile<'_>);
+    /// The piece's pointers must be valid for what [`Piece::operands`] describes, with `T` as the precision.
+    unsafe fn run<T: Real>(isa: Isa, piece: &Piece<'_>);
 
     /// The same in `f32` on vectors, where some operands are converted on the way.
-    unsafe fn run_mixed(isa: Isa, tile: &Tile<'_>, mixed: &Mixed<'_>);
+    unsafe fn run_mixed(isa: Isa, piece: &Piece<'_>, mixed: &Mixed<'_>);
 }
 
 impl<F: Formula> Compiled for F {
-    unsafe fn run<T: Real>(isa: Isa, tile: &Tile<'_>) {
+    unsafe fn run<T: Real>(isa: Isa, piece: &Piece<'_>) {
         // SAFETY: as for this function.
         unsafe {
-            dispatch!(isa, simd => run_with::<F, T, _, _>(simd, tile, Plain), else run_singly::<F, T>(tile))
+            dispatch!(isa, simd => run_with::<F, T, _, _>(simd, piece, Plain), else run_singly::<F, T>(piece))
         }
     }
 
-    unsafe fn run_mixed(isa: Isa, tile: &Tile<'_>, mixed: &Mixed<'_>) {
-        // SAFETY: as for this function. It is copied, as the loop copies the tile's pointers.
+    unsafe fn run_mixed(isa: Isa, piece: &Piece<'_>, mixed: &Mixed<'_>) {
+        // SAFETY: as for this function. It is copied, as the loop copies the piece's pointers.
         unsafe {
-            dispatch!(isa, simd => run_with::<F, f32, _, _>(simd, tile, &{ *mixed }), else unreachable!())
+            dispatch!(isa, simd => run_with::<F, f32, _, _>(simd, piece, &{ *mixed }), else unreachable!())
         }
     }
 }
 
-impl Tile<'_> {
+impl Piece<'_> {
     #[inline(always)]
     fn constants<F: Formula, L: Lane>(&self, kind: L) -> (F::Coefficients<L>, GradientScale<L>) {
         let k = F::Coefficients::from_fn(
@@ -103,17 +103,17 @@ impl Tile<'_> {
 }
 
 #[inline(always)]
-unsafe fn run_singly<F: Formula, T: Real>(tile: &Tile<'_>) {
-    let (k, scale) = tile.constants::<F, _>(Single(T::default()));
-    for position in 0..tile.len {
+unsafe fn run_singly<F: Formula, T: Real>(piece: &Piece<'_>) {
+    let (k, scale) = piece.constants::<F, _>(Single(T::default()));
+    for position in 0..piece.len {
         evaluate::<F, _>(
             &k,
             scale,
-            // SAFETY: the position lies in the tile.
-            |operand| unsafe { tile.read::<T>(operand, position) },
-            |is_finite| tile.note_finite::<Single<T>>(is_finite),
+            // SAFETY: the position lies in the piece.
+            |operand| unsafe { piece.read::<T>(operand, position) },
+            |is_finite| piece.note_finite::<Single<T>>(is_finite),
             // SAFETY: the same.
-            |operand, _, value, _| unsafe { tile.write(operand, position, value.0) },
+            |operand, _, value, _| unsafe { piece.write(operand, position, value.0) },
         );
     }
 }
@@ -121,18 +121,18 @@ unsafe fn run_singly<F: Formula, T: Real>(tile: &Tile<'_>) {
 #[inline(always)]
 unsafe fn run_with<F: Formula, T: Real, S: Simd, A: Access<T>>(
     simd: S,
-    tile: &Tile<'_>,
+    piece: &Piece<'_>,
     access: A,
 ) {
     // Aligns the stack. Registers that are spilled across cache lines are slow to read back.
     std::hint::black_box(&mut Aligned(0_u8));
     let zero = A::zero(simd);
-    let (k, scale) = tile.constants::<F, _>(zero);
+    let (k, scale) = piece.constants::<F, _>(zero);
     // A copy, so that stores through the pointers cannot be thought to change them.
-    let (operands, upcoming) = (tile.operands, tile.upcoming);
+    let (operands, upcoming) = (piece.operands, piece.upcoming);
 
     let width = size_of::<A::Lanes<S>>() / size_of::<T>();
-    for position in (0..tile.len / width).map(|turn| turn * width) {
+    for position in (0..piece.len / width).map(|turn| turn * width) {
         evaluate::<F, _>(
             &k,
             scale,
@@ -145,7 +145,7 @@ unsafe fn run_with<F: Formula, T: Real, S: Simd, A: Access<T>>(
                 },
             },
             #[inline(always)]
-            |is_finite| tile.note_finite::<A::Lanes<S>>(is_finite),
+            |is_finite| piece.note_finite::<A::Lanes<S>>(is_finite),
             #[inline(always)]
             |operand, role, value, salt| match operands[operand] {
                 first if first.is_null() => {}
