@@ -1,5 +1,6 @@
 """Times the first-order optimizers through PyTorch, against PyTorch's own and pytorch_optimizer."""
 
+import itertools
 import math
 import statistics
 import time
@@ -171,6 +172,25 @@ def compare_in_training(work: str, width: int, rounds: int) -> None:
     row(work, own_time, CLIP_FUSED[0], peer_time, 1)
 
 
+def compare_sparse(work: str, name: str, rounds: int) -> None:
+    """Each step has other rows, so that they come from memory and not from a cache."""
+    table = nn.Embedding(1_000_000, 64, sparse=True)
+    grads = []
+    for _ in range(64):
+        table.zero_grad()
+        table(torch.randint(len(table.weight), (4096,))).mul(torch.randn(4096, 64)).sum().backward()
+        grads.append(table.weight.grad)
+    turns = itertools.cycle(grads)
+
+    def step(optimizer: torch.optim.Optimizer) -> None:
+        table.weight.grad = next(turns)
+        optimizer.step()
+
+    steps = [partial(step, getattr(it, name)(table.parameters())) for it in (optim, torch.optim)]
+    own_time, peer_time = medians(rounds, *steps, calls=16)
+    row(work, own_time, "torch", peer_time, 1 if name == "SGD" else 3)
+
+
 def main() -> None:
     chosen = selection(__doc__)
     torch.manual_seed(0)
@@ -179,6 +199,9 @@ def main() -> None:
     for comparison in COMPARISONS:
         if chosen.wants(comparison.work):
             compare(comparison, chosen.rounds)
+    for name in ("SGD", "Adagrad", "SparseAdam"):
+        if chosen.wants(work := f"Sparse {name}, 4,096 rows of 1,000,000 x 64"):
+            compare_sparse(work, name, chosen.rounds)
     for width, size in [(128, "0.8M"), (512, "13M")]:
         if chosen.wants(work := f"Guarded AdamW inside a training loop, {size} parameters"):
             compare_in_training(work, width, chosen.rounds)

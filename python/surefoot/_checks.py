@@ -30,3 +30,7 @@ def count(name: str, value: Any, least: int) -> int:
     if not float(value) >= least:
         raise ValueError(f"{name} must be {least} or more, got {value!r}")
     return int(min(float(value), 2.0**62))
+
+
+class UnsupportedError(TypeError, RuntimeError):
+    """A dtype, a device or a kind of tensor that is not supported. PyTorch raises the second base."""

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import io
 
 import pytest
@@ -28,7 +29,14 @@ FAMILY = {
 
 
 def maker(cls):
-    return lambda params, **options: cls(params, **{"lr": 0.01} | FAMILY[cls] | options)
+    """It passes over a `weight_decay` that the class does not have."""
+
+    def make(params, **options):
+        if "weight_decay" not in inspect.signature(cls).parameters:
+            options.pop("weight_decay", None)
+        return cls(params, **{"lr": 0.01} | FAMILY[cls] | options)
+
+    return make
 
 
 # Runs a test with `make(params, **options)` for each class.

@@ -80,17 +80,14 @@ def test_an_empty_tensor_beside_others(make, order):
     assert (params[0] < 1).all()
 
 
-@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
-@pytest.mark.parametrize("second", [lambda first: first, lambda first: Parameter(first[1:])])
-def test_weights_that_share_memory_are_refused(second):
-    first = parameter([1.0] * 3, [1.0] * 3)
-    other = second(first)
-    other.grad = torch.ones_like(other)
-    optimizer = optim.Adam([first, other])
+def test_state_that_shares_memory_is_refused():
+    first, second = (parameter([1.0] * 3, [1.0] * 3) for _ in range(2))
+    run(optimizer := optim.Adam([first, second]), [0])
+    optimizer.state[second]["exp_avg"] = optimizer.state[first]["exp_avg"]
+    before = snapshot(optimizer)
     with pytest.raises(ValueError, match="shares memory"):
         optimizer.step()
-    assert first.tolist() == [1, 1, 1]
-    assert not optimizer.state
+    assert_same(snapshot(optimizer), before)
 
 
 def test_an_expanded_weight_is_refused():
@@ -155,7 +152,6 @@ def assert_refused(odd, message):
 @pytest.mark.parametrize(
     ("tensor", "message"),
     [
-        (torch.ones(2, dtype=torch.complex64), "torch.complex64"),
         (torch.ones(2).to(torch.float8_e4m3fn), "torch.float8_e4m3fn"),
         (torch.ones(2, device="meta"), "on meta"),
         (torch.ones(2).to_sparse(), "sparse"),

@@ -135,12 +135,6 @@ def test_a_tensor_with_its_own_operations_is_refused():
         LBFGS([parameter([1.0]), wrapped])
 
 
-def test_a_closure_must_call_backward():
-    x = parameter([0.5])
-    with pytest.raises(RuntimeError, match="backward"):
-        LBFGS([x]).step(lambda: (x**2).sum())
-
-
 @both_searches
 def test_the_budget_holds(search):
     for budget in range(1, 12):

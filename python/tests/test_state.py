@@ -157,12 +157,13 @@ def test_a_slot_that_was_just_turned_on_need_not_be_saved(cls, change):
     assert_same(run(resumed, [2]), run(original, [2]))
 
 
-@pytest.mark.parametrize("cls", SHARED)
+@pytest.mark.parametrize("cls", [it for it in SHARED if it is not optim.SparseAdam])
 @pytest.mark.parametrize("to_torch", [False, True])
 def test_a_run_moves_between_torch_and_surefoot(cls, to_torch):
     theirs = getattr(torch.optim, cls.__name__)
     source, target = (cls, theirs) if to_torch else (theirs, cls)
-    original = source(weights(), lr=0.02, weight_decay=0.1, **FAMILY[cls])
+    decay = {} if cls is optim.Rprop else {"weight_decay": 0.1}
+    original = source(weights(), lr=0.02, **decay, **FAMILY[cls])
     resumed = target(copy.deepcopy(run(original, range(6))))
     resumed.load_state_dict(through_a_file(original.state_dict()))
     torch.testing.assert_close(run(resumed, range(6, 12)), run(original, range(6, 12)))

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 use surefoot_kernels::binned::Terms;
 use surefoot_kernels::codec::Codec;
-use surefoot_kernels::device::SweepJob;
+use surefoot_kernels::device::{Rows, SweepJob};
 use surefoot_kernels::dtype::Dtype;
 use surefoot_kernels::fields::Role;
 use surefoot_kernels::formula::MAX_OPERANDS;
@@ -41,14 +41,17 @@ pub(crate) enum Access {
     /// One element for all.
     Uniform,
     Strided,
+    /// Strided, and only the rows of a sparse gradient.
+    Listed,
     /// The codec has no such plane.
     Unused,
 }
 
 impl Access {
-    pub fn of(plane: &View, call: &[usize], width: usize) -> Self {
+    pub fn of(plane: &View, rows: Option<&Rows>, call: &[usize], width: usize) -> Self {
         let is_aligned = plane.address(call).is_multiple_of((width * plane.dtype().size()).min(16));
         match plane.layout().strides() {
+            _ if rows.is_some() => Access::Listed,
             [1] if is_aligned => Access::Packed,
             [1] => Access::Contiguous,
             [0] => Access::Uniform,
@@ -71,8 +74,9 @@ impl Signature {
             Operand::Sum(_) => OperandClass::Sum,
             Operand::Array(array) => {
                 let planes = [Some(&array.view), array.second.as_ref()];
-                let accesses =
-                    planes.map(|it| it.map_or(Access::Unused, |it| Access::of(it, call, width)));
+                let accesses = planes.map(|it| {
+                    it.map_or(Access::Unused, |it| Access::of(it, job.rows_for(role), call, width))
+                });
                 OperandClass::Array(
                     array.codec,
                     accesses,

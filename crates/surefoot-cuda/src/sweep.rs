@@ -1,6 +1,6 @@
 //! Plans a batch of sweeps: one launch for each kind of operands, and one to finish the sums.
 
-use surefoot_kernels::device::{Jobs, SumPlace, SweepJob};
+use surefoot_kernels::device::{Jobs, Rows, SumPlace, SweepJob};
 use surefoot_kernels::layout::Layout;
 use surefoot_kernels::view::Operand;
 
@@ -45,7 +45,7 @@ fn write_record(grid: &mut Grid, job: &SweepJob, call: &[usize], width: usize) {
         write_layout(grid.words([numbering.first]), &numbering.layout);
     }
     let mut partials = job.sums(call).map(|sum| sum.partials);
-    for (_, operand) in &job.operands {
+    for (role, operand) in &job.operands {
         match operand {
             Operand::Absent => {}
             Operand::Sum(_) => _ = grid.words(partials.next()),
@@ -53,8 +53,12 @@ fn write_record(grid: &mut Grid, job: &SweepJob, call: &[usize], width: usize) {
             Operand::Array(array) => {
                 for plane in array.planes() {
                     grid.words([plane.address(call)]);
-                    if Access::of(plane, call, width) == Access::Strided {
+                    let rows = job.rows_for(*role);
+                    if let Access::Strided | Access::Listed = Access::of(plane, rows, call, width) {
                         write_layout(grid, plane.layout());
+                    }
+                    if let Some(Rows { numbers, len, count }) = rows {
+                        grid.words([numbers.address(call), *len, *count]);
                     }
                 }
                 grid.bits(array.key.multiplier().into());

@@ -26,6 +26,7 @@ pub mod program;
 pub mod region;
 pub mod round;
 pub mod settings;
+pub mod sparse;
 pub mod tensor;
 pub mod testing;
 pub mod trace;

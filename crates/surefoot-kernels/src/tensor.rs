@@ -53,7 +53,7 @@ impl<'a> Tensor<'a> {
     /// # Safety
     /// For `'a`, every element must lie in live memory of `device` that no other code writes, nor
     /// reads if `writable`. Writable tensors that overlap others must be kept from running
-    /// together; the optimizer's step checks that for the tensors that it is given.
+    /// together; the optimizer's step sees to that for the tensors that it is given.
     #[doc(hidden)]
     pub unsafe fn from_raw(
         device: &'a Arc<dyn Device>,
@@ -186,15 +186,20 @@ impl Buffer {
             self.device = Arc::clone(device);
             return Ok(());
         }
-        let mut copy = Self::zeros(device, self.region.dtype, self.region.layout.shape())?;
+        *self = Self::copy_of(&self.tensor(), device)?;
+        Ok(())
+    }
+
+    /// A copy of a row-major tensor of any device, made through the host.
+    pub fn copy_of(source: &Tensor<'_>, device: &Arc<dyn Device>) -> Result<Self> {
+        let mut copy = Self::zeros(device, source.dtype(), source.shape())?;
         let mut buffer = vec![0; PIECE];
-        for piece in self.tensor().pieces() {
+        for piece in source.pieces() {
             let buffer = &mut buffer[..piece.len()];
-            self.tensor().download(piece.start, buffer)?;
+            source.download(piece.start, buffer)?;
             copy.tensor_mut().upload(piece.start, buffer)?;
         }
-        *self = copy;
-        Ok(())
+        Ok(copy)
     }
 
     /// Lends the buffer for reading.

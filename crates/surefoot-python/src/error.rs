@@ -1,12 +1,13 @@
 //! Surefoot's errors as Python's exceptions.
 
 use pyo3::exceptions::{
-    PyFloatingPointError, PyMemoryError, PyOSError, PyRuntimeError, PyTypeError, PyValueError,
+    PyFloatingPointError, PyMemoryError, PyOSError, PyRuntimeError, PyValueError,
 };
 use pyo3::prelude::*;
 use surefoot::{Error, ErrorKind};
 
 pyo3::import_exception!(numpy.linalg, LinAlgError);
+pyo3::import_exception!(surefoot._checks, UnsupportedError);
 
 /// The exception for an error.
 pub fn raise(error: Error) -> PyErr {
@@ -16,7 +17,7 @@ pub fn raise(error: Error) -> PyErr {
         | ErrorKind::InvalidInput
         | ErrorKind::Mismatch
         | ErrorKind::BadCheckpoint => PyValueError::new_err(message),
-        ErrorKind::Unsupported => PyTypeError::new_err(message),
+        ErrorKind::Unsupported => UnsupportedError::new_err(message),
         ErrorKind::NonFinite => PyFloatingPointError::new_err(message),
         ErrorKind::Numerical => LinAlgError::new_err(message),
         ErrorKind::OutOfMemory => PyMemoryError::new_err(message),

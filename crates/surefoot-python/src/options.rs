@@ -64,6 +64,11 @@ impl Method {
         precision(options).map(drop)
     }
 
+    /// The same for the options that a run starts with.
+    fn check_start(&self, options: &Bound<'_, PyDict>) -> PyResult<()> {
+        self.read(options, true)?.validated_for_start().map(drop).map_err(raise)
+    }
+
     /// Refuses options under which a parameter's state, made under `earlier`, would be misread.
     fn check_layout(
         &self,
@@ -109,6 +114,10 @@ impl Method {
                 value => value,
             };
             algorithm.set(name, value).map_err(|error| match error.to_string() {
+                // A tensor of another size is a bad value, as in PyTorch.
+                message if given.hasattr("numel").unwrap_or(false) => {
+                    PyValueError::new_err(message)
+                }
                 message if message.contains("invalid type") => PyTypeError::new_err(message),
                 message => PyValueError::new_err(message),
             })?;

@@ -87,6 +87,10 @@ registry! {
     "qhadamw" => QHAdamW in rules::qhadamw,
     "rmsprop" => RmsProp in rules::rmsprop,
     "adagrad" => Adagrad in rules::adagrad,
+    "adadelta" => Adadelta in rules::adadelta,
+    "asgd" => Asgd in rules::asgd,
+    "rprop" => Rprop in rules::rprop,
+    "sparse_adam" => SparseAdam in rules::sparse_adam,
     "lion" => Lion in rules::lion,
     "sophia" => Sophia in rules::sophia,
     "mars" => Mars in rules::mars,
@@ -169,6 +173,12 @@ impl Algorithm {
             .map_or(Sharding::Elementwise, |it| it.method().sharding(shape))
     }
 
+    /// Whether it would do the same to a tensor under any other shape.
+    #[doc(hidden)]
+    pub fn ignores_shape(&self) -> bool {
+        self.applied_to(&[2; 8], false).is_ok_and(|it| it.method().ignores_shape())
+    }
+
     pub(crate) fn as_kfac(&self) -> Option<&kfac::Kfac> {
         if let Registered::Kfac(options) = &self.0 { Some(options) } else { None }
     }
@@ -179,5 +189,13 @@ impl Algorithm {
         let checked = self.method().check_ranges().and_then(|()| self.method().validate());
         checked.map_err(|cause| error!(InvalidOption, "{}: {cause}", self.name()))?;
         Ok(self)
+    }
+
+    /// The same for the options that a run starts with, of which some methods ask more.
+    #[doc(hidden)]
+    pub fn validated_for_start(self) -> Result<Self> {
+        let checked = self.method().validate_start();
+        checked.map_err(|cause| error!(InvalidOption, "{}: {cause}", self.name()))?;
+        self.validated()
     }
 }

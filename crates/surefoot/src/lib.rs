@@ -46,6 +46,7 @@ mod state;
 
 pub use surefoot_kernels::dtype::{Dtype, Element, bf16, f16};
 pub use surefoot_kernels::settings::set_num_threads;
+pub use surefoot_kernels::sparse::SparseGrad;
 pub use surefoot_kernels::tensor::Tensor;
 pub use surefoot_kernels::vector::Real;
 pub use surefoot_kernels::{Error, ErrorKind, Result, ops};

@@ -15,7 +15,7 @@ pub(crate) trait Options {
     fn schema(&self) -> &'static Schema;
 }
 
-/// The options that every algorithm has.
+/// The options that every algorithm has. One without a `weight_decay` has 0.
 pub(crate) struct Common {
     pub lr: f64,
     pub weight_decay: f64,
@@ -37,8 +37,10 @@ pub struct Schema {
 ///
 /// Each line is `name: type = default, range;`, where the range is one of this module's constants
 /// and may be left out. After `#[into]`, a type has a builder that converts its argument. Every
-/// struct must have `lr` and `weight_decay`, and gets `maximize`.
+/// struct must have `lr`, and gets `maximize`.
 macro_rules! options {
+    (@decay weight_decay $value:expr) => { $value };
+    (@decay $other:ident $value:expr) => { 0.0 };
     (@argument $type:ty) => { $type };
     (@argument $type:ty, into) => { impl Into<$type> };
     (
@@ -89,7 +91,8 @@ macro_rules! options {
             }
 
             fn common(&self) -> $crate::options::Common {
-                let &Self { lr, weight_decay, maximize, .. } = self;
+                let &Self { lr, maximize, .. } = self;
+                let weight_decay = 0.0 $(+ $crate::options::options!(@decay $field self.$field))+;
                 $crate::options::Common { lr, weight_decay, maximize }
             }
 

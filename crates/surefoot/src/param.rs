@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use surefoot_kernels::{Error, Result, error};
 
-use crate::{Element, Tensor};
+use crate::{Element, SparseGrad, Tensor};
 
 /// A weight and its gradient, lent to the optimizer for one call. The name keys its state.
 ///
@@ -12,7 +12,26 @@ use crate::{Element, Tensor};
 #[derive(Debug)]
 pub struct Param<'a> {
     pub(crate) name: Cow<'a, str>,
-    pub(crate) tensors: Result<(Tensor<'a>, Option<Tensor<'a>>)>,
+    pub(crate) tensors: Result<(Tensor<'a>, Option<Gradient<'a>>)>,
+}
+
+/// A gradient in either form.
+#[derive(Debug)]
+pub enum Gradient<'a> {
+    /// Every element.
+    Dense(Tensor<'a>),
+    /// Some rows.
+    Sparse(&'a SparseGrad),
+}
+
+impl Gradient<'_> {
+    /// The elements that it has.
+    pub fn values(&self) -> Tensor<'_> {
+        match self {
+            Self::Dense(grad) => grad.share(),
+            Self::Sparse(grad) => grad.values(),
+        }
+    }
 }
 
 impl<'a> Param<'a> {
@@ -26,7 +45,10 @@ impl<'a> Param<'a> {
     ) -> Self {
         let Self { name, tensors } = Self::without_grad(name, shape, weight);
         let grad = Tensor::from_slice(shape, grad).map_err(|cause| about("gradient", cause));
-        Self { name, tensors: tensors.and_then(|(weight, _)| Ok((weight, Some(grad?)))) }
+        Self {
+            name,
+            tensors: tensors.and_then(|(weight, _)| Ok((weight, Some(Gradient::Dense(grad?))))),
+        }
     }
 
     /// A weight alone, for [`Optimizer::eval`](crate::Optimizer::eval) and
@@ -46,7 +68,30 @@ impl<'a> Param<'a> {
         weight: Tensor<'a>,
         grad: Option<Tensor<'a>>,
     ) -> Self {
-        Self { name: name.into(), tensors: Ok((weight, grad)) }
+        Self { name: name.into(), tensors: Ok((weight, grad.map(Gradient::Dense))) }
+    }
+
+    /// With this gradient in place of any other.
+    ///
+    /// [`SparseAdam`](crate::SparseAdam) updates only the rows that it lists, and so do
+    /// [`Sgd`](crate::Sgd) and [`Adagrad`](crate::Adagrad) without momentum or decay. To the other
+    /// methods it is the same as its dense form.
+    ///
+    /// ```
+    /// use surefoot::{Optimizer, Param, Sgd, SparseGrad, Tensor};
+    ///
+    /// let mut table = [0.0_f32; 6];
+    /// let values = Tensor::from_slice(&[2, 2], &[1.0_f32, 2.0, 3.0, 4.0])?;
+    /// let grad = SparseGrad::new(&[1, 1], &values)?;
+    /// let param = Param::without_grad("table", &[3, 2], &mut table).with_sparse_grad(&grad);
+    /// Optimizer::new(Sgd::new().lr(1.0))?.step([param])?;
+    /// assert_eq!(table, [0.0, 0.0, -4.0, -6.0, 0.0, 0.0]);
+    /// # Ok::<(), surefoot::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_sparse_grad(self, grad: &'a SparseGrad) -> Self {
+        let tensors = self.tensors.map(|(weight, _)| (weight, Some(Gradient::Sparse(grad))));
+        Self { tensors, ..self }
     }
 }
 

@@ -33,6 +33,7 @@ class Method:
     @property
     def layout_options(self) -> list[str]: ...
     def check(self, options: dict[str, Any], for_step: bool = False) -> None: ...
+    def check_start(self, options: dict[str, Any]) -> None: ...
     def check_layout(self, name: str, options: dict[str, Any], earlier: dict[str, Any]) -> None: ...
     def sharding(
         self, options: dict[str, Any], shapes: Sequence[Sequence[int]]
@@ -87,6 +88,9 @@ class SlotSpec:
     is_optional: Final[bool]
     is_replicated: Final[bool]
 
+def counters(
+    method: Method, options: dict[str, Any], name: str, entry: dict[str, Any]
+) -> dict[str, Any]: ...
 def slots(
     method: Method,
     options: dict[str, Any],

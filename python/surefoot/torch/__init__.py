@@ -9,7 +9,12 @@
 False
 """
 
+import importlib
 import sys
+from types import ModuleType
+from typing import Any
+
+import torch
 
 # PyTorch's own, so that code which names them through this module goes on working.
 from torch.optim import Optimizer, lr_scheduler, swa_utils
@@ -23,8 +28,27 @@ from surefoot.torch._report import Report
 from surefoot.torch._together import step_together
 
 # `from surefoot.torch.lr_scheduler import StepLR` looks here, not among the attributes.
-sys.modules[f"{__name__}.lr_scheduler"] = lr_scheduler
-sys.modules[f"{__name__}.swa_utils"] = swa_utils
+optimizer = importlib.import_module("torch.optim.optimizer")
+for _shared in (lr_scheduler, optimizer, swa_utils):
+    sys.modules[_shared.__name__.replace("torch.optim", __name__)] = _shared
+
+# Each module of `torch.optim` that is named for a class, with Surefoot's class in it.
+for _name in (*_classes.__all__, *_lbfgs.__all__):
+    _source = getattr(getattr(torch.optim, _name, None), "__module__", "")
+    if _source.startswith("torch.optim.") and "._" not in _source:
+        _own = ModuleType(_source.replace("torch.optim", __name__))
+        _public = {it: getattr(sys.modules[_source], it) for it in sys.modules[_source].__all__}
+        vars(_own).update(_public | {_name: globals()[_name]})
+        sys.modules[_own.__name__] = globals()[_source.removeprefix("torch.optim.")] = _own
+
+
+def __getattr__(name: str) -> Any:
+    """The rest of `torch.optim`, which has no optimizers of its own."""
+    if name in torch.optim.__all__:
+        return getattr(torch.optim, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 # Optimizers that release 0.1 pickled name their classes by these modules.
 for _module in ("_first_order", "_kfac", "_matrix", "_standard"):
     sys.modules[f"{__name__}.{_module}"] = _classes

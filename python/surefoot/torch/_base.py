@@ -15,6 +15,18 @@ from surefoot.torch._plain import make_plain
 from surefoot.torch._ranks import Ranks
 from surefoot.torch._saved import SavedEntry
 
+# The keywords that every class puts into its groups, with the values that they have if left out.
+USUAL: dict[str, Any] = {
+    "foreach": None,
+    "fused": None,
+    "capturable": False,
+    "differentiable": False,
+    "guard": None,
+    "rounding": "stochastic",
+    "state_dtype": None,
+    "seed": 0,
+}
+
 
 class Base(torch.optim.Optimizer):
     """The members of `Optimizer` that its helpers use, and those that a subclass overrides."""
@@ -23,6 +35,8 @@ class Base(torch.optim.Optimizer):
     _algorithm: ClassVar[str]
     # Whether a state dict of `torch.optim` can be loaded.
     _takes_torch_state: ClassVar[bool] = True
+    # The arguments of its namesake in `torch.optim`, if its groups are to be just like that one's.
+    _torch_arguments: ClassVar[frozenset[str] | None] = None
 
     def _start(self) -> None:
         """Makes what is neither pickled nor saved."""
@@ -34,6 +48,8 @@ class Base(torch.optim.Optimizer):
         self._assignment: Any = None
         # The rank that has the state of each parameter, where only one has.
         self._owners: dict[torch.Tensor, int] = {}
+        # Whether the state is what a step of distributed checkpoint made, and has never been used.
+        self._has_template = False
         # Whether `scale` has been called since the last step.
         self._scaled = False
         # Whether `step_together` is doing this optimizer's work.
@@ -50,16 +66,29 @@ class Base(torch.optim.Optimizer):
     def _admit(self, group: dict[str, Any]) -> None:
         """Validates a group, and turns its options into plain values."""
         for unsupported in ("capturable", "differentiable"):
-            if group[unsupported]:
-                raise ValueError(f"{unsupported}=True is not supported")
+            if group.get(unsupported):
+                raise ValueError(f"{unsupported}=True is not supported: use torch.optim for that")
         self._method.check(self._options(group))
-        group[ALGORITHM] = self._algorithm
+        group |= USUAL | group | {ALGORITHM: self._algorithm}
         group["seed"] = int(group["seed"])
         if group["state_dtype"] is not None:
             group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
         if not isinstance(group["guard"], dict):
             group["guard"] = plain_guard(group["guard"])
-        make_plain(group, getattr(self, "defaults", group))
+        make_plain(group, getattr(self, "defaults", group).keys() | USUAL.keys())
+        self._drop_usual(group)
+
+    def _drop_usual(self, group: dict[str, Any]) -> None:
+        """Leaves a group the keys of its namesake's, and those of the features that it uses.
+
+        Programs build optimizers from `defaults`, and distributed checkpoint fails on any key that
+        its files lack.
+        """
+        if self._torch_arguments is not None:
+            group.pop(ALGORITHM, None)
+            for key in USUAL.keys() - self._torch_arguments:
+                if key in group and group[key] == USUAL[key]:
+                    del group[key]
 
     def _slot_specs(self, entry: SavedEntry) -> list[_native.SlotSpec]:
         """The slots that a step would need of an entry. This may refuse it, too."""
@@ -70,7 +99,7 @@ class Base(torch.optim.Optimizer):
 
     def _follow_loaded_state(self) -> None:
         """Renews whatever was worked out from the old groups and state."""
-        self._assignment = None
+        self._assignment, self._has_template = None, False
 
     def _guarded_groups(self) -> list[dict[str, Any]]:
         groups = self.param_groups
@@ -89,7 +118,9 @@ class Base(torch.optim.Optimizer):
         )
 
 
-def plain_guard(guard: Guard | None) -> dict[str, Any] | None:
+def plain_guard(guard: Guard | dict[str, Any] | None) -> dict[str, Any] | None:
     """A guard as a checkpoint can hold it."""
+    if isinstance(guard, dict):
+        guard = Guard(**guard)
     require("guard", guard, Guard | None, "a surefoot.Guard or None")
     return None if guard is None else vars(guard).copy()

@@ -72,6 +72,7 @@ def load(optimizer: Base, path: str | os.PathLike[str]) -> None:
         optimizer.state.update({entry.param: entry.values for entry in entries})
         for group, change in zip(optimizer.param_groups, changes, strict=True):
             group.update(change)
+            optimizer._drop_usual(group)
         optimizer._follow_loaded_state()
 
 

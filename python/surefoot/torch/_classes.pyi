@@ -8,15 +8,19 @@ from torch.optim.optimizer import ParamsT
 from surefoot._guard import Guard
 from surefoot.torch._kfac_hooks import KfacBase
 from surefoot.torch._muon import MuonBase
+from surefoot.torch._namesakes import AdagradBase
+from surefoot.torch._namesakes import AdamBase
+from surefoot.torch._namesakes import SgdBase
+from surefoot.torch._namesakes import SparseAdamBase
 from surefoot.torch._optimizer import Optimizer
 from surefoot.torch._preconditioned import Preconditioned
 from surefoot.torch._preconditioned import SoapBase
 from surefoot.torch._schedule_free import ScheduleFreeBase
 from surefoot.torch._sophia import SophiaBase
 
-__all__ = ["AdEMAMix", "Adafactor", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Adamax", "Adan", "KFAC", "Kron", "Lamb", "Lion", "MARS", "Muon", "NAdam", "NAdamW", "QHAdamW", "RAdam", "RMSprop", "SGD", "SOAP", "Shampoo", "Sophia", "Stiefel"]
+__all__ = ["ASGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Adamax", "Adan", "KFAC", "Kron", "Lamb", "Lion", "MARS", "Muon", "NAdam", "NAdamW", "QHAdamW", "RAdam", "RMSprop", "Rprop", "SGD", "SOAP", "Shampoo", "Sophia", "SparseAdam", "Stiefel"]
 
-class SGD(Optimizer):
+class SGD(SgdBase):
     """Stochastic gradient descent, with PyTorch's options and defaults.
 
     Args:
@@ -31,7 +35,7 @@ class SGD(Optimizer):
     _algorithm = "sgd"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.0, dampening: float = 0.0, weight_decay: float | Tensor = 0.0, nesterov: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
-class Adam(Optimizer):
+class Adam(AdamBase):
     """Adam (Kingma and Ba 2015), with PyTorch's options and defaults.
 
     Args:
@@ -47,7 +51,7 @@ class Adam(Optimizer):
     _algorithm = "adam"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, amsgrad: bool = False, *, decoupled_weight_decay: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
-class AdamW(Optimizer):
+class AdamW(Adam):
     """Adam with decoupled weight decay (Loshchilov and Hutter 2019), with PyTorch's options and
     defaults.
 
@@ -154,7 +158,7 @@ class RMSprop(Optimizer):
     _algorithm = "rmsprop"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, alpha: float = 0.99, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum: float = 0.0, centered: bool = False, capturable: bool = False, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, fused: bool | None = None) -> None: ...
 
-class Adagrad(Optimizer):
+class Adagrad(AdagradBase):
     """Adagrad, with PyTorch's options and defaults.
 
     Args:
@@ -164,10 +168,71 @@ class Adagrad(Optimizer):
         initial_accumulator_value: Where the sum of squared gradients starts.
         eps: Added to the denominator.
 
+    As in PyTorch, a parameter that may train has its state from the start.
+
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adagrad"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lr_decay: float = 0.0, weight_decay: float | Tensor = 0.0, initial_accumulator_value: float = 0.0, eps: float = 1e-10, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Adadelta(Optimizer):
+    """Adadelta (Zeiler 2012), with PyTorch's options and defaults.
+
+    Args:
+        lr: The learning rate.
+        rho: The decay rate of the averages of the squared gradient and the squared direction.
+        eps: Added to both averages. It sets the size of the first steps.
+        weight_decay: An L2 penalty, added to the gradient.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    """
+    _algorithm = "adadelta"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 1.0, rho: float = 0.9, eps: float = 1e-06, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class ASGD(Optimizer):
+    """SGD with a falling rate and an average of the weights, with PyTorch's options and defaults.
+
+    Args:
+        lr: The first learning rate.
+        lambd: How soon the rate falls. Each step also shrinks the weight by this times the
+            rate.
+        alpha: The power with which the rate falls.
+        t0: The step after which averaging begins.
+        weight_decay: An L2 penalty, added to the gradient.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    """
+    _algorithm = "asgd"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lambd: float = 0.0001, alpha: float = 0.75, t0: float = 1000000.0, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, capturable: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, fused: bool | None = None) -> None: ...
+
+class Rprop(Optimizer):
+    """Rprop (Riedmiller and Braun 1993), with PyTorch's options and defaults. It needs gradients
+    without noise.
+
+    Args:
+        lr: The step size that every element starts with. Changing it later has no effect.
+        etas: What multiplies a step size when the gradient changes its sign, and when it keeps
+            it.
+        step_sizes: The least and the largest step size.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    """
+    _algorithm = "rprop"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, etas: tuple[float, float] = (0.5, 1.2), step_sizes: tuple[float, float] = (1e-06, 50.0), *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class SparseAdam(SparseAdamBase):
+    """Adam on just the rows that a sparse gradient lists, with PyTorch's options and defaults. A
+    dense gradient lists them all.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator, before its correction for bias.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    """
+    _algorithm = "sparse_adam"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, maximize: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Lion(Optimizer):
     """Lion (Chen et al. 2023): the sign of a momentum. It wants a rate 3 to 10 times lower than

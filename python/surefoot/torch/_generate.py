@@ -10,9 +10,12 @@ import textwrap
 from inspect import Parameter
 from typing import cast
 
+import torch
+
 from surefoot import _native
 from surefoot.torch._kfac_hooks import KfacBase
 from surefoot.torch._muon import MuonBase
+from surefoot.torch._namesakes import AdagradBase, AdamBase, SgdBase, SparseAdamBase
 from surefoot.torch._optimizer import Optimizer
 from surefoot.torch._preconditioned import Preconditioned, SoapBase
 from surefoot.torch._schedule_free import ScheduleFreeBase
@@ -20,11 +23,16 @@ from surefoot.torch._sophia import SophiaBase
 
 # The algorithms that need Python code of their own.
 _BASES: dict[str, type[Optimizer]] = {
+    "adagrad": AdagradBase,
+    "adam": AdamBase,
+    "adamw": AdamBase,
     "adamw_schedule_free": ScheduleFreeBase,
     "kfac": KfacBase,
     "muon": MuonBase,
+    "sgd": SgdBase,
     "soap": SoapBase,
     "sophia": SophiaBase,
+    "sparse_adam": SparseAdamBase,
 }
 # What `torch.optim` expects to find in a group besides the options.
 _CONSTANTS = {"adamw": ["decoupled_weight_decay=True"]}
@@ -82,17 +90,22 @@ def _class_source(algorithm: str, is_stub: bool) -> tuple[str, type[Optimizer], 
     passed = ", ".join(
         [first.name, f"dict({values})", *(f"{it.name}={it.name}" for it in keywords)]
     )
-    body = "..." if is_stub else f"super().__init__({passed})"
+    body = "..." if is_stub else f"{base.__name__}.__init__(self, {passed})"
     lines = [
         f'"""{_docstring(about, options, base)}"""',
         f'_algorithm = "{algorithm}"',
         f"def __init__(self, {', '.join(listed)}) -> None: {body}",
     ]
-    return (
-        name,
-        base,
-        f"\nclass {name}({base.__name__}):\n" + textwrap.indent("\n".join(lines), "    ") + "\n",
-    )
+    # PyTorch's AdamW is a kind of its Adam.
+    bases = ["Adam" if name == "AdamW" else base.__name__]
+    if not is_stub and hasattr(torch.optim, name):
+        bases.append(f"torch.optim.{name}")
+        # Muon's groups have options of their own whatever it is given.
+        if base is not MuonBase:
+            arguments_of_torch = inspect.signature(getattr(torch.optim, name)).parameters
+            lines.append(f"_torch_arguments = frozenset({list(arguments_of_torch)})")
+    body = textwrap.indent("\n".join(lines), "    ")
+    return name, base, f"\nclass {name}({', '.join(bases)}):\n{body}\n"
 
 
 def _arguments_of(base: type[Optimizer]) -> list[Parameter]:

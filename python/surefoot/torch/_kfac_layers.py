@@ -71,7 +71,7 @@ class Layer:
         for key, possible in forms.items():
             if key in entry and entry[key] not in possible:
                 raise ValueError(
-                    f'{label}: its saved state "{key}" is {entry[key]!r}, which does not suit '
+                    f'{label}: its saved state "{key}" is {float(entry[key])}, which does not suit '
                     f'the layer "{self.name}"'
                 )
 

@@ -45,7 +45,8 @@ class LBFGSReport:
 
     Attributes:
         reason: Why it ended: `"gradient_tolerance"`, `"value_tolerance"`, `"step_tolerance"`,
-            `"iteration_limit"`, `"evaluation_limit"`, `"stalled"`, `"nonfinite"`, or
+            `"iteration_limit"`, `"evaluation_limit"`, `"stalled"`, `"nonfinite"`,
+            `"no_gradient"` if the closure left every gradient unset, or
             `"unconfirmed"` if a tolerance was met at a point that may not be a minimum. `None`
             before the first step, and after one that raised.
         converged: Whether a tolerance was met at a minimum.
@@ -69,7 +70,7 @@ class _Minimiser(torch.optim.Optimizer):
             least = 2 if self._is_dense or defaults["line_search_fn"] else 1
             defaults["max_eval"] = max(count("max_iter", defaults["max_iter"], 0) * 5 // 4, least)
         self._start()
-        super().__init__(params, defaults)
+        torch.optim.Optimizer.__init__(self, params, defaults)
         group = self.param_groups[0]
         read_options(group, self._is_dense)
         flat_bounds(group)
@@ -192,14 +193,14 @@ class _Minimiser(torch.optim.Optimizer):
         return super().__getstate__() | {"saved": self.state_dict()["state"].get(0, {})}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        torch.optim.Optimizer.__setstate__(self, state)
         # Loading a state dict comes through here too, without this key.
         if (saved := vars(self).pop("saved", None)) is not None:
             self._start()
             self._run = Run.revive(self.param_groups[0], self._is_dense, saved)
 
 
-class LBFGS(_Minimiser):
+class LBFGS(_Minimiser, torch.optim.LBFGS):
     """`torch.optim.LBFGS`, which also backs off from losses and gradients that are not finite.
 
     Args:

@@ -103,8 +103,9 @@ class Run:
         while True:
             loss = closure()
             value = number("the closure's loss", loss)
-            if isfinite(value) and all(param.grad is None for param in params):
-                raise RuntimeError("no parameter has a gradient: the closure must call backward()")
+            # As in PyTorch this is no error, but it is no minimum either.
+            if first is None and isfinite(value) and all(param.grad is None for param in params):
+                return loss, ("no_gradient", "", False)
             if first is None and isfinite(value):
                 first = loss
             ending = self._tell(value, group)

@@ -45,8 +45,13 @@ def adopt(
     _check_algorithm(optimizer, saved["param_groups"])
     theirs, keys = _match(ours, saved["param_groups"])
     groups, entries, position = [], [], 0
+    names_match = sorted(_names(ours)) == sorted(_names(theirs))
     for own_group, saved_group in zip(ours, theirs, strict=True):
         group = _merge(own_group, saved_group)
+        # As in PyTorch, unless the names are the same ones and so have been matched.
+        saved_names = saved_group.get("param_names", ())
+        if not names_match and len(saved_names) == len(group["params"]) > 0:
+            group["param_names"] = list(saved_names)
         optimizer._admit(group)
         options, names = optimizer._options(group), optimizer._ranks.names(group, position)
         for param, name in zip(group["params"], names, strict=True):
@@ -55,7 +60,7 @@ def adopt(
             position += 1
         groups.append(group)
     slots = checked_slots(optimizer, entries)
-    state = {entry.param: _counters(entry.values) for entry in entries}
+    state = {entry.param: _without_slots(optimizer, entry) for entry in entries}
 
     transfers: list[Callable[[], None]] = []
     if (assignment := assignment_of(optimizer, groups)) is None:
@@ -99,13 +104,14 @@ def _check_algorithm(optimizer: Base, groups: list[Group]) -> None:
             raise ValueError(f'the state was saved by "{theirs}", but this optimizer is "{ours}"')
 
 
+def _names(groups: list[Group]) -> list[str]:
+    return [name for group in groups for name in group.get("param_names", ())]
+
+
 def _match(ours: list[Group], theirs: list[Group]) -> tuple[list[Group], list[Any]]:
     """The saved group for each of ours, and the saved key for each of our parameters."""
     keys = [key for group in theirs for key in group["params"]]
-    own_names, saved_names = (
-        [name for group in groups for name in group.get("param_names", ())]
-        for groups in (ours, theirs)
-    )
+    own_names, saved_names = _names(ours), _names(theirs)
     key_of = dict(zip(saved_names, keys, strict=False))
     # Keys that are not positions come from distributed checkpoint, which has matched them itself.
     positional = all(isinstance(key, int) for key in keys)
@@ -143,7 +149,7 @@ def _check_positions(own_names: list[str], saved_names: list[str]) -> None:
 
 def _merge(ours: Group, saved: Group) -> Group:
     group = ours | {key: value for key, value in saved.items() if key not in _NOT_LOADED}
-    if group["guard"] is None:
+    if group.get("guard") is None:
         group.pop("guard_counters", None)
     else:
         group["guard_counters"] = _native.guard_counters(
@@ -152,11 +158,13 @@ def _merge(ours: Group, saved: Group) -> Group:
     return group
 
 
-def _counters(saved: dict[str, Any]) -> dict[str, Any]:
-    """A copy of all but the slots. PyTorch's step count is a tensor."""
-    plain = {name: it for name, it in saved.items() if not (it is None or torch.is_tensor(it))}
-    step = {"step": int(saved["step"])} if torch.is_tensor(saved.get("step")) else {}
-    return copy.deepcopy(plain) | step
+def _without_slots(optimizer: Base, entry: SavedEntry) -> dict[str, Any]:
+    """A copy of an entry's counters, and of the plain values that the user has added."""
+    plain = {
+        name: it for name, it in entry.values.items() if not (it is None or torch.is_tensor(it))
+    }
+    counters = _native.counters(optimizer._method, entry.options, entry.name, dict(entry.values))
+    return copy.deepcopy(plain) | counters
 
 
 def checked_slots(optimizer: Base, entries: list[SavedEntry]) -> list[SavedSlot]:
@@ -164,8 +172,9 @@ def checked_slots(optimizer: Base, entries: list[SavedEntry]) -> list[SavedSlot]
     slots = []
     for entry in entries:
         wanted = {spec.name: spec for spec in optimizer._slot_specs(entry)}
-        _check_names(entry, wanted)
-        for name, value in _tensors(entry).items():
+        tensors = _tensors(optimizer, entry)
+        _check_names(entry, tensors, wanted)
+        for name, value in tensors.items():
             slot = SavedSlot(
                 entry, name, value, value.dtype, value.shape != entry.param.shape, False
             )
@@ -183,14 +192,15 @@ def checked_slots(optimizer: Base, entries: list[SavedEntry]) -> list[SavedSlot]
     return slots
 
 
-def _tensors(entry: SavedEntry) -> dict[str, torch.Tensor]:
-    names = (name for name, value in entry.values.items() if torch.is_tensor(value))
-    return {name: entry.values[name] for name in sorted(names) if name != "step"}
+def _tensors(optimizer: Base, entry: SavedEntry) -> dict[str, torch.Tensor]:
+    names = {name for name, value in entry.values.items() if torch.is_tensor(value)}
+    return {name: entry.values[name] for name in sorted(names - {*optimizer._method.counters})}
 
 
-def _check_names(entry: SavedEntry, wanted: dict[str, _native.SlotSpec]) -> None:
+def _check_names(
+    entry: SavedEntry, tensors: dict[str, torch.Tensor], wanted: dict[str, _native.SlotSpec]
+) -> None:
     """A moment that starts from zero late in a run has no bias correction, and the step is huge."""
-    tensors = _tensors(entry)
     # PyTorch's SGD and Muon count no steps, and have no state before their first.
     has_stepped = entry.values.get("step", len(tensors)) > 0
     is_incomplete = has_stepped and any(

@@ -18,12 +18,13 @@ from surefoot import _native
 from surefoot._checks import require, require_callable
 from surefoot._guard import Guard
 from surefoot.torch import _checkpoint
-from surefoot.torch._base import Base, plain_guard
+from surefoot.torch._base import USUAL, Base, plain_guard
 from surefoot.torch._deepspeed import under_deepspeed
 from surefoot.torch._distributed import assignment_of
 from surefoot.torch._engine import NativeGroup, writing_state
 from surefoot.torch._hooks import profile_hook_step
 from surefoot.torch._load import adopt, with_all_ranks
+from surefoot.torch._marks import ALGORITHM
 from surefoot.torch._plain import make_plain
 from surefoot.torch._ranks import Ranks, has_begun
 from surefoot.torch._report import Report
@@ -51,7 +52,7 @@ class Optimizer(Base):
         partitioned: Says that those ranks hold other parameters, as pipeline stages do.
         maximize: Climbs the gradient instead of descending it.
         foreach, fused: Accepted, with no effect.
-        capturable, differentiable: Must be false.
+        capturable, differentiable: Must be false. `torch.optim` offers them.
     """
 
     profile_hook_step = staticmethod(profile_hook_step)
@@ -87,17 +88,20 @@ class Optimizer(Base):
             "seed": seed,
         }
         self._admit(defaults)
-        self._method.check(self._options(defaults), for_step=True)
-        super().__init__(params, defaults)
+        self._method.check_start(self._options(defaults))
+        # Here and below, the namesake in `torch.optim` is passed over. It is a base for `isinstance`.
+        torch.optim.Optimizer.__init__(self, params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
         self._ranks.check_copyable()
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        torch.optim.Optimizer.__setstate__(self, state)
         if "_engine" not in vars(self):
             self._start()
+        for group in (self.defaults, *self.param_groups):
+            self._drop_usual(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, which may have its own value of any option but `guard`."""
@@ -107,12 +111,12 @@ class Optimizer(Base):
             self._admit(group)
             self._method.check(self._options(group), for_step=True)
             first = self.param_groups[0] if self.param_groups else self.defaults
-            if group["guard"] != first["guard"]:
+            if (guard := group.get("guard")) != first.get("guard"):
                 raise ValueError("a guard covers all groups, so give it to the optimizer")
-            self._check_flattened(group, is_guarded=group["guard"] is not None)
-            if group["guard"] is not None:
+            self._check_flattened(group, is_guarded=guard is not None)
+            if guard is not None:
                 saved = first.get("guard_counters")
-                group["guard_counters"] = _native.guard_counters(group["guard"], saved)
+                group["guard_counters"] = _native.guard_counters(guard, saved)
             self.param_groups.append(group)
 
     @overload
@@ -137,7 +141,9 @@ class Optimizer(Base):
         with self._lock:
             if not self.state and is_for_distributed_checkpoint():
                 self._run("allocate", _native.Outcome())
+                self._has_template = True
             elif not self._joined:
+                self._has_template = False
                 # The engine fills it in with the step, so it is true wherever Ctrl-C strikes.
                 self._last_outcome = (outcome := _native.Outcome(), "")
                 try:
@@ -181,6 +187,8 @@ class Optimizer(Base):
                     group.pop("guard_counters", None)
                 else:
                     group["guard_counters"] = counters.copy()
+            for group in (self.defaults, *self.param_groups):
+                self._drop_usual(group)
             self._ranks.share_guard(self)
 
     @property
@@ -204,12 +212,16 @@ class Optimizer(Base):
                     "an earlier failure left the state half written; load a checkpoint, into a new "
                     "optimizer if that takes a template"
                 )
+            if is_distributed := is_for_distributed_checkpoint():
+                self._allocate_missing_state()
             self._prepare_to_save()
             assignment = assignment_of(self)
 
             def complete(_: torch.optim.Optimizer, saved: StateDict) -> None:
                 for group in saved["param_groups"]:
-                    make_plain(group, self.defaults)
+                    make_plain(group, self.defaults.keys() | USUAL.keys())
+                    if not is_distributed:
+                        group |= USUAL | {ALGORITHM: self._algorithm} | group
                 if assignment is not None and assignment.has_owners:
                     from surefoot.torch._distributed.state import export_owned
 
@@ -217,6 +229,17 @@ class Optimizer(Base):
 
             with self.register_state_dict_post_hook(complete, prepend=True):
                 return super().state_dict()
+
+    def _allocate_missing_state(self) -> None:
+        """Gives state to the parameters that may train but have not yet had a gradient."""
+        if self._has_template:
+            # It was made at a rate of 0, and some state starts from the rate.
+            self.state.clear()
+            self._has_template = False
+        params = [param for group in self.param_groups for param in group["params"]]
+        missing = [it if it.requires_grad and not self.state.get(it) else None for it in params]
+        if any(it is not None for it in missing):
+            self._run("allocate", _native.Outcome(), missing)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Takes over a copy of saved state, from Surefoot or from `torch.optim`, or raises.

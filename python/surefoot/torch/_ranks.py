@@ -78,9 +78,10 @@ class Ranks:
         """`ZeroRedundancyOptimizer` writes its groups over the optimizer's before each step."""
         if self.zero is None:
             return
-        self.zero.defaults["guard"] = optimizer.defaults["guard"]
+        self.zero.defaults["guard"] = optimizer.defaults.get("guard")
         for own, theirs in zip(optimizer.param_groups, self.zero.param_groups, strict=True):
             theirs.pop("guard_counters", None)
+            theirs["guard"] = None
             theirs.update({key: own[key] for key in ("guard", "guard_counters") if key in own})
 
     def check_flattened(

@@ -37,7 +37,7 @@ class ScheduleFreeBase(Optimizer):
             for param, entry in self.state.items():
                 if entry and _TRAIN_WEIGHT not in entry:
                     entry[_TRAIN_WEIGHT] = torch.zeros_like(param)
-                    entry["evaluating"] = entry.get("evaluating", 0.0)
+                    entry["evaluating"] = entry.get("evaluating", torch.zeros((), device="cpu"))
         else:
             self._drop_placeholders()
 

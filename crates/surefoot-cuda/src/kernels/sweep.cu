@@ -48,7 +48,7 @@ struct Walk {
     }
 };
 
-enum Access { Packed, Contiguous, Uniform, Strided, Unused };
+enum Access { Packed, Contiguous, Uniform, Strided, Listed, Unused };
 
 template <class T> struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Pack {
     T at[WIDTH];
@@ -57,13 +57,26 @@ template <class T> struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 1
 template <class T, Access ACCESS> struct Plane {
     T* first;
     Walk walk;
+    // The address of the listed rows' numbers, the length of a row, and the plane's count of rows.
+    const u64* rows;
 
     INLINE Plane(Job& job) : first(ACCESS == Unused ? nullptr : job.pointer<T>()) {
-        if (ACCESS == Strided) walk.read(job);
+        if (ACCESS == Strided || ACCESS == Listed) walk.read(job);
+        rows = job.cursor;
+        if (ACCESS == Listed) job.cursor += 3;
     }
 
     INLINE void locate(const Group& group, u64 (&offsets)[WIDTH]) const {
         if (ACCESS == Strided) return walk.offsets(group, offsets);
+        if (ACCESS == Listed) {
+#pragma unroll
+            for (unsigned e = 0; e < WIDTH; ++e) {
+                const u64 position = group.position + least(e, group.count - 1), row = position / rows[1];
+                const u64 number = least((u64)global<const double>(rows[0])[row], rows[2] - 1);
+                offsets[e] = walk.offset(position + (number - row) * rows[1]);
+            }
+            return;
+        }
 #pragma unroll
         for (unsigned e = 0; e < WIDTH; ++e) offsets[e] = ACCESS == Uniform ? 0 : group.position + e;
     }

@@ -12,7 +12,7 @@ use surefoot_kernels::tensor::Buffer;
 
 use crate::cases::{Case, all};
 use crate::emulator::emulated;
-use crate::model::{Model, Number, load, saved};
+use crate::model::{Model, Number, load, run_sparse, saved};
 use crate::{download, same_on_every_device, upload};
 
 /// A model whose tensors take turns among some devices.
@@ -101,6 +101,20 @@ fn every_optimizer_matches_the_cpu_in_halves() {
         });
         matches_the_cpu::<f16>(case.shapes, 4, || {
             guarded(case.algorithm.clone()).with_rounding(Rounding::Master)
+        });
+    }
+}
+
+#[test]
+fn sparse_gradients_match_the_cpu() {
+    for shape in [[40, 1], [9, 7], [600, 64]] {
+        same_on_every_device(shape, |device| {
+            let narrow = &mut guarded(Adagrad::new()).with_state_dtype(Dtype::Bf16).unwrap();
+            [
+                run_sparse::<f32>(&mut guarded(SparseAdam::new()), device, shape, false),
+                run_sparse::<f32>(&mut guarded(AdamW::new()), device, shape, false),
+                run_sparse::<bf16>(narrow, device, shape, false),
+            ]
         });
     }
 }

@@ -62,6 +62,7 @@ impl<'a> Routes<'a> {
                     let is_long = len.is_multiple_of(GRAIN) && len >= SHORTEST_ROW;
                     // Whether its rows agree with where the operands so far have pieces end.
                     let fits = len == job.len || len == row || (row == job.len && is_long);
+                    let fits = fits && job.rows_for(role).is_none();
                     match stride {
                         1 if fits && !is_tail && (is_fused || is_plain) => {
                             encoded |= u32::from(is_fused) << index;

@@ -4,26 +4,36 @@
 //! element, which cannot slow the arithmetic down.
 
 use std::ops::Range;
+use std::slice::from_raw_parts;
 
 use super::pointer;
 use crate::codec::{Codec, MAX_PLANES};
+use crate::device::Rows;
 use crate::dispatch;
 use crate::dtype::Dtype;
-use crate::isa::{Aligned, Isa, Simd};
+use crate::isa::{Aligned, Isa, LINE, Simd, prefetch};
 use crate::kernel::access::{read_words, write_words};
 use crate::kernel::draws::{Draws, Keyed};
 use crate::kernel::pair::Four;
+use crate::kernel::piece::PREFETCH_BYTES;
 use crate::kernel::{GRAIN, TILE};
 use crate::lane::Lane32;
+use crate::layout::Run;
 use crate::noise::{Key, Numbering, salted, signed_uniform};
 use crate::round::Half;
 use crate::vector::{Real, Vector};
 use crate::view::{Array, View};
 
+/// How many rows of a sparse sweep are requested before they are needed.
+const ROWS_AHEAD: usize = 16;
+
 /// The buffers that codecs need, and the elements that they are working on.
 pub(super) struct Stage {
     pub isa: Isa,
     positions: Range<usize>,
+    /// If the positions count only some rows of the array: the address of their numbers, how many of
+    /// those there are, and the length and the count of the array's rows.
+    rows: Option<[usize; 4]>,
     /// For planes that are not contiguous in memory.
     planes: [Aligned<[u32; TILE]>; MAX_PLANES],
     draws: Draws,
@@ -47,13 +57,62 @@ type Singles<S> = Four<Vector<f32, S>>;
 
 impl Stage {
     pub const fn new(isa: Isa) -> Self {
-        Self { isa, positions: 0..0, planes: [Aligned([0; TILE]); MAX_PLANES], draws: Draws::new() }
+        Self {
+            isa,
+            positions: 0..0,
+            rows: None,
+            planes: [Aligned([0; TILE]); MAX_PLANES],
+            draws: Draws::new(),
+        }
     }
 
     /// Turns to some elements, at most [`TILE`] if any are to be copied. Returns their padded count.
     pub fn turn_to(&mut self, positions: Range<usize>) -> usize {
-        self.positions = positions;
+        (self.positions, self.rows) = (positions, None);
         self.padded()
+    }
+
+    /// Says by which rows the next arrays are reached, if by any.
+    pub fn select(&mut self, rows: Option<&Rows>, call: &[usize]) {
+        self.rows = rows.map(|it| [it.numbers.address(call), it.numbers.len(), it.len, it.count]);
+    }
+
+    /// Visits the runs of a view's current elements, which have type `E`.
+    ///
+    /// # Safety
+    /// The numbers of any selected rows must be readable.
+    #[inline(always)]
+    unsafe fn for_each_run<E>(
+        &self,
+        view: &View,
+        call: &[usize],
+        mut visit: impl FnMut(*mut E, Run),
+    ) {
+        let (Range { start, end }, first) =
+            (self.positions.clone(), pointer::<E>(view.address(call)));
+        let (numbers, len, count) = match self.rows {
+            Some([at, listed, len, count]) => {
+                // SAFETY: as for this function.
+                (unsafe { from_raw_parts(pointer(at), listed) }, len, count)
+            }
+            None => (&[0.0_f64][..], end, 1),
+        };
+        for row in start / len..end.div_ceil(len) {
+            // Scattered rows are beyond the hardware's prefetcher.
+            if let (Some(&next), [1]) = (numbers.get(row + ROWS_AHEAD), view.layout().strides()) {
+                let next = first.wrapping_add((next as usize).wrapping_mul(len));
+                let lines = (0..(len * size_of::<E>()).min(PREFETCH_BYTES)).step_by(LINE);
+                lines.for_each(|offset| prefetch(next.wrapping_byte_add(offset)));
+            }
+            let number = numbers[row] as usize;
+            assert!(number < count && (row == 0 || number > numbers[row - 1] as usize));
+            let own = start.max(row * len)..end.min((row + 1) * len);
+            let (whole, done) = (number * len + own.start - row * len, own.start - start);
+            for run in view.layout().runs(whole..whole + own.len()) {
+                let elements = done + run.elements.start..done + run.elements.end;
+                visit(first.wrapping_add(run.offset), Run { elements, ..run });
+            }
+        }
     }
 
     fn padded(&self) -> usize {
@@ -86,7 +145,9 @@ impl Stage {
 
     /// Whether a codec can work on this plane where it lies.
     fn is_in_place(&self, plane: &View) -> bool {
-        self.positions.len().is_multiple_of(GRAIN) && plane.layout().strides() == [1]
+        self.rows.is_none()
+            && self.positions.len().is_multiple_of(GRAIN)
+            && plane.layout().strides() == [1]
     }
 
     /// Where a codec finds each plane's elements: in memory, or in a buffer.
@@ -178,15 +239,14 @@ impl Stage {
         // SAFETY: as for this function. The layout gives the offsets of exactly those elements.
         dispatch!(self.isa, _simd => unsafe {
             let tile = std::slice::from_raw_parts_mut(tile, self.padded());
-            for run in view.layout().runs(self.positions.clone()) {
-                let first = pointer::<E>(view.address(call)).add(run.offset);
+            self.for_each_run(view, call, #[inline(always)] |first: *mut E, run| {
                 let tile = &mut tile[run.elements];
                 match run.stride {
                     0 => tile.fill(convert(*first)),
                     1 => (0..tile.len()).for_each(|at| tile[at] = convert(*first.add(at))),
                     stride => (0..tile.len()).for_each(|at| tile[at] = convert(*first.add(at * stride))),
                 }
-            }
+            });
             let (elements, padding) = tile.split_at_mut(self.positions.len());
             padding.fill(elements[elements.len() - 1]);
         });
@@ -203,15 +263,14 @@ impl Stage {
     ) {
         // SAFETY: as for this function. The layout gives the offsets of exactly those elements.
         dispatch!(self.isa, _simd => unsafe {
-            let tile = std::slice::from_raw_parts(tile, self.positions.len());
-            for run in view.layout().runs(self.positions.clone()) {
-                let first = pointer::<E>(view.address(call)).add(run.offset);
+            let tile = from_raw_parts(tile, self.positions.len());
+            self.for_each_run(view, call, #[inline(always)] |first: *mut E, run| {
                 let elements = tile[run.elements].iter().enumerate();
                 match run.stride {
                     1 => elements.for_each(|(index, &from)| *first.add(index) = convert(from)),
                     stride => elements.for_each(|(index, &from)| *first.add(index * stride) = convert(from)),
                 }
-            }
+            });
         });
     }
 }

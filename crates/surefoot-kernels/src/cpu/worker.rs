@@ -147,6 +147,7 @@ impl<'b, T: Real> Worker<'b, T> {
             match *route {
                 Route::Staged(array, role) if role.writes() => {
                     let salts = (routes.stages_salts && role.is_salted()).then_some(&salts[..]);
+                    self.stage.select(job.rows_for(role), call);
                     // SAFETY: the array has these elements, and they are this thread's.
                     unsafe { self.stage.store(array, call, tile, salts) };
                 }
@@ -187,6 +188,7 @@ impl<'b, T: Real> Worker<'b, T> {
                     Route::Absent => continue,
                     Route::Noise(key) => self.stage.noise(key, buffer),
                     Route::Repeated(array) => {
+                        self.stage.select(None, call);
                         let row = array.view.shape().last().map_or(CHUNK, |&len| len);
                         // Otherwise the buffer still has this row's value, from the last piece.
                         if start.is_multiple_of(CHUNK) || start.is_multiple_of(row) {
@@ -196,6 +198,7 @@ impl<'b, T: Real> Worker<'b, T> {
                         }
                     }
                     Route::Staged(array, role) if role.reads() => {
+                        self.stage.select(job.rows_for(role), call);
                         self.stage.load(array, call, buffer)
                     }
                     _ => {}
@@ -205,6 +208,7 @@ impl<'b, T: Real> Worker<'b, T> {
             let buffer = buffer.as_mut_ptr().cast();
             (piece.operands[index], piece.upcoming[index]) = (buffer, buffer);
             if let Route::Direct(array) | Route::Staged(array, _) = route
+                && job.rows_for(job.operands[index].0).is_none()
                 && let Some(offset) = match array.view.layout().strides() {
                     [1] => Some(start),
                     [.., 1] => {

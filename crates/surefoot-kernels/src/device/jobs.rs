@@ -71,6 +71,20 @@ pub struct SweepJob {
     pub is_salted: bool,
     /// Four bytes, to be made non-zero if the gradient has an element that is not finite.
     pub nonfinite: Option<View>,
+    /// The rows that the gradient has, if it is sparse.
+    pub rows: Option<Rows>,
+}
+
+/// The elements of a sweep over some rows. Its gradient has just those, and its other arrays are
+/// whole: element `i` of the sweep is their element `numbers[i / len] * len + i % len`.
+#[derive(Debug)]
+pub struct Rows {
+    /// Row-major `f64`, ascending.
+    pub numbers: View,
+    /// The elements in a row.
+    pub len: usize,
+    /// The rows in a whole array. A device must stay within them, whatever the numbers are.
+    pub count: usize,
 }
 
 /// Where one call has a sum.
@@ -87,6 +101,11 @@ impl SweepJob {
     /// The number of chunks.
     pub fn chunks(&self) -> usize {
         self.len.div_ceil(CHUNK)
+    }
+
+    /// The rows by which an array in this role is reached, unless that has the sweep's own elements.
+    pub fn rows_for(&self, role: Role) -> Option<&Rows> {
+        self.rows.as_ref().filter(|_| role != Role::Gradient)
     }
 
     /// The sums of one call, in order.

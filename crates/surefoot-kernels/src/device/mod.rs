@@ -6,7 +6,9 @@ mod vectors;
 use std::fmt::{self, Debug};
 
 pub(crate) use jobs::JobCalls;
-pub use jobs::{Batch, InverseJob, Jobs, MarginsJob, ProductForm, ProductJob, SumPlace, SweepJob};
+pub use jobs::{
+    Batch, InverseJob, Jobs, MarginsJob, ProductForm, ProductJob, Rows, SumPlace, SweepJob,
+};
 pub use vectors::{Extent, SPAN, SPAN_LANES, Vectors, Work};
 
 use crate::Result;

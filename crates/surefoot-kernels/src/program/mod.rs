@@ -56,6 +56,12 @@ pub struct Program {
     pub numbering: Option<Numbering>,
     /// Whether stochastic rounding takes a [salt](crate::noise::salted). At first it does.
     pub is_salted: bool,
+    /// Makes sweeps that take a gradient cover only these rows of a
+    /// [`SparseGrad`](crate::sparse::SparseGrad), whose values that gradient must be.
+    pub rows: Option<View>,
+    /// Its calls run after all those of earlier rounds, and so may write the same memory as they do.
+    /// It must be 0 if the program has an all-reduce.
+    pub round: usize,
     id: u64,
     ops: Vec<Op>,
     scratch_bytes: usize,
@@ -105,6 +111,8 @@ impl Program {
             scale: GradientScale::NONE,
             numbering: None,
             is_salted: true,
+            rows: None,
+            round: 0,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             ops,
             scratch_bytes: 0,

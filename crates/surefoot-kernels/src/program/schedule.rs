@@ -52,10 +52,16 @@ pub(super) fn cut_into_waves(
 ) -> usize {
     let (mut wave, mut used, mut most) = (parts.last().map_or(0, |part| part.wave + 1), 0, 0);
     // Those that wait for each other come last and in one wave, so that nothing reuses their scratch.
-    for waits in [false, true] {
+    let last_round = programs.iter().map(|shared| shared.program.round).max().unwrap_or(0);
+    for (waits, round) in (0..=last_round).map(|round| (false, round)).chain([(true, 0)]) {
+        if round > 0 {
+            (wave, used) = (wave + 1, 0);
+        }
         let mut can_cut = true;
         for (number, shared) in programs.iter_mut().enumerate() {
-            if shared.device != device || shared.program.all_reduces().next().is_some() != waits {
+            let own_waits = shared.program.all_reduces().next().is_some();
+            assert!(!own_waits || shared.program.round == 0);
+            if (shared.device, own_waits, shared.program.round) != (device, waits, round) {
                 continue;
             }
             let (bytes, arguments) = (shared.program.scratch_bytes, shared.arguments());

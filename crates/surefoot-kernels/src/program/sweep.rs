@@ -5,11 +5,12 @@ use smallvec::SmallVec;
 use super::nonfinite::FLAG_BYTES;
 use super::{FLAGS, Op, Operand, Program, SUM_LEN, View};
 use crate::codec::Codec;
-use crate::device::SweepJob;
+use crate::device::{Rows, SweepJob};
 use crate::dtype::Dtype;
 use crate::fields::{Fields, Role};
 use crate::formula::{Formula, MAX_OPERANDS, MAX_SUMS};
 use crate::kernel::Kernel;
+use crate::lane::Lane;
 use crate::layout::{Axes, Layout};
 use crate::noise::Numbering;
 use crate::region::Region;
@@ -37,6 +38,7 @@ impl Program {
             numbering: None,
             is_salted: self.is_salted,
             nonfinite: None,
+            rows: None,
         };
         k.for_each(|_, value| job.coefficients.push(value));
         x.for_each(|field, operand| job.operands.push((field.role, operand)));
@@ -51,6 +53,21 @@ impl Program {
             |it: &Operand| matches!(it, Operand::Array(it) if it.view.dtype() == Dtype::F64);
         let dtype = if is_wide(&to) && is_wide(&from) { Dtype::F64 } else { Dtype::F32 };
         self.sweep::<Copying>(dtype, (), Ends { to, from });
+    }
+
+    /// The whole of a sparse gradient, in scratch of this shape. The program then forgets its
+    /// [`rows`](Self::rows), and must not have a [`scale`](Self::scale) yet.
+    pub fn densify(&mut self, values: &View, shape: &[usize]) -> View {
+        let whole = self.scratch(values.dtype(), shape);
+        self.sweep::<Copying>(
+            values.dtype(),
+            (),
+            Ends { to: (&whole).into(), from: Operand::Absent },
+        );
+        let x = Scattered { whole: (&whole).into(), values: values.into() };
+        self.sweep::<Scatter>(values.dtype(), (), x);
+        self.rows = None;
+        whole
     }
 
     /// The view itself if it is row-major, else a row-major copy.
@@ -78,9 +95,21 @@ impl Program {
         let lead = lead.expect("a sweep needs an array");
         let shape = lead.shape();
         job.len = lead.len();
+        let gradient = job.operands.iter().find_map(|operand| match operand {
+            (Role::Gradient, Operand::Array(array)) => Some(array.view.len()),
+            _ => None,
+        });
+        if let Some((numbers, values)) = self.rows.clone().zip(gradient) {
+            self.check_access(&[(&numbers, false)]);
+            let len = (values / numbers.len().max(1)).max(1);
+            assert!(numbers.is_dense() && numbers.dtype() == Dtype::F64);
+            assert!(values == 0 || (values == len * numbers.len() && values <= lead.len()));
+            (job.len, job.rows) = (values, Some(Rows { numbers, len, count: lead.len() / len }));
+        }
+        let is_sparse = job.rows.is_some();
 
         // No result depends on the order of the elements, so follow the lead's memory.
-        let order: Option<Axes> = (!lead.is_dense()).then(|| lead.memory_order());
+        let order: Option<Axes> = (!lead.is_dense() && !is_sparse).then(|| lead.memory_order());
         let arrange = |layout: &Layout| match &order {
             None if layout.shape() == shape => layout.coalesced(),
             None => layout.broadcast(shape).coalesced(),
@@ -90,7 +119,10 @@ impl Program {
             let Operand::Array(array) = operand else { continue };
             for plane in std::iter::once(&mut array.view).chain(&mut array.second) {
                 assert!(!role.writes() || plane.shape() == shape, "written views share one shape");
-                plane.region.layout = arrange(plane.layout());
+                plane.region.layout = match role {
+                    Role::Gradient if is_sparse => plane.layout().coalesced(),
+                    _ => arrange(plane.layout()),
+                };
             }
             if !role.writes() {
                 array.codec = array.codec.for_reading();
@@ -104,7 +136,8 @@ impl Program {
         }
 
         if job.is_random() {
-            let shard = self.numbering.clone().filter(|it| it.layout.shape() == shape);
+            let shard =
+                self.numbering.clone().filter(|it| it.layout.shape() == shape && !is_sparse);
             let own = || Some(Numbering { first: 0, layout: Layout::dense(shape).ok()? });
             job.numbering = (shard.or_else(|| order.as_ref().and_then(|_| own())))
                 .map(|Numbering { first, layout }| Numbering { first, layout: arrange(&layout) });
@@ -148,6 +181,21 @@ impl Program {
 
 fields! {
     struct Ends { to: Write, from: Read }
+    struct Scattered { whole: Write, values: Gradient }
+}
+
+struct Scatter;
+
+impl Formula for Scatter {
+    type Coefficients<T> = ();
+    type Operands<T> = Scattered<T>;
+
+    const CLAMPS_GRADIENT: bool = false;
+
+    #[inline(always)]
+    fn apply<L: Lane>((): &(), x: &mut Scattered<L>) {
+        x.whole = x.values;
+    }
 }
 
 formulas! {

@@ -13,7 +13,7 @@ use surefoot::engine::saved::{
 use surefoot::{Algorithm, Attachments};
 use surefoot_kernels::error;
 
-use super::state::{read_counters, write_counters};
+use super::counters;
 use super::tensor::Reader;
 use crate::error::raise;
 use crate::guard::{SavedCounters, guard_of};
@@ -47,9 +47,8 @@ fn weights<'py>(
 ) -> PyResult<BTreeMap<String, SavedWeight>> {
     let mut weights = BTreeMap::new();
     for (name, param) in groups.iter().flat_map(|group| &group.params) {
-        if let Some(dtype) = reader.dtype(param)? {
-            let shape = param.getattr("shape")?.extract()?;
-            weights.insert(name.clone(), SavedWeight::new(dtype, shape));
+        if let Some((shape, dtype)) = reader.form(param)? {
+            weights.insert(name.clone(), SavedWeight::new(dtype, shape.to_vec()));
         }
     }
     Ok(weights)
@@ -85,7 +84,7 @@ impl Checkpoint {
             for (name, param) in &group.params {
                 let Some(entry) = state.get_item(param)? else { continue };
                 let entry: Dict<'py> = entry.cast_into()?;
-                let counters = read_counters(&entry, &group.algorithm, name)?;
+                let (counters, _) = counters::read(&reader, &entry, &group.algorithm, name)?;
                 let mut slots = BTreeSet::new();
                 for (slot, tensor) in slots_of(&entry, &group.algorithm)? {
                     slots.insert(slot.clone());
@@ -144,7 +143,10 @@ impl Checkpoint {
             for (name, param) in &group.params {
                 if saved.contents.parameters.contains_key(name) {
                     let old = state.get_item(param)?.map(Bound::cast_into).transpose()?;
-                    entries.set_item(name, entry(&saved, &reader, name, param, old)?)?;
+                    entries.set_item(
+                        name,
+                        entry(&saved, &reader, &group.algorithm, name, param, old)?,
+                    )?;
                 }
             }
         }
@@ -178,7 +180,7 @@ impl Checkpoint {
     }
 }
 
-/// The tensors of an entry, but for the counters, which are tensors too if PyTorch made them.
+/// The tensors of an entry, but for the counters.
 fn slots_of<'py>(
     entry: &Dict<'py>,
     algorithm: &Algorithm,
@@ -228,13 +230,14 @@ fn saved_options(saved: &SavedOptimizer<'_>, group: &Group<'_>) -> surefoot::Res
 fn entry<'py>(
     saved: &SavedOptimizer<'_>,
     reader: &Reader<'py>,
+    algorithm: &Algorithm,
     name: &str,
     weight: &Bound<'py, PyAny>,
     old: Option<Dict<'py>>,
 ) -> PyResult<Dict<'py>> {
     let SavedParameter { counters, slots, .. } = &saved.contents.parameters[name];
     let entry = PyDict::new(weight.py());
-    write_counters(&entry, counters)?;
+    counters::write(reader, &entry, algorithm, (counters, None))?;
     // SAFETY: only their descriptions are used.
     let describe = |part, object: &_| unsafe { reader.lend(name, part, object, true) };
     let place = describe("weight", weight)?.place();

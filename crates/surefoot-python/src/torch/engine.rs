@@ -11,6 +11,7 @@ use surefoot_kernels::ensure;
 
 use super::group::Groups;
 use super::outcome::Outcome;
+use super::sparse::lend_gradient;
 use super::tensor::Reader;
 use crate::error::{raise, raise_in};
 use crate::guard::{SavedCounters, guard_of};
@@ -96,7 +97,7 @@ impl Engine {
 
         let _paused = PausedCollector::new(py);
         if is_applied {
-            groups.commit()?;
+            groups.commit(&reader)?;
             reader.finish_writing()?;
         }
         if let Some(guard) = &guard {
@@ -169,11 +170,16 @@ impl Engine {
         loss_scale: f64,
     ) -> PyResult<GradStats> {
         let reader = Reader::new(py)?;
+        let mut rooms = Vec::from_iter(grads.iter().map(|_| None));
         // SAFETY: they are only read.
-        let lend = |name, grad| unsafe { reader.lend(name, "gradient", grad, false) };
-        let tensors = grads.iter().map(|(name, grad)| Ok((&**name, lend(name, grad)?)));
-        let tensors = tensors.collect::<PyResult<Vec<_>>>()?;
-        py.detach(|| self.0.inspect(tensors, loss_scale)).map_err(raise)
+        let lend = |((name, grad), room): (&(String, _), _)| unsafe {
+            lend_gradient(&reader, name, grad, room)
+        };
+        let lent = grads.iter().zip(&mut rooms).map(lend).collect::<PyResult<Vec<_>>>()?;
+        let named = Vec::from_iter(
+            grads.iter().zip(&lent).map(|((name, _), grad)| (&**name, grad.values())),
+        );
+        py.detach(|| self.0.inspect(named, loss_scale)).map_err(raise)
     }
 }
 

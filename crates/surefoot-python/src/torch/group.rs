@@ -8,13 +8,14 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString};
 use smallvec::SmallVec;
-use surefoot::Algorithm;
-use surefoot::engine::{Action, Counters, Form, Precision, Setup, Shard, StepPlan, Sums};
+use surefoot::engine::{Action, Counters, Form, Gradient, Precision, Setup, Shard, StepPlan, Sums};
+use surefoot::{Algorithm, SparseGrad};
 use surefoot_kernels::error;
 use surefoot_kernels::layout::Axes;
 
-use super::state::{read_counters, write_counters};
-use super::tensor::Reader;
+use super::counters;
+use super::sparse::lend_gradient;
+use super::tensor::{Number, Reader};
 use crate::error::{raise, raise_in};
 use crate::options::{Method, precision};
 
@@ -63,7 +64,12 @@ struct Member<'py> {
     weight: Object<'py>,
     grad: Option<Object<'py>>,
     entry: Dict<'py>,
+    /// How often its group lists it.
+    repeats: usize,
+    // These three are filled in when it is lent.
     counters: Counters,
+    step_count: Option<Number<'py>>,
+    sparse_grad: Option<Box<SparseGrad>>,
     shard: Option<Box<Shard>>,
     writes_direction: bool,
     layer: Option<Box<Layer<'py>>>,
@@ -106,9 +112,23 @@ impl<'py> Groups<'py> {
         let mut placements = placements.into_iter().flatten();
         let is_swap = matches!(self.action, Action::Eval | Action::Train);
         self.members.reserve(params.len());
+        let (first_member, mut seen, mut has_left_order) =
+            (self.members.len(), HashMap::new(), false);
         for (index, weight) in params.into_iter().enumerate() {
-            let (placement, entry) =
-                (placements.next().flatten(), entries.find(&group.state, &weight)?);
+            let (placement, in_order) =
+                (placements.next().flatten(), entries.next_of(&group.state, &weight));
+            // Until the order of the state is left, no parameter can have come twice.
+            has_left_order |= in_order.is_none();
+            if has_left_order {
+                let unseen = self.members.iter().enumerate().skip(first_member + seen.len());
+                seen.extend(unseen.map(|(at, member)| (member.weight.as_ptr(), at)));
+                if let Some(&at) = seen.get(&weight.as_ptr()) {
+                    self.members[at].repeats += 1;
+                    continue;
+                }
+            }
+            let entry =
+                in_order.map_or_else(|| group.state.get_item(&weight), |it| Ok(Some(it)))?;
             let grad = match &grads {
                 _ if is_swap => None,
                 Some(grads) => grads.get(index).cloned(),
@@ -137,7 +157,10 @@ impl<'py> Groups<'py> {
             self.members.push(Member {
                 group: self.groups.len(),
                 name: start..self.names.len(),
-                counters: read_counters(&entry, &group.algorithm, &self.names[start..])?,
+                repeats: 1,
+                counters: Counters::default(),
+                step_count: None,
+                sparse_grad: None,
                 // To allocate, a gradient only says which parameters are meant.
                 grad: grad.filter(|_| self.action.takes_gradient()),
                 writes_direction: matches!(placement, Some(Placement::Direction(true))),
@@ -189,7 +212,30 @@ impl<'py> Groups<'py> {
             let Member { weight: object, grad, entry, counters, shard, layer, .. } = member;
             let (name, group) = (&names[member.name.clone()], &groups[member.group]);
             let weight = lend(name, "weight", object, true)?;
-            let grad = grad.as_ref().map(|grad| lend(name, "gradient", grad, false)).transpose()?;
+            if weight.shape().last() == Some(&2) && reader.is_complex(object)? {
+                if layer.is_some() || !group.algorithm.ignores_shape() {
+                    let method = group.algorithm.name();
+                    return Err(raise_in(name)(error!(
+                        Unsupported,
+                        "{method} takes no complex weights"
+                    )));
+                }
+                if let Some(shard) = shard {
+                    shard.whole.push(2);
+                    shard.offsets.push(0);
+                }
+            }
+            let grad = match grad {
+                None => None,
+                Some(grad) if layer.is_some() => {
+                    Some(Gradient::Dense(lend(name, "gradient", grad, false)?))
+                }
+                Some(grad) => {
+                    // SAFETY: as for `lend`.
+                    Some(unsafe { lend_gradient(reader, name, grad, &mut member.sparse_grad) }?)
+                }
+            };
+            (*counters, member.step_count) = counters::read(reader, entry, &group.algorithm, name)?;
             let form = layer.as_deref().map(|(transposed, bias, _)| Form {
                 has_bias: bias.is_some(),
                 transposed: *transposed,
@@ -216,6 +262,7 @@ impl<'py> Groups<'py> {
                 shard,
                 layer: form,
                 writes_direction,
+                repeats: member.repeats,
                 ..Setup::new(&group.algorithm, group.precision)
             };
             let class = plan.classify(setup, &weight, counters).map_err(raise_in(name))?;
@@ -256,10 +303,15 @@ impl<'py> Groups<'py> {
     }
 
     /// Records an action that was applied. No Python code runs, since no tensor is hashed.
-    pub fn commit(self) -> PyResult<()> {
-        self.members
-            .iter()
-            .try_for_each(|member| write_counters(&member.entry, &member.counters))?;
+    pub fn commit(self, reader: &Reader<'py>) -> PyResult<()> {
+        for Member { group, entry, counters, step_count, .. } in self.members {
+            counters::write(
+                reader,
+                &entry,
+                &self.groups[group].algorithm,
+                (&counters, step_count),
+            )?;
+        }
         for (entry, key, slot) in self.changes {
             slot.map_or_else(|| entry.del_item(&key), |slot| entry.set_item(&key, slot))?;
         }
@@ -277,14 +329,12 @@ struct Entries<'py> {
 }
 
 impl<'py> Entries<'py> {
-    fn find(&mut self, state: &Dict<'py>, param: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+    /// The parameter's entry, if that is the next.
+    fn next_of(&mut self, state: &Dict<'py>, param: &Object<'py>) -> Option<Object<'py>> {
         if !self.state.as_ref().is_some_and(|own| own.is(state)) {
             (self.state, self.unread) = (Some(state.clone()), state.iter().collect());
             self.unread.reverse();
         }
-        match self.unread.pop_if(|(key, _)| key.is(param)) {
-            Some((_, entry)) => Ok(Some(entry)),
-            None => state.get_item(param),
-        }
+        self.unread.pop_if(|(key, _)| key.is(param)).map(|(_, entry)| entry)
     }
 }

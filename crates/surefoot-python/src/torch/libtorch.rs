@@ -1,8 +1,8 @@
 //! Asks libtorch about a tensor directly. Asking through Python takes ten calls, which cost more
 //! than the step of a small tensor.
 //!
-//! The getters are those of PyTorch's stable C interface. It lacks `is_neg`, which reads one bit and
-//! so cannot throw, and goes by its C++ name. Where any is missing, as on Windows, the caller asks through Python instead.
+//! The getters are those of PyTorch's stable C interface. The three functions that it lacks go by
+//! their C++ names, and must be kept from throwing. Where any is missing, as on Windows, the caller asks through Python instead.
 
 use std::path::Path;
 
@@ -33,6 +33,9 @@ pub struct Libtorch {
     storage_size: Getter<usize>,
     storage_offset: Getter<usize>,
     is_neg: unsafe extern "C" fn(Handle) -> bool,
+    /// It gives a `c10::VariableVersion`, which is a single pointer that may be null.
+    version_counter: unsafe extern "C" fn(Handle) -> *const usize,
+    bump_version: unsafe extern "C" fn(Handle),
     // The interface's numbers for these things.
     strided: i32,
     cpu: i32,
@@ -84,6 +87,8 @@ impl Libtorch {
             storage_size: symbol!("aoti_torch_get_storage_size"),
             storage_offset: symbol!("aoti_torch_get_storage_offset"),
             is_neg: symbol!("_ZN2at6native6is_negERKNS_6TensorE"),
+            version_counter: symbol!("_ZN5torch8autograd4impl15version_counterERKN2at6TensorE"),
+            bump_version: symbol!("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"),
             strided: constant("layout_strided")?,
             cpu: constant("device_type_cpu")?,
             cuda: constant("device_type_cuda")?,
@@ -136,6 +141,21 @@ impl Libtorch {
             let storage = (get(self.storage_size, handle)?, get(self.storage_offset, handle)?);
             let address = get(self.data_ptr, handle)?.expose_provenance();
             Some(Location { region: Region { address, dtype, layout }, device, storage })
+        }
+    }
+
+    /// Tells autograd that a tensor has been written.
+    ///
+    /// # Safety
+    /// The object must be a `torch.Tensor`.
+    pub unsafe fn bump_version(&self, tensor: &Bound<'_, PyAny>) {
+        let handle = self.handle(tensor);
+        // SAFETY: `VariableVersion::bump` throws only if that pointer is null, as it is for a tensor
+        // that began in inference mode.
+        unsafe {
+            if *(self.version_counter)(handle) != 0 {
+                (self.bump_version)(handle);
+            }
         }
     }
 

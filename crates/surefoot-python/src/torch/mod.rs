@@ -2,12 +2,14 @@
 
 mod blocks;
 mod checkpoint;
+mod counters;
 mod device;
 mod engine;
 mod group;
 mod libtorch;
 mod openmp;
 mod outcome;
+mod sparse;
 mod state;
 pub mod tensor;
 
@@ -22,6 +24,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<state::SlotSpec>()?;
     module.add_function(wrap_pyfunction!(blocks::block_inverse, module)?)?;
     module.add_function(wrap_pyfunction!(state::wanted_sums, module)?)?;
+    module.add_function(wrap_pyfunction!(counters::counters, module)?)?;
     module.add_function(wrap_pyfunction!(state::slots, module)?)?;
     module.add_function(wrap_pyfunction!(engine::clip_multiplier, module)?)
 }

@@ -2,11 +2,13 @@
 
 use std::cell::RefCell;
 use std::path::PathBuf;
+use std::ptr::with_exposed_provenance_mut;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyDict, PyTuple};
 use surefoot::{Dtype, Tensor};
 use surefoot_kernels::device::DeviceId;
 use surefoot_kernels::error;
@@ -24,6 +26,8 @@ struct Torch {
     module: Py<PyModule>,
     plain_types: [Py<PyAny>; 2],
     dtypes: [(Py<PyAny>, Dtype); 4],
+    /// Each with the dtype of its real and imaginary parts.
+    complex_dtypes: [(Py<PyAny>, Dtype); 3],
     strided: Py<PyAny>,
     libtorch: Option<Libtorch>,
     increment_version: Py<PyAny>,
@@ -46,12 +50,48 @@ impl Torch {
                 (find("float16")?, Dtype::F16),
                 (find("float64")?, Dtype::F64),
             ],
+            complex_dtypes: [
+                (find("complex64")?, Dtype::F32),
+                (find("complex128")?, Dtype::F64),
+                (find("complex32")?, Dtype::F16),
+            ],
             strided: find("strided")?,
             libtorch: Libtorch::find(&extension, &find("Tensor")?.bind(py).call0()?),
             // Not its public wrapper, which is Python code and so lets signal handlers run.
             increment_version: find("_C._increment_version")?,
             module: module.unbind(),
         })
+    }
+}
+
+/// A tensor of one number, which can be read and written without Python.
+pub struct Number<'py> {
+    address: usize,
+    pub dtype: Dtype,
+    _tensor: Bound<'py, PyAny>,
+}
+
+impl Number<'_> {
+    pub fn get(&self) -> f64 {
+        // SAFETY: the tensor keeps the number alive. A program must leave it alone during a step.
+        unsafe {
+            match self.dtype {
+                Dtype::F64 => with_exposed_provenance_mut::<f64>(self.address).read_unaligned(),
+                _ => with_exposed_provenance_mut::<f32>(self.address).read_unaligned().into(),
+            }
+        }
+    }
+
+    pub fn set(&self, value: f64) {
+        // SAFETY: as in `get`.
+        unsafe {
+            match self.dtype {
+                Dtype::F64 => {
+                    with_exposed_provenance_mut::<f64>(self.address).write_unaligned(value)
+                }
+                _ => with_exposed_provenance_mut::<f32>(self.address).write_unaligned(value as f32),
+            }
+        }
     }
 }
 
@@ -88,8 +128,9 @@ impl<'py> Reader<'py> {
         })
     }
 
-    /// Lends a tensor's elements. One that is sparse or lazily negated is copied, or refused if it
-    /// is to be `writable`.
+    /// Lends a tensor's elements. A complex one gets a last axis for the real and imaginary parts.
+    /// One that is sparse, or lazily negated or conjugated, is copied, or refused if it is to be
+    /// `writable`.
     ///
     /// # Safety
     /// While the result is in use, no other code may write or free the elements, nor read them if
@@ -102,21 +143,63 @@ impl<'py> Reader<'py> {
         object: &Bound<'py, PyAny>,
         writable: bool,
     ) -> PyResult<Tensor<'_>> {
+        // SAFETY: as for this function.
+        if let Some(tensor) = unsafe { self.lend_in_place(name, part, object, writable) }? {
+            return Ok(tensor);
+        }
         let copy = match self.locate(name, part, object)? {
-            Some((region, place)) if region.address.is_multiple_of(region.dtype.size()) => {
-                let device = self.devices.borrow_mut().get(self.py, place)?;
-                self.lent.borrow_mut().push(object.clone());
-                // SAFETY: `lent` keeps the memory that PyTorch reported alive. The rest is the caller's.
-                return unsafe { Tensor::from_raw(device, region, writable) }
-                    .map_err(raise_in(name));
-            }
             Some(_) => object.call_method0("detach")?.call_method0("clone")?,
-            None if writable => return Err(unsupported(name, part, "sparse or a negated view")),
-            None => object.call_method0("to_dense")?.call_method0("resolve_neg")?,
+            None if writable => {
+                return Err(unsupported(name, part, "sparse, or a negated or conjugated view"));
+            }
+            None => ["to_dense", "resolve_conj", "resolve_neg"]
+                .into_iter()
+                .try_fold(object.clone(), |tensor, method| tensor.call_method0(method))?,
         };
         self.copies.borrow_mut().extend(writable.then(|| [object.clone(), copy.clone()]));
         // SAFETY: nothing else has the copy.
         unsafe { self.lend(name, part, &copy, writable) }
+    }
+
+    /// As [`lend`](Self::lend), with `None` where that would make a copy.
+    pub unsafe fn lend_in_place(
+        &self,
+        name: &str,
+        part: &str,
+        object: &Bound<'py, PyAny>,
+        writable: bool,
+    ) -> PyResult<Option<Tensor<'_>>> {
+        let is_aligned =
+            |(region, _): &(Region, _)| region.address.is_multiple_of(region.dtype.size());
+        let Some((region, place)) = self.locate(name, part, object)?.filter(is_aligned) else {
+            return Ok(None);
+        };
+        let device = self.devices.borrow_mut().get(self.py, place)?;
+        self.lent.borrow_mut().push(object.clone());
+        // SAFETY: `lent` keeps the memory that PyTorch reported alive. The rest is the caller's.
+        unsafe { Tensor::from_raw(device, region, writable) }.map(Some).map_err(raise_in(name))
+    }
+
+    /// The place of a plain tensor's one number, if that is an `f32` or `f64` on the host.
+    pub fn number(&self, name: &str, object: &Bound<'py, PyAny>) -> PyResult<Option<Number<'py>>> {
+        let found = match self.is_plain(object).then(|| self.locate(name, "state", object)) {
+            Some(Ok(found)) => found,
+            // Its storage has been freed, so not even PyTorch may read it.
+            Some(Err(error)) if error.is_instance_of::<PyValueError>(self.py) => return Err(error),
+            _ => None,
+        };
+        Ok(found.and_then(|(Region { address, dtype, layout }, place)| {
+            (layout.len() == 1 && place == DeviceId::Cpu && !dtype.is_half()).then(|| Number {
+                address,
+                dtype,
+                _tensor: object.clone(),
+            })
+        }))
+    }
+
+    /// The module `torch`.
+    pub fn torch(&self) -> &Bound<'py, PyModule> {
+        self.torch.module.bind(self.py)
     }
 
     /// Looks at objects that are about to be lent. Each takes several cache misses in a row, which
@@ -144,11 +227,15 @@ impl<'py> Reader<'py> {
         for [object, copy] in self.copies.take() {
             object.call_method0("detach")?.call_method1("copy_", (copy,))?;
         }
-        let (py, written) = (self.py, self.written.take());
-        let bump = |list| self.torch.increment_version.call1(py, (PyList::new(py, list)?,));
-        if bump(&written[..]).is_err() {
-            // A tensor that began in inference mode may have no version, and so none to go stale.
-            written.chunks(1).for_each(|one| drop(bump(one)));
+        for object in self.written.take() {
+            match &self.torch.libtorch {
+                // SAFETY: it is a tensor.
+                Some(libtorch) if self.is_plain(&object) => unsafe {
+                    libtorch.bump_version(&object)
+                },
+                // A tensor that began in inference mode may have no version, and so none to go stale.
+                _ => drop(self.torch.increment_version.call1(self.py, ((object,),))),
+            }
         }
         Ok(())
     }
@@ -160,8 +247,9 @@ impl<'py> Reader<'py> {
         shape: &[usize],
         dtype: Dtype,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (torch, keywords) = (self.torch.module.bind(self.py), PyDict::new(self.py));
-        keywords.set_item("dtype", self.torch_dtype(dtype))?;
+        let (torch, keywords) = (self.torch(), PyDict::new(self.py));
+        let (shape, dtype) = self.form_of_slot(weight, shape, dtype)?;
+        keywords.set_item("dtype", dtype)?;
         if *shape == *axes(&weight.getattr("shape")?)? {
             return torch.call_method("zeros_like", (weight,), Some(&keywords));
         }
@@ -169,10 +257,34 @@ impl<'py> Reader<'py> {
         torch.call_method("zeros", (shape,), Some(&keywords))
     }
 
-    /// `None` for a dtype that Surefoot does not support.
-    pub fn dtype(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<Dtype>> {
+    /// The shape and dtype that a slot has in PyTorch. Those of a complex weight are complex too,
+    /// if there is such a dtype.
+    pub fn form_of_slot<'s>(
+        &self,
+        weight: &Bound<'py, PyAny>,
+        shape: &'s [usize],
+        dtype: Dtype,
+    ) -> PyResult<(&'s [usize], &'static Py<PyAny>)> {
+        let complex = self.torch.complex_dtypes.iter().find(|(_, part)| *part == dtype);
+        Ok(match (shape, complex) {
+            ([shape @ .., 2], Some((complex, _))) if self.is_complex(weight)? => (shape, complex),
+            _ => (shape, self.torch_dtype(dtype)),
+        })
+    }
+
+    pub fn is_complex(&self, tensor: &Bound<'py, PyAny>) -> PyResult<bool> {
+        tensor.call_method0(intern!(self.py, "is_complex"))?.is_truthy()
+    }
+
+    /// The shape and dtype that a tensor has when it is lent. `None` if that is not supported.
+    pub fn form(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<(Axes, Dtype)>> {
         let dtype = tensor.getattr(intern!(self.py, "dtype"))?;
-        Ok(self.torch.dtypes.iter().find_map(|(theirs, ours)| dtype.is(theirs).then_some(*ours)))
+        let find =
+            |among: &[(Py<PyAny>, Dtype)]| among.iter().find(|it| dtype.is(&it.0)).map(|it| it.1);
+        let (mut shape, of_parts) =
+            (axes(&tensor.getattr("shape")?)?, find(&self.torch.complex_dtypes));
+        shape.extend(of_parts.map(|_| 2));
+        Ok(of_parts.or(find(&self.torch.dtypes)).map(|dtype| (shape, dtype)))
     }
 
     pub fn torch_dtype(&self, dtype: Dtype) -> &'static Py<PyAny> {
@@ -231,7 +343,15 @@ impl<'py> Reader<'py> {
         if !is_strided || object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
             return Ok(None);
         }
-        let Some(dtype) = self.dtype(object)? else {
+        if self.is_complex(object)? {
+            if object.call_method0("is_conj")?.is_truthy()? {
+                return Ok(None);
+            }
+            let parts =
+                self.torch().call_method1("view_as_real", (object.call_method0("detach")?,))?;
+            return self.ask(name, part, &parts);
+        }
+        let Some((shape, dtype)) = self.form(object)? else {
             return Err(unsupported(name, part, &object.getattr("dtype")?.to_string()));
         };
         let device = if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
@@ -241,7 +361,6 @@ impl<'py> Reader<'py> {
         } else {
             return Err(unsupported(name, part, &format!("on {}", object.getattr("device")?)));
         };
-        let shape = axes(&object.getattr(intern!(py, "shape"))?)?;
         let layout = Layout::strided(&shape, &axes(&object.call_method0(intern!(py, "stride"))?)?);
         let address = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
         let storage = object.call_method0(intern!(py, "untyped_storage"))?;

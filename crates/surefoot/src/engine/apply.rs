@@ -2,6 +2,7 @@
 
 use std::mem::take;
 
+use smallvec::SmallVec;
 use surefoot_kernels::Result;
 use surefoot_kernels::classes::recycle;
 use surefoot_kernels::formula::GradientScale;
@@ -50,10 +51,17 @@ pub(super) fn run(
 
     for (param, tensors) in params.iter_mut().zip(&mut each).filter(|(param, _)| !param.is_in_layer)
     {
-        let (class, key) =
-            (&classes[param.class], (param.class as u64) << 32 | u64::from(param.new_slots));
+        let class = &classes[param.class];
+        let key =
+            (param.class as u64) << 40 | (param.round as u64) << 16 | u64::from(param.new_slots);
         param.program = run.call(key, take(tensors), |program, views| {
             let mut clock = class.clock(param.new_slots, lr_scale);
+            program.round = param.round;
+            if class.action == Some(Action::Step) {
+                program.watch(&views[1]);
+            }
+            let without_rows = param.is_sparse.then(|| take_rows(program, class, views));
+            let views = without_rows.as_deref().unwrap_or(views);
             set_up(program, class, views, scale);
             record(program, class, &mut clock, views);
             next_counters.push(clock.counters);
@@ -74,16 +82,34 @@ fn set_up(program: &mut Program, class: &Class, views: &[View], scale: GradientS
     program.numbering = class.storage.shard.as_ref().map(|shard| shard.numbering(views[0].shape()));
 }
 
+/// Has a program cover only the rows of a sparse gradient, or else gives it the dense form. Returns
+/// the views but for the last, which numbers the rows.
+fn take_rows(program: &mut Program, class: &Class, views: &[View]) -> SmallVec<[View; 6]> {
+    let mut views = SmallVec::<[View; 6]>::from(views);
+    program.rows = views.pop();
+    if class.action != Some(Action::Step) || !class.applied.method().updates_rows() {
+        views[1] = program.densify(&views[1], views[0].shape());
+    }
+    views
+}
+
 fn record(program: &mut Program, class: &Class, clock: &mut Clock, views: &[View]) {
     let method = class.applied.method();
-    if class.action == Some(Action::Step) {
-        program.watch(&views[1]);
-    }
     let mut step = Recorder::new(program, method, clock, &class.storage, views);
+    if step.clock.is_new && class.action.is_some_and(Action::has_slots_of_step) {
+        method.start(&mut step);
+    }
     match class.action {
+        Some(Action::Step) => {
+            for repeat in 0..class.repeats {
+                step.clock.counters.step += u64::from(repeat > 0);
+                if !step.whole_shape().contains(&0) {
+                    method.record(&mut step);
+                }
+            }
+        }
         _ if step.whole_shape().contains(&0) => {}
         None | Some(Action::Allocate) => {}
-        Some(Action::Step) => method.record(&mut step),
         Some(Action::Finish) => step.finish_along(&views[1]),
         Some(action) => method.record_action(action, &mut step),
     }

@@ -25,12 +25,14 @@ pub struct Setup<'a> {
     /// Whether the weight is only room for the direction, for [`Action::Finish`] to apply elsewhere.
     /// The method must need the whole gradient, and not the weight.
     pub writes_direction: bool,
+    /// How many steps it takes in one, as a weight does that PyTorch was given several times.
+    pub repeats: usize,
 }
 
 impl<'a> Setup<'a> {
     /// That of a whole weight on its own.
     pub fn new(algorithm: &'a Algorithm, precision: Precision) -> Self {
-        Self { algorithm, precision, shard: None, layer: None, writes_direction: false }
+        Self { algorithm, precision, shard: None, layer: None, writes_direction: false, repeats: 1 }
     }
 }
 
@@ -54,6 +56,7 @@ pub(super) struct Class {
     /// `None` if the plan's action does not concern them.
     pub action: Option<Action>,
     pub layer: Option<Form>,
+    pub repeats: usize,
     pub storage: Storage,
     pub counters: Counters,
     /// Whether their step has matrix products.
@@ -72,7 +75,7 @@ impl Class {
         counters: &Counters,
         kept: Option<Self>,
     ) -> Result<Self> {
-        let Setup { algorithm, precision, shard, layer, writes_direction } = setup;
+        let Setup { algorithm, precision, shard, layer, writes_direction, repeats } = setup;
         counters.check()?;
         let is_active = action == Action::Finish || algorithm.method().acts(action, counters)?;
         let (counters, active) = (counters.clone(), is_active.then_some(action));
@@ -117,6 +120,7 @@ impl Class {
             applied,
             action: active,
             layer,
+            repeats,
             storage,
             counters,
             has_products,
@@ -129,6 +133,7 @@ impl Class {
     pub fn has(&self, setup: Setup<'_>, shape: &[usize], dtype: Dtype) -> bool {
         let Storage { precision, ref shard, writes_direction, .. } = self.storage;
         (&self.shape[..], self.dtype, &self.algorithm) == (shape, dtype, setup.algorithm)
+            && self.repeats == setup.repeats
             && (precision, shard.as_ref(), self.layer, writes_direction)
                 == (setup.precision, setup.shard, setup.layer, setup.writes_direction)
     }
@@ -136,12 +141,14 @@ impl Class {
     /// The clock of a member. `new_slots` has a bit for each slot that was made for this action.
     pub fn clock(&self, new_slots: u32, lr_scale: f64) -> Clock {
         let own = self.storage.slots.iter().enumerate().filter(|(_, slot)| !slot.is_of_weight);
-        let mut is_new = own.map(|(index, _)| new_slots & (1 << index) != 0);
-        let is_first = is_new.clone().any(|it| it);
-        let mut clock = Clock { counters: self.counters.clone(), is_first, lr_scale };
+        let mut each = own.map(|(index, _)| new_slots & (1 << index) != 0);
+        let is_first = each.clone().any(|is_new| is_new);
+        let (is_new, dtype) = (is_first && each.all(|is_new| is_new), self.dtype.computed_in());
+        let mut clock =
+            Clock { counters: self.counters.clone(), is_first, lr_scale, is_new, dtype };
         if self.action == Some(Action::Step) {
             // Moments that start from zero late in a run need their bias corrections all the same.
-            if is_first && is_new.all(|it| it) {
+            if is_new {
                 clock.counters = Counters { stream: self.counters.stream, ..Counters::default() };
             }
             clock.is_first |= clock.counters.step == 0;
@@ -159,7 +166,7 @@ impl Class {
     pub fn check(
         &self,
         weight: &Tensor<'_>,
-        grad: Option<&Tensor<'_>>,
+        (grad, is_sparse): (Option<&Tensor<'_>>, bool),
         slots: &[Tensor<'_>],
     ) -> Result<()> {
         let (shape, dtype, place) = (weight.shape(), weight.dtype(), weight.place());
@@ -167,7 +174,7 @@ impl Class {
         if let Some(grad) = grad {
             let (its_shape, its_dtype, its_place) = (grad.shape(), grad.dtype(), grad.place());
             ensure!(
-                its_shape == shape,
+                its_shape == shape || is_sparse,
                 InvalidInput,
                 "the weight has shape {shape:?}, but its gradient has {its_shape:?}"
             );

@@ -21,6 +21,7 @@ use surefoot_kernels::{Result, ensure};
 pub use crate::guard::{GuardCounters, GuardState};
 pub use crate::kfac::{Form, Observation, Sums};
 pub use crate::method::{Action, Shard, Sharding};
+pub use crate::param::Gradient;
 pub use crate::precision::Precision;
 pub use crate::state::{Counters, SlotSpec};
 pub use class::{Setup, kfac_options, slot_specs};

@@ -10,8 +10,9 @@ use crate::Tensor;
 pub(super) struct Extents(Vec<(Range<usize>, usize)>);
 
 impl Extents {
-    /// The positions of two tensors that share a byte, if at least one of them is writable.
-    pub fn find_overlap(&mut self, tensors: &[Tensor<'_>]) -> Option<[usize; 2]> {
+    /// The positions of any two tensors that share a byte, if at least one of them is writable. Each
+    /// pair is in order, and so is the list.
+    pub fn overlaps(&mut self, tensors: &[Tensor<'_>]) -> Vec<[usize; 2]> {
         let extents = &mut self.0;
         extents.retain(|&(_, position)| position < tensors.len());
         extents.extend((extents.len()..tensors.len()).map(|position| (0..0, position)));
@@ -20,16 +21,18 @@ impl Extents {
             .for_each(|(bytes, position)| *bytes = tensors[*position].region().bytes());
         extents.sort_unstable_by_key(|(bytes, position)| (bytes.start, *position));
 
-        extents.iter().enumerate().find_map(|(index, (bytes, position))| {
-            let mut near =
-                extents[index + 1..].iter().take_while(|(next, _)| next.start < bytes.end);
-            near.find_map(|&(_, other)| {
-                let (first, second) = (&tensors[*position], &tensors[other]);
+        let mut pairs = Vec::new();
+        for (index, &(ref bytes, position)) in extents.iter().enumerate() {
+            let near = extents[index + 1..].iter().take_while(|(next, _)| next.start < bytes.end);
+            for &(_, other) in near {
+                let (first, second) = (&tensors[position], &tensors[other]);
                 let is_shared = first.place() == second.place()
                     && (first.is_writable() || second.is_writable())
                     && first.region().overlaps(second.region());
-                is_shared.then_some([*position, other])
-            })
-        })
+                pairs.extend(is_shared.then_some([position.min(other), position.max(other)]));
+            }
+        }
+        pairs.sort_unstable();
+        pairs
     }
 }

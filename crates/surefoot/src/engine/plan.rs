@@ -10,6 +10,7 @@ use super::overlap::Extents;
 use crate::Tensor;
 use crate::kfac::{self, Prior, Sums};
 use crate::method::Action;
+use crate::param::Gradient;
 use crate::state::{Counters, SlotSpec};
 
 /// An action, and the parameters that are lent for it.
@@ -21,7 +22,8 @@ pub struct StepPlan<'a> {
     pub(super) action: Action,
     pub(super) classes: Classes<Class>,
     pub(super) params: Vec<Parameter<'a>>,
-    /// Each parameter's weight, then its gradient if the action takes one, then its slots.
+    /// Each parameter's weight, then its gradient if the action takes one, then its slots, and
+    /// then the numbers of the rows if that gradient is sparse.
     pub(super) tensors: Vec<Tensor<'a>>,
     pub(super) layers: Vec<Layer<'a>>,
     /// For each layer, what is known of it before its step.
@@ -42,6 +44,9 @@ pub(super) struct Parameter<'a> {
     /// A bit for each slot that was made for this action.
     pub new_slots: u32,
     pub is_in_layer: bool,
+    pub is_sparse: bool,
+    /// It is updated after the weights of earlier rounds, with which it shares memory.
+    pub round: usize,
     /// The number of its program, once that has been found.
     pub program: usize,
 }
@@ -108,21 +113,30 @@ impl<'a> StepPlan<'a> {
         &mut self,
         name: &'a str,
         class: usize,
-        (weight, grad): (Tensor<'a>, Option<Tensor<'a>>),
+        (weight, grad): (Tensor<'a>, Option<Gradient<'a>>),
         counters: &'a mut Counters,
         slots: impl IntoIterator<Item = (Tensor<'a>, bool)>,
     ) -> Result<()> {
         let (takes_gradient, first) = (self.action.takes_gradient(), self.tensors.len());
         ensure!(grad.is_some() || !takes_gradient, InvalidInput, "there is no gradient");
+        let (grad, rows) = match grad.filter(|_| takes_gradient) {
+            None => (None, None),
+            Some(Gradient::Dense(grad)) => (Some(grad), None),
+            Some(Gradient::Sparse(grad)) => {
+                (Some(grad.values()), Some(grad.rows_of(weight.shape())?))
+            }
+        };
         self.tensors.push(weight);
-        self.tensors.extend(grad.filter(|_| takes_gradient));
+        self.tensors.extend(grad);
         let (first_slot, mut new_slots) = (self.tensors.len(), 0);
         for (index, (slot, is_new)) in slots.into_iter().enumerate() {
             self.tensors.push(slot);
             new_slots |= u32::from(is_new) << index;
         }
         let (given, slots) = self.tensors[first..].split_at(first_slot - first);
-        self.classes[class].check(&given[0], given.get(1), slots)?;
+        let is_sparse = rows.is_some();
+        self.classes[class].check(&given[0], (given.get(1), is_sparse), slots)?;
+        self.tensors.extend(rows);
         let tensors = first..self.tensors.len();
         self.params.push(Parameter {
             name,
@@ -131,6 +145,8 @@ impl<'a> StepPlan<'a> {
             tensors,
             new_slots,
             is_in_layer: false,
+            is_sparse,
+            round: 0,
             program: 0,
         });
         self.is_checked = false;
@@ -146,12 +162,14 @@ impl<'a> StepPlan<'a> {
         sums: Option<Sums<'a>>,
     ) -> Result<()> {
         let parts = |position: usize| {
-            let Parameter { name, class, ref tensors, is_in_layer, .. } = self.params[position];
+            let Parameter { name, class, ref tensors, is_in_layer, is_sparse, .. } =
+                self.params[position];
             let class = &self.classes[class];
             let refusal = match () {
                 () if class.storage.shard.is_some() => {
                     Err(error!(Unsupported, "a layer cannot be sharded"))
                 }
+                () if is_sparse => Err(error!(Unsupported, "a layer's gradient cannot be sparse")),
                 () if is_in_layer || (position != weight && class.layer.is_some()) => {
                     Err(error!(InvalidInput, "it is part of two layers"))
                 }
@@ -195,27 +213,48 @@ impl<'a> StepPlan<'a> {
         &self,
         param: &Parameter<'_>,
     ) -> impl Iterator<Item = (&SlotSpec, &Tensor<'a>)> {
-        let specs = self.slots(param.class);
-        specs.iter().zip(&self.tensors[param.tensors.end - specs.len()..param.tensors.end])
+        let first = param.tensors.start + 1 + usize::from(self.action.takes_gradient());
+        self.slots(param.class).iter().zip(&self.tensors[first..])
     }
 
-    /// Refuses tensors that share memory. Safe Rust cannot lend the same memory twice, but a front
-    /// that passes addresses can.
+    /// Puts weights that share memory into successive rounds, in the order in which they were added,
+    /// and refuses any other tensors that do. Safe Rust cannot lend the same memory twice, but a
+    /// front that passes addresses can.
     pub(super) fn check_overlap(&mut self) -> Result<()> {
-        let found = if self.is_checked { None } else { self.extents.find_overlap(&self.tensors) };
-        self.is_checked = found.is_none();
-        let Some([(name, first), (other, second)]) =
-            found.map(|pair| pair.map(|at| self.describe(at)))
-        else {
+        if self.is_checked {
             return Ok(());
-        };
-        Err(error!(InvalidInput, "its {first} shares memory with the {second} of {other:?}")
-            .in_parameter(name))
+        }
+        for pair in self.extents.overlaps(&self.tensors) {
+            let [earlier, later] = pair.map(|tensor| self.owner_of(tensor));
+            let can_take_turns = |tensor: usize| {
+                let param = &self.params[self.owner_of(tensor)];
+                let is_alone =
+                    !param.is_in_layer && self.classes[param.class].storage.shard.is_none();
+                tensor == param.tensors.start && is_alone
+            };
+            if matches!(self.action, Action::Eval | Action::Train)
+                || !pair.into_iter().all(can_take_turns)
+            {
+                let [(name, first), (other, second)] = pair.map(|tensor| self.describe(tensor));
+                let error = error!(
+                    InvalidInput,
+                    "its {first} shares memory with the {second} of {other:?}"
+                );
+                return Err(error.in_parameter(name));
+            }
+            self.params[later].round = self.params[later].round.max(self.params[earlier].round + 1);
+        }
+        self.is_checked = true;
+        Ok(())
+    }
+
+    fn owner_of(&self, tensor: usize) -> usize {
+        self.params.partition_point(|param| param.tensors.end <= tensor)
     }
 
     /// Whose tensor this is, and which.
     fn describe(&self, tensor: usize) -> (&str, &str) {
-        let param = &self.params[self.params.partition_point(|param| param.tensors.end <= tensor)];
+        let param = &self.params[self.owner_of(tensor)];
         let given =
             ["weight", "gradient"].into_iter().take(1 + usize::from(self.action.takes_gradient()));
         let mut parts = given.chain(self.slots_of(param).map(|(spec, _)| spec.name));

@@ -29,6 +29,24 @@ pub(crate) trait Method: Options {
         Ok(())
     }
 
+    /// The same for options that a schedule may pass through, but that nobody would start with.
+    fn validate_start(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Records how new state is filled, where it does not start at zero.
+    fn start(&self, _step: &mut Recorder<'_>) {}
+
+    /// Whether a sparse gradient updates its own rows alone. Otherwise it counts as its dense form.
+    fn updates_rows(&self) -> bool {
+        false
+    }
+
+    /// Whether it would do the same to a tensor under any other shape.
+    fn ignores_shape(&self) -> bool {
+        !self.sharding(&[2; 8]).needs_whole_tensor()
+    }
+
     /// The share of the weight, per unit of learning rate, that [`Recorder::finish`] takes away.
     fn decoupled_decay(&self, _clock: &Clock) -> f64 {
         self.common().weight_decay

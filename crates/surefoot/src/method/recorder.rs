@@ -4,6 +4,7 @@ use surefoot_kernels::fields::Fields;
 use surefoot_kernels::formula::Formula;
 use surefoot_kernels::noise::Key;
 use surefoot_kernels::program::{Array, Operand, Program, View};
+use surefoot_kernels::{fields, formulas};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Method;
@@ -20,6 +21,10 @@ pub(crate) struct Clock {
     pub is_first: bool,
     /// What the schedule multiplies the learning rate by.
     pub lr_scale: f64,
+    /// Whether all of the method's slots are new.
+    pub is_new: bool,
+    /// That of the arithmetic.
+    pub dtype: Dtype,
 }
 
 impl Clock {
@@ -36,6 +41,11 @@ impl Clock {
     /// One of the numbers that the method keeps from step to step.
     pub fn scalar(&mut self, name: &'static str) -> &mut f64 {
         self.counters.scalars.entry(name, 0.0)
+    }
+
+    /// Sets one of those that PyTorch keeps in a tensor, which may be no wider than the arithmetic.
+    pub fn set_rounded(&mut self, name: &'static str, value: f64) {
+        *self.scalar(name) = if self.dtype == Dtype::F64 { value } else { f64::from(value as f32) };
     }
 }
 
@@ -98,6 +108,11 @@ impl<'a> Recorder<'a> {
         self.program.sweep::<F>(self.dtype(), k, x);
     }
 
+    /// Gives every element of a slot this value.
+    pub fn fill(&mut self, name: &str, value: f64) {
+        self.sweep::<Fill>(Constant { value }, Filled { slot: self.slot(name) });
+    }
+
     /// One `f64` of scratch.
     pub fn number(&mut self) -> View {
         self.program.scratch(Dtype::F64, &[])
@@ -147,5 +162,16 @@ impl<'a> Recorder<'a> {
     pub fn key(&self, purpose: &str) -> Key {
         let Counters { stream, step, .. } = self.clock.counters;
         Key(self.storage.precision.seed).with(stream).with(xxh3_64(purpose.as_bytes())).with(step)
+    }
+}
+
+fields! {
+    struct Constant { value }
+    struct Filled { slot: Write }
+}
+
+formulas! {
+    fn Fill<L>(k: Constant<L>, x: Filled<L>) {
+        x.slot = k.value;
     }
 }

@@ -47,7 +47,7 @@ struct Group {
 
 impl Group {
     fn new(algorithm: Algorithm, parameters: BTreeSet<String>) -> Result<Self> {
-        Ok(Self { algorithm: algorithm.validated()?, parameters, base_rates: None })
+        Ok(Self { algorithm: algorithm.validated_for_start()?, parameters, base_rates: None })
     }
 }
 
@@ -338,8 +338,8 @@ impl Optimizer {
         let lr_scale = self.lr_factor();
         NON_NEGATIVE.check("the schedule's factor", &lr_scale)?;
         if let Some(stats) = stats {
-            let weights = params.iter().filter_map(|param| param.tensors.as_ref().ok());
-            let elements: usize = weights.map(|(weight, _)| weight.region().layout.len()).sum();
+            let grads = params.iter().filter_map(|param| param.tensors.as_ref().ok()?.1.as_ref());
+            let elements: usize = grads.map(|grad| grad.values().region().layout.len()).sum();
             ensure!(
                 stats.tensors() >= params.len() as u64 && stats.elements() >= elements as u64,
                 InvalidInput,

@@ -34,6 +34,10 @@ impl Method for Adafactor {
         Sharding::AllReduce
     }
 
+    fn ignores_shape(&self) -> bool {
+        false
+    }
+
     fn slots(&self, slots: &mut SlotList<'_>) {
         if let [outer @ .., rows, columns] = slots.shape {
             for (name, last) in [("row_var", [*rows, 1]), ("col_var", [1, *columns])] {

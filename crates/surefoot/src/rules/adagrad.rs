@@ -26,7 +26,7 @@ options! {
 }
 
 fields! {
-    pub(crate) struct Coefficients { initial, eps, gain }
+    pub(crate) struct Coefficients { eps, gain }
     pub(crate) struct State { sum }
 }
 
@@ -38,17 +38,23 @@ impl Rule for Adagrad {
         true
     }
 
-    fn coefficients(&self, clock: &mut Clock) -> Coefficients<f64> {
-        Coefficients {
-            initial: self.initial_accumulator_value * flag(clock.is_first),
-            eps: self.eps,
-            gain: 1.0 / (1.0 + (clock.step() - 1.0) * self.lr_decay),
+    fn updates_rows(&self) -> bool {
+        self.weight_decay == 0.0
+    }
+
+    fn start(&self, step: &mut Recorder<'_>) {
+        if self.initial_accumulator_value != 0.0 {
+            step.fill("sum", self.initial_accumulator_value);
         }
+    }
+
+    fn coefficients(&self, clock: &mut Clock) -> Coefficients<f64> {
+        Coefficients { eps: self.eps, gain: 1.0 / (1.0 + (clock.step() - 1.0) * self.lr_decay) }
     }
 
     #[inline(always)]
     fn direction<L: Lane>(k: &Coefficients<L>, grad: L, s: &mut State<L>) -> L {
-        s.sum = saturate(grad.mul_add(grad, s.sum.max(k.initial)));
+        s.sum = saturate(grad.mul_add(grad, s.sum));
         grad * k.gain / (s.sum.sqrt() + nonzero(k.eps))
     }
 }

@@ -5,12 +5,14 @@
 //! `w = w * (1 - lr * weight_decay) - lr * d`. Where the decay is an L2 penalty, it is added to the
 //! gradient first instead: `g += weight_decay * w`.
 
+pub(crate) mod adadelta;
 pub(crate) mod adafactor;
 pub(crate) mod adagrad;
 pub(crate) mod adam;
 pub(crate) mod adamax;
 pub(crate) mod adan;
 pub(crate) mod ademamix;
+pub(crate) mod asgd;
 pub(crate) mod lamb;
 pub(crate) mod lion;
 pub(crate) mod mars;
@@ -20,10 +22,12 @@ pub(crate) mod nadamw;
 pub(crate) mod qhadamw;
 pub(crate) mod radam;
 pub(crate) mod rmsprop;
+pub(crate) mod rprop;
 mod rule;
 pub(crate) mod schedule_free;
 pub(crate) mod sgd;
 pub(crate) mod sophia;
+pub(crate) mod sparse_adam;
 
 /// What a method's file needs.
 pub(crate) mod prelude {

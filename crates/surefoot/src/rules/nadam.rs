@@ -47,10 +47,9 @@ impl Rule for NAdam {
         let mu =
             |step: f64| self.betas.0 * (1.0 - 0.5 * libm::pow(0.96, step * self.momentum_decay));
         let (now, next) = (mu(clock.step()), mu(clock.step() + 1.0));
-        let product = clock.scalar("mu_product");
-        *product *= now;
-        let (of_average, of_grad) =
-            (next / (1.0 - *product * next), (1.0 - now) / (1.0 - *product));
+        let product = *clock.scalar("mu_product") * now;
+        clock.set_rounded("mu_product", product);
+        let (of_average, of_grad) = (next / (1.0 - product * next), (1.0 - now) / (1.0 - product));
         (Coefficients { of_average, of_grad }, AdamCoefficients::new(self.betas, self.eps, clock))
     }
 

@@ -20,6 +20,8 @@ pub(crate) trait Rule: Options + Default + 'static {
     const SCALARS: &[(&str, f64)] = &[];
     /// As in [`Formula`](surefoot_kernels::formula::Formula).
     const CLAMPS_GRADIENT: bool = true;
+    /// Whether the direction is the whole step, which the rate does not multiply.
+    const HAS_OWN_STEP_SIZES: bool = false;
 
     /// This step's coefficients, computed in `f64` with `libm`.
     fn coefficients(&self, clock: &mut Clock) -> Self::Coefficients<f64>;
@@ -35,6 +37,19 @@ pub(crate) trait Rule: Options + Default + 'static {
     /// Refuses options that are each in range but do not go together.
     fn validate(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// As in [`Method::validate_start`].
+    fn validate_start(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// As in [`Method::start`].
+    fn start(&self, _step: &mut Recorder<'_>) {}
+
+    /// As in [`Method::updates_rows`].
+    fn updates_rows(&self) -> bool {
+        false
     }
 
     /// Whether these options need a slot. One that is not kept reads as zero.
@@ -90,11 +105,26 @@ impl<R: Rule> Method for R {
     fn record(&self, step: &mut Recorder<'_>) {
         let l2 = if self.has_l2_penalty() { self.common().weight_decay } else { 0.0 };
         let k = (Penalty { l2 }, self.coefficients(step.clock));
+        if R::HAS_OWN_STEP_SIZES {
+            step.lr = 1.0;
+        }
         step.finish::<Penalised<R>>(k, (Gradient { grad: step.grad() }, step.state()));
     }
 
     fn validate(&self) -> Result<()> {
         Rule::validate(self)
+    }
+
+    fn validate_start(&self) -> Result<()> {
+        Rule::validate_start(self)
+    }
+
+    fn start(&self, step: &mut Recorder<'_>) {
+        Rule::start(self, step);
+    }
+
+    fn updates_rows(&self) -> bool {
+        Rule::updates_rows(self)
     }
 
     fn decoupled_decay(&self, _: &Clock) -> f64 {

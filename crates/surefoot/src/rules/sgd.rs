@@ -35,7 +35,7 @@ impl Rule for Sgd {
     /// It squares nothing, and a rate can make up for a gradient of any size.
     const CLAMPS_GRADIENT: bool = false;
 
-    fn validate(&self) -> Result<()> {
+    fn validate_start(&self) -> Result<()> {
         let suited = self.momentum > 0.0 && self.dampening == 0.0;
         ensure!(
             suited || !self.nesterov,
@@ -49,6 +49,10 @@ impl Rule for Sgd {
         true
     }
 
+    fn updates_rows(&self) -> bool {
+        self.momentum == 0.0 && self.weight_decay == 0.0
+    }
+
     fn keeps(&self, _: &str) -> bool {
         self.momentum != 0.0
     }
@@ -56,7 +60,7 @@ impl Rule for Sgd {
     fn coefficients(&self, clock: &mut Clock) -> Coefficients<f64> {
         let undamped = clock.is_first || self.momentum == 0.0;
         Coefficients {
-            momentum: self.momentum,
+            momentum: self.momentum * flag(!clock.is_first),
             undampened: if undamped { 1.0 } else { 1.0 - self.dampening },
             of_grad: flag(self.nesterov),
             of_buffer: if self.nesterov { self.momentum } else { 1.0 },

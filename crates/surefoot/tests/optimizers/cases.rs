@@ -94,6 +94,26 @@ pub fn all() -> Vec<Case> {
             0x6630ed98b456660f,
             adagrad(0.1, 0.2),
         ),
+        Case::new(
+            Adadelta::new().lr(0.5).rho(0.8).eps(eps).weight_decay(decay),
+            0x025aef8956444df6,
+            adadelta(0.5, 0.8),
+        ),
+        Case::new(
+            Asgd::new().lr(lr).lambd(0.5).alpha(0.6).t0(3.0).weight_decay(decay),
+            0x1f6fb4c1e2d2a67b,
+            asgd(0.5, 0.6),
+        ),
+        Case::new(
+            Rprop::new().lr(lr).etas((0.6, 1.5)).step_sizes((0.005, 0.05)),
+            0xea7be6180a6ef5fb,
+            rprop((0.6, 1.5), (0.005, 0.05)),
+        ),
+        Case::new(
+            SparseAdam::new().lr(lr).betas(betas).eps(eps),
+            0x7162bbe1ddbe738a,
+            sparse_adam(),
+        ),
         Case::new(Lion::new().lr(lr).betas(betas).weight_decay(decay), 0xb4c6a72cce0d6821, lion()),
         Case::new(usual!(Sophia).eps(0.2).rho(RHO), 0x249e58cc0a1a3c69, sophia(0.2)),
         Case::new(usual!(Mars).gamma(0.1), 0x9e144d51d0a8a8ac, mars(0.1)),

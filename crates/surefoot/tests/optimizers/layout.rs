@@ -87,7 +87,7 @@ fn a_broadcast_gradient_is_its_dense_form() {
 }
 
 #[test]
-fn shared_memory_is_refused_and_interleaved_memory_is_not() {
+fn weights_may_share_memory_with_each_other_but_with_nothing_else() {
     let (mut buffer, ones) = ([0.0_f32; 8], [1.0_f32; 4]);
     let mut optimizer = Optimizer::new(Sgd::new().lr(1.0)).unwrap();
     let mut step = |buffer: &mut [f32], [a, b]: [(usize, usize); 2]| {
@@ -100,12 +100,16 @@ fn shared_memory_is_refused_and_interleaved_memory_is_not() {
         });
         optimizer.step(params)
     };
-    for overlapping in [[(0, 1), (0, 1)], [(0, 1), (3, 1)], [(0, 2), (3, 1)]] {
-        assert!(step(&mut buffer, overlapping).unwrap_err().to_string().contains("shares memory"));
-    }
-    assert_eq!(buffer, [0.0; 8]);
     step(&mut buffer, [(0, 2), (1, 2)]).unwrap();
     assert_eq!(buffer, [-1.0; 8]);
+    step(&mut buffer, [(0, 1), (0, 1)]).unwrap();
+    step(&mut buffer, [(0, 2), (3, 1)]).unwrap();
+    assert_eq!(buffer, [-4.0, -3.0, -4.0, -4.0, -3.0, -2.0, -3.0, -1.0]);
+
+    let [weight, grad] = [(0, true), (3, false)]
+        .map(|(start, writable)| view(&mut buffer[start..], &[4], &[1], writable).unwrap());
+    let error = optimizer.step([Param::from_tensors("a", weight, Some(grad))]).unwrap_err();
+    assert!(error.to_string().contains("weight shares memory with the gradient"));
 
     assert!(
         view(&mut buffer, &[2, 2], &[1, 1], true).is_err()
@@ -137,7 +141,7 @@ fn a_shard_is_rounded_as_its_part_of_the_whole() {
             (engine.plan(Action::Step), Setup::new(&algorithm, Precision::default()));
         let tensors = (
             Tensor::from_mut_slice(shape, &mut weight).unwrap(),
-            Tensor::from_slice(shape, &grad).ok(),
+            Tensor::from_slice(shape, &grad).ok().map(engine::Gradient::Dense),
         );
         let class = plan.classify(Setup { shard, ..setup }, &tensors.0, counters).unwrap();
         plan.add("w", class, tensors, counters, []).unwrap();

@@ -15,5 +15,6 @@ mod model;
 mod plan;
 mod references;
 mod schedule;
+mod sparse;
 mod state;
 mod suite;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use surefoot::{Element, Layer, Optimizer, Param, Report, Result, bf16, f16};
+use surefoot::{Element, Layer, Optimizer, Param, Report, Result, SparseGrad, bf16, f16};
 use surefoot_kernels::cpu::cpu;
 use surefoot_kernels::device::Device;
 use surefoot_kernels::tensor::Buffer;
@@ -129,6 +129,40 @@ pub fn upload<T: Element>(device: &Arc<dyn Device>, shape: &[usize], values: &[T
     let mut buffer = Buffer::zeros(device, T::DTYPE, shape).unwrap();
     buffer.tensor_mut().upload(0, bytemuck::cast_slice(values)).unwrap();
     buffer
+}
+
+/// Steps of a table on sparse gradients with repeated rows, or on their dense forms. Returns its bytes.
+pub fn run_sparse<T: Number>(
+    optimizer: &mut Optimizer,
+    device: &Arc<dyn Device>,
+    [rows, width]: [usize; 2],
+    is_densified: bool,
+) -> Vec<u8> {
+    let numbers = |seed, len| Vec::from_iter(uniform(seed, len).into_iter().map(T::rounded));
+    let mut table = upload(device, &[rows, width], &numbers(0, rows * width));
+    for step in 1..=3 {
+        let listed =
+            uniform::<f64>(step, rows / 2).into_iter().map(|it| (it.abs() * rows as f64) as usize);
+        let (listed, values) = (Vec::from_iter(listed), numbers(10 + step, rows / 2 * width));
+        let mut sums = vec![0.0; rows * width];
+        for (row, values) in listed.iter().zip(values.chunks(width)) {
+            for (sum, value) in sums[row * width..].iter_mut().zip(values) {
+                *sum += value.value();
+                *sum = if size_of::<T>() == 8 { *sum } else { f64::from(*sum as f32) };
+            }
+        }
+        let dense =
+            upload(device, &[rows, width], &Vec::from_iter(sums.into_iter().map(T::rounded)));
+        let values = upload(device, &[listed.len(), width], &values);
+        let sparse = SparseGrad::new(&listed, &values.tensor()).unwrap();
+        let param = Param::from_tensors("table", table.tensor_mut(), Some(dense.tensor()));
+        optimizer
+            .step([if is_densified { param } else { param.with_sparse_grad(&sparse) }])
+            .unwrap();
+    }
+    let mut bytes = vec![0; rows * width * size_of::<T>()];
+    table.tensor().download(0, &mut bytes).unwrap();
+    bytes
 }
 
 /// One step of a lone vector named "w".

@@ -119,6 +119,46 @@ pub fn adagrad(lr_decay: f64, initial: f64) -> impl Fn(&[usize]) -> Reference {
     })
 }
 
+pub fn adadelta(lr: f64, rho: f64) -> impl Fn(&[usize]) -> Reference {
+    each(move |t, w, g, [v, u, ..]| {
+        let g = g + DECAY * w;
+        average(v, rho, g * g, t);
+        let delta = ((*u + EPS) / (*v + EPS)).sqrt() * g;
+        average(u, rho, delta * delta, t);
+        w - lr * delta
+    })
+}
+
+pub fn asgd(lambda: f64, alpha: f64) -> impl Fn(&[usize]) -> Reference {
+    each(move |t, w, g, _| {
+        let eta = LR / (1.0 + lambda * LR * f64::from(t - 1)).powf(alpha);
+        w - eta * (g + (DECAY + lambda) * w)
+    })
+}
+
+pub fn rprop(etas: (f64, f64), limits: (f64, f64)) -> impl Fn(&[usize]) -> Reference {
+    each(move |t, w, g, [size, last, ..]| {
+        let (has_turned, has_kept) = (g * *last < 0.0, g * *last > 0.0);
+        let eta = if has_turned {
+            etas.0
+        } else if has_kept {
+            etas.1
+        } else {
+            1.0
+        };
+        *size = (eta * if t == 1 { LR } else { *size }).clamp(limits.0, limits.1);
+        *last = if has_turned { 0.0 } else { g };
+        if has_turned { w } else { w - size.copysign(g) }
+    })
+}
+
+pub fn sparse_adam() -> impl Fn(&[usize]) -> Reference {
+    each(|t, w, g, [m, v, ..]| {
+        let (mean, _) = (average(m, B1, g, t), average(v, B2, g * g, t));
+        w - LR * mean * (1.0 - B2.powi(t)).sqrt() / (v.sqrt() + EPS)
+    })
+}
+
 pub fn lion() -> impl Fn(&[usize]) -> Reference {
     each(|t, w, g, [m, ..]| {
         let sign = (B1 * *m + (1.0 - B1) * g).signum();

@@ -60,7 +60,7 @@ class Assignment:
         self._ranks, self._engine = optimizer._ranks, optimizer._engine
         self.partitioned = self._ranks.partitioned
         self.groups: list[list[Place]] = []
-        self._seeds = [group["seed"] for group in groups]
+        self._seeds = [group.get("seed", 0) for group in groups]
         for group in groups:
             params, names = group["params"], self._ranks.names(group, sum(map(len, self.groups)))
             # A scheduler's bad rate is for the step to refuse, where the other ranks hear of it.

@@ -37,7 +37,8 @@ def export_owned(optimizer: Base, assignment: Assignment) -> dict[int, dict[str,
         shapes = {slot.name: torch.Size(slot.shape) for slot in slots}
         entries[position] = entry = dict(entry)
         for name, whole in sorted(entry.items()):
-            if not isinstance(whole, Tensor) or isinstance(whole, DTensor):
+            is_counter = name in optimizer._method.counters
+            if is_counter or not isinstance(whole, Tensor) or isinstance(whole, DTensor):
                 continue
             shape = shapes.get(name, place.param.shape)
             if place.layout is None:

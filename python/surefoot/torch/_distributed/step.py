@@ -40,7 +40,7 @@ class _StandIn:
         place, old = self.place, group.state.get(self.place.param, {})
         # Slots were updated in place, so a `DTensor` that wraps one stays.
         entry = {
-            name: old.get(name, it) if isinstance(it, Tensor) else it
+            name: old[name] if isinstance(old.get(name), DTensor) else it
             for name, it in self.entry.items()
         }
         if entry.keys() - old.keys():
@@ -51,7 +51,7 @@ class _StandIn:
 
     def _complete(self, entry: dict[str, Any], old: Container[str], group: NativeGroup) -> None:
         """Gives an entry the same keys on every rank, and makes `DTensor`s of its new shards."""
-        place, plain = self.place, set[str]()
+        place, plain = self.place, {*group.method.counters}
         for slot in _native.slots(group.method, group.options, place.name, place.param, entry):
             is_owned = place.owner is not None and not (slot.is_of_weight and place.gets_direction)
             if place.owner is not None and slot.name not in entry:
