@@ -33,4 +33,4 @@ def count(name: str, value: Any, least: int) -> int:
 
 
 class UnsupportedError(TypeError, RuntimeError):
-    """A dtype, a device or a kind of tensor that is not supported. PyTorch raises the second base."""
+    """An unsupported dtype, device or kind of tensor, for which PyTorch raises `RuntimeError`."""

@@ -107,7 +107,7 @@ def test_options_keep_their_kind_and_other_keys_stay(path):
     optimizer.load(path)
     group = optimizer.param_groups[0]
     assert_same(group["lr"], torch.tensor(0.25))
-    assert (group["betas"], group["label"], group["state_dtype"]) == ((0.5, 0.75), "mine", None)
+    assert (group["betas"], group["label"], group.get("state_dtype")) == ((0.5, 0.75), "mine", None)
 
 
 def test_state_that_came_from_torch_optim_can_be_saved(path):

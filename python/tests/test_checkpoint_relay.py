@@ -147,7 +147,8 @@ def test_every_class_is_listed():
 @pytest.mark.parametrize("cls", METHODS, ids=lambda cls: cls.__name__)
 @with_and_without_a_schedule
 def test_every_method(new_run, cls, factors):
-    options = METHODS[cls] | {"lr": 0.03, "weight_decay": 0.02}
+    decay = {} if cls in (optim.Rprop, optim.SparseAdam) else {"weight_decay": 0.02}
+    options = METHODS[cls] | {"lr": 0.03} | decay
     assert_relays(
         new_run,
         lambda weights: cls(weights.items(), **options),

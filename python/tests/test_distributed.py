@@ -260,7 +260,7 @@ def test_flat_parameters():
 def bytes_held(optimizer):
     slots = [it for entry in optimizer.state.values() for it in entry.values()]
     parts = [it.to_local() if isinstance(it, DTensor) else it for it in slots]
-    return sum(it.nbytes for it in parts if torch.is_tensor(it))
+    return sum(it.nbytes for it in parts if it.ndim)
 
 
 def memory():

@@ -81,7 +81,12 @@ def test_it_loads_whole_and_continues_to_its_result(name, form):
         optimizer.load(FOLDER / f"{name}.safetensors")
 
     loaded = optimizer.state_dict()
-    assert_same(loaded["state"], saved["optimizer"]["state"])
+    for key, old in saved["optimizer"]["state"].items():
+        # Counters have become tensors.
+        new = loaded["state"].pop(key)
+        is_counter = {name for name in old if not torch.is_tensor(old[name])}
+        assert_same(new | {name: type(old[name])(new[name]) for name in is_counter}, old)
+    assert not loaded["state"]
     for new, old in zip(loaded["param_groups"], saved["optimizer"]["param_groups"], strict=True):
         assert (new["lr"], new.get("guard_counters")) == (old["lr"], old.get("guard_counters"))
     miss = train(params, optimizer, scheduler, range(6, 10)) - saved["result"]

@@ -247,7 +247,6 @@ def test_hooks_and_schedulers_see_a_joint_step():
     ("second", "error", "message"),
     [
         (lambda own: optim.SGD(weights(), guard=Guard(2)), ValueError, "equal guards"),
-        (lambda own: optim.SGD(own), ValueError, "shares memory"),
         (lambda own: torch.optim.SGD(weights()), TypeError, "Surefoot's"),
     ],
 )

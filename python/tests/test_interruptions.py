@@ -135,8 +135,8 @@ def ctrl_c_in_a_sharded_step(cls):
         return optimizer
 
     def look(optimizer):
-        entries = [optimizer.state.get(it, {}) for it in params_of(optimizer)]
-        return copy.deepcopy(whole(params_of(optimizer))), [it.get("step", 0) for it in entries]
+        steps = [int(optimizer.state.get(it, {}).get("step", 0)) for it in params_of(optimizer)]
+        return copy.deepcopy(whole(params_of(optimizer))), steps
 
     sweep(new, lambda it: it.step(), look, is_truly_reported, stride=7)
 

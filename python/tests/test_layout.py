@@ -173,7 +173,7 @@ def test_memory_that_moves_between_steps_is_followed():
 
 
 def test_tensors_are_read_through_python_where_libtorch_cannot_be_asked():
-    """As on Windows. Without `_cdata`, the binding cannot find its way from an object to libtorch."""
+    """As on Windows. Without `_cdata`, the binding cannot find the way to libtorch."""
     hide = (
         "import sys, pytest, torch; torch.Tensor._cdata = None; sys.exit(pytest.main(sys.argv[1:]))"
     )

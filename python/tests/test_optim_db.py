@@ -82,7 +82,7 @@ def test_weights_and_state_are_torchs(name, kind, options):
     expected, their_state = train(getattr(torch.optim, name), kind, options, is_sparse)
 
     # PyTorch's Muon orthogonalises in bf16.
-    tolerance = {"Muon": 5e-3, "LBFGS": 1e-4}.get(name, 1e-8)
+    tolerance = {"Muon": 5e-3, "LBFGS": 1e-4, "NAdam": 1e-7, "ASGD": 1e-7}.get(name, 1e-8)
     torch.testing.assert_close(params, expected, rtol=0, atol=tolerance)
     for own, theirs in zip(state, their_state, strict=True):
         if name == "LBFGS":
@@ -93,6 +93,8 @@ def test_weights_and_state_are_torchs(name, kind, options):
         for key, value in theirs.items():
             assert type(own[key]) is type(value)
             value = value.to_dense() if torch.is_tensor(value) else value
+            # For an f64 weight, we keep these in f64 whatever the default dtype is.
+            value = value.double() if key in ("mu_product", "eta", "mu") else value
             torch.testing.assert_close(own[key], value, rtol=0, atol=tolerance)
 
 

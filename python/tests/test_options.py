@@ -50,7 +50,7 @@ def test_foreach_and_fused_change_nothing(make):
         ({"lr": math.nan}, ValueError, "lr must be finite"),
         ({"lr": "fast"}, TypeError, "lr"),
         ({"lr": None}, TypeError, "lr"),
-        ({"lr": torch.ones(2)}, TypeError, "lr"),
+        ({"lr": torch.ones(2)}, ValueError, "lr"),
         ({"lr": object()}, TypeError, "lr"),
         ({"betas": (0.9, 1.0)}, ValueError, "betas must be"),
         ({"betas": (0.9,)}, ValueError, "betas"),

@@ -7,9 +7,13 @@ use crate::cpu::cpu;
 use crate::device::DeviceId;
 use crate::dtype::{Dtype, Element, bf16, f16};
 use crate::float_mode::DefaultFloatMode;
+use crate::isa::{LINE, prefetch};
 use crate::layout::Axes;
 use crate::tensor::{Buffer, Tensor};
 use crate::{Result, ensure};
+
+/// How many scattered rows are requested from memory before they are needed.
+pub(crate) const ROWS_AHEAD: usize = 16;
 
 /// A gradient that is zero but for some rows, as that of an embedding is.
 ///
@@ -45,8 +49,18 @@ impl SparseGrad {
             return Ok(sums);
         }
 
-        let mut order: Vec<_> = rows.iter().copied().zip(0..).collect();
-        order.sort_unstable();
+        // One word for both numbers sorts twice as fast as a pair.
+        let shift = usize::BITS - rows.len().leading_zeros();
+        let too_high = rows.iter().find(|row| row.leading_zeros() < shift);
+        ensure!(
+            too_high.is_none(),
+            InvalidInput,
+            "no weight can have the row {}",
+            too_high.unwrap_or(&0)
+        );
+        let mut keys = Vec::from_iter(rows.iter().enumerate().map(|(at, row)| row << shift | at));
+        keys.sort_unstable();
+        let order = Vec::from_iter(keys.into_iter().map(|key| (key >> shift, key % (1 << shift))));
         let distinct = order.chunk_by(|a, b| a.0 == b.0).map(|repeats| repeats[0].0 as f64);
         let distinct: Vec<_> = distinct.collect();
         let mut rows = Buffer::zeros(cpu(), Dtype::F64, &[distinct.len()])?;
@@ -106,7 +120,11 @@ fn add_up<E: Element, Wide: Copy + std::ops::AddAssign>(
     };
     let (len, mut total) = (values.len() / order.len(), Vec::new());
     let row = |&(_, position): &(usize, usize)| &values[position * len..][..len];
+    let mut upcoming = order.iter().skip(ROWS_AHEAD).map(row);
     for (sum, repeats) in sums.chunks_exact_mut(len).zip(order.chunk_by(|a, b| a.0 == b.0)) {
+        for next in upcoming.by_ref().take(repeats.len()) {
+            next.chunks(LINE / size_of::<E>()).take(8).for_each(|line| prefetch(line.as_ptr()));
+        }
         if let [only] = repeats {
             sum.copy_from_slice(row(only));
             continue;

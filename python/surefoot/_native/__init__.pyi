@@ -89,7 +89,7 @@ class SlotSpec:
     is_replicated: Final[bool]
 
 def counters(
-    method: Method, options: dict[str, Any], name: str, entry: dict[str, Any]
+    method: Method, options: dict[str, Any], name: str, param: torch.Tensor, entry: dict[str, Any]
 ) -> dict[str, Any]: ...
 def slots(
     method: Method,

@@ -163,7 +163,9 @@ def _without_slots(optimizer: Base, entry: SavedEntry) -> dict[str, Any]:
     plain = {
         name: it for name, it in entry.values.items() if not (it is None or torch.is_tensor(it))
     }
-    counters = _native.counters(optimizer._method, entry.options, entry.name, dict(entry.values))
+    counters = _native.counters(
+        optimizer._method, entry.options, entry.name, entry.param, dict(entry.values)
+    )
     return copy.deepcopy(plain) | counters
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
@@ -26,6 +25,9 @@ class AdamBase(Optimizer):
 class AdagradBase(Optimizer):
     """As in PyTorch, a parameter that may train has its state from the start."""
 
+    # The parameters as they were at the start, until their state is first used.
+    _unused: dict[Tensor, object]
+
     def __init__(self, params: ParamsT, options: dict[str, Any], **keywords: Any) -> None:
         super().__init__(params, options, **keywords)
         # In a distributed job, wrappers may yet put other parameters in the place of these.
@@ -39,8 +41,7 @@ class AdagradBase(Optimizer):
 
     def _start(self) -> None:
         super()._start()
-        # The parameters as they were at the start, until their state is first used.
-        self._unused: dict[Tensor, object] = {}
+        self._unused = {}
 
     def _follow_loaded_state(self) -> None:
         super()._follow_loaded_state()

@@ -89,7 +89,7 @@ class Optimizer(Base):
         }
         self._admit(defaults)
         self._method.check_start(self._options(defaults))
-        # Here and below, the namesake in `torch.optim` is passed over. It is a base for `isinstance`.
+        # The namesake in `torch.optim` is a base only for `isinstance`, so it is passed over.
         torch.optim.Optimizer.__init__(self, params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:

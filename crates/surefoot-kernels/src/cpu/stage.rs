@@ -21,11 +21,9 @@ use crate::lane::Lane32;
 use crate::layout::Run;
 use crate::noise::{Key, Numbering, salted, signed_uniform};
 use crate::round::Half;
+use crate::sparse::ROWS_AHEAD;
 use crate::vector::{Real, Vector};
 use crate::view::{Array, View};
-
-/// How many rows of a sparse sweep are requested before they are needed.
-const ROWS_AHEAD: usize = 16;
 
 /// The buffers that codecs need, and the elements that they are working on.
 pub(super) struct Stage {

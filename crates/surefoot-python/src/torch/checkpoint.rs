@@ -237,10 +237,10 @@ fn entry<'py>(
 ) -> PyResult<Dict<'py>> {
     let SavedParameter { counters, slots, .. } = &saved.contents.parameters[name];
     let entry = PyDict::new(weight.py());
-    counters::write(reader, &entry, algorithm, (counters, None))?;
     // SAFETY: only their descriptions are used.
     let describe = |part, object: &_| unsafe { reader.lend(name, part, object, true) };
-    let place = describe("weight", weight)?.place();
+    let (place, weight_dtype) = describe("weight", weight).map(|it| (it.place(), it.dtype()))?;
+    counters::write(reader, &entry, (algorithm, weight_dtype), (counters, None))?;
     for slot in slots {
         let (dtype, shape) = saved.slot(name, slot).map_err(raise)?;
         let old = old.as_ref().map(|old| old.get_item(slot)).transpose()?.flatten();

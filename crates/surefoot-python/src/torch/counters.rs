@@ -11,7 +11,8 @@ use super::tensor::{Number, Reader};
 use crate::error::raise_in;
 use crate::options::Method;
 
-/// The scalars that `torch.optim` has too, in its default dtype. The others need all of an `f64`.
+/// The scalars that `torch.optim` has too, in its default dtype. They are rounded to the precision of
+/// the arithmetic, and the others need all of an `f64`.
 const SCALARS_OF_TORCH: [&str; 3] = ["mu_product", "eta", "mu"];
 
 /// Takes tensors anywhere, and plain numbers. Also gives the place of the step count, if it has one.
@@ -54,7 +55,7 @@ pub fn read<'py>(
 pub fn write<'py>(
     reader: &Reader<'py>,
     entry: &Bound<'py, PyDict>,
-    algorithm: &Algorithm,
+    (algorithm, weight_dtype): (&Algorithm, Dtype),
     (counters, place): (&Counters, Option<Number<'py>>),
 ) -> PyResult<()> {
     let py = entry.py();
@@ -86,7 +87,7 @@ pub fn write<'py>(
     counters.scalars.iter().try_for_each(|(name, value)| {
         let key = PyString::intern(py, name);
         let place = entry.get_item(&key)?.and_then(|old| reader.number(name, &old).ok()?);
-        write(&key, place, value, !SCALARS_OF_TORCH.contains(&name))
+        write(&key, place, value, weight_dtype == Dtype::F64 || !SCALARS_OF_TORCH.contains(&name))
     })
 }
 
@@ -96,11 +97,13 @@ pub fn counters<'py>(
     method: &Method,
     options: &Bound<'py, PyDict>,
     name: &str,
+    param: &Bound<'py, PyAny>,
     entry: &Bound<'py, PyDict>,
 ) -> PyResult<Bound<'py, PyDict>> {
     let (reader, algorithm) = (Reader::new(entry.py())?, method.algorithm(options)?);
     let ((counters, _), copies) =
         (read(&reader, entry, &algorithm, name)?, PyDict::new(entry.py()));
-    write(&reader, &copies, &algorithm, (&counters, None))?;
+    let dtype = reader.form(param)?.map_or(Dtype::F32, |(_, dtype)| dtype);
+    write(&reader, &copies, (&algorithm, dtype), (&counters, None))?;
     Ok(copies)
 }

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString};
 use smallvec::SmallVec;
 use surefoot::engine::{Action, Counters, Form, Gradient, Precision, Setup, Shard, StepPlan, Sums};
-use surefoot::{Algorithm, SparseGrad};
+use surefoot::{Algorithm, Dtype, SparseGrad};
 use surefoot_kernels::error;
 use surefoot_kernels::layout::Axes;
 
@@ -66,7 +66,8 @@ struct Member<'py> {
     entry: Dict<'py>,
     /// How often its group lists it.
     repeats: usize,
-    // These three are filled in when it is lent.
+    // These four are filled in when it is lent.
+    dtype: Dtype,
     counters: Counters,
     step_count: Option<Number<'py>>,
     sparse_grad: Option<Box<SparseGrad>>,
@@ -158,6 +159,7 @@ impl<'py> Groups<'py> {
                 group: self.groups.len(),
                 name: start..self.names.len(),
                 repeats: 1,
+                dtype: Dtype::F32,
                 counters: Counters::default(),
                 step_count: None,
                 sparse_grad: None,
@@ -235,6 +237,7 @@ impl<'py> Groups<'py> {
                     Some(unsafe { lend_gradient(reader, name, grad, &mut member.sparse_grad) }?)
                 }
             };
+            member.dtype = weight.dtype();
             (*counters, member.step_count) = counters::read(reader, entry, &group.algorithm, name)?;
             let form = layer.as_deref().map(|(transposed, bias, _)| Form {
                 has_bias: bias.is_some(),
@@ -304,11 +307,11 @@ impl<'py> Groups<'py> {
 
     /// Records an action that was applied. No Python code runs, since no tensor is hashed.
     pub fn commit(self, reader: &Reader<'py>) -> PyResult<()> {
-        for Member { group, entry, counters, step_count, .. } in self.members {
+        for Member { group, entry, dtype, counters, step_count, .. } in self.members {
             counters::write(
                 reader,
                 &entry,
-                &self.groups[group].algorithm,
+                (&self.groups[group].algorithm, dtype),
                 (&counters, step_count),
             )?;
         }

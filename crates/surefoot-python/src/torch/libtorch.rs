@@ -10,6 +10,7 @@ use libloading::Library;
 use pyo3::prelude::*;
 use surefoot::Dtype;
 use surefoot_kernels::device::DeviceId;
+use surefoot_kernels::isa::prefetch;
 use surefoot_kernels::layout::Layout;
 use surefoot_kernels::region::Region;
 
@@ -159,17 +160,27 @@ impl Libtorch {
         }
     }
 
-    /// Brings what [`locate`](Self::locate) reads into the cache.
+    /// Requests what [`locate`](Self::locate) will read: each tensor's implementation, and then its
+    /// storage, which is the first member there. These are mere hints, so they may be wrong.
     ///
     /// # Safety
-    /// As for that.
-    pub unsafe fn prefetch(&self, tensor: &Bound<'_, PyAny>) {
-        let (handle, mut layout) = (self.handle(tensor), 0);
-        // SAFETY: the handle is a tensor's, and each getter writes one number.
-        unsafe {
-            if (self.layout)(handle, &mut layout) == 0 && layout == self.strided {
-                (self.storage_size)(handle, &mut 0);
-            }
+    /// The objects must be `torch.Tensor`s.
+    pub unsafe fn prefetch<'a, 'py: 'a>(
+        &self,
+        tensors: impl Iterator<Item = &'a Bound<'py, PyAny>> + Clone,
+    ) {
+        let request = |address: usize, lines: usize| {
+            (0..lines)
+                .for_each(|line| prefetch(std::ptr::without_provenance::<u8>(address + line * 64)));
+        };
+        // SAFETY: a handle points to the address of an implementation.
+        let implementations = tensors.map(|tensor| unsafe { *self.handle(tensor) });
+        implementations.clone().for_each(|address| request(address, 4));
+        for address in implementations {
+            // SAFETY: an implementation is much longer. Before its members come a table of
+            // methods and a word of reference counts.
+            let storage = unsafe { *std::ptr::with_exposed_provenance::<usize>(address).add(2) };
+            request(storage & usize::MAX >> 1, 2);
         }
     }
 }

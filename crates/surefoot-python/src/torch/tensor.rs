@@ -202,15 +202,11 @@ impl<'py> Reader<'py> {
         self.torch.module.bind(self.py)
     }
 
-    /// Looks at objects that are about to be lent. Each takes several cache misses in a row, which
-    /// in a loop this short overlap with those of the next.
+    /// Prepares for objects that are about to be lent. Each would take several cache misses in a row.
     pub fn prefetch(&self, objects: &[Bound<'py, PyAny>]) {
         let Some(libtorch) = &self.torch.libtorch else { return };
         // SAFETY: they are plain tensors.
-        objects
-            .iter()
-            .filter(|it| self.is_plain(it))
-            .for_each(|it| unsafe { libtorch.prefetch(it) });
+        unsafe { libtorch.prefetch(objects.iter().filter(|it| self.is_plain(it))) };
     }
 
     fn is_plain(&self, object: &Bound<'py, PyAny>) -> bool {

@@ -93,9 +93,10 @@ impl Method for Soap {
         self.policy().blocking(slots.shape).list(slots, PACKED);
     }
 
-    /// The first step leaves the weight as it is.
+    /// A step that starts the state leaves the weight as it is. A rank that only finishes its shard
+    /// has no slots, and knows that step by its number.
     fn decoupled_decay(&self, clock: &Clock) -> f64 {
-        self.weight_decay * flag(!clock.is_first)
+        self.weight_decay * flag(clock.counters.step > 1 && !clock.is_first)
     }
 
     fn record(&self, step: &mut Recorder<'_>) {
