@@ -7,7 +7,13 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.testing import assert_close
 
 import surefoot.torch as optim
@@ -285,3 +291,51 @@ def test_a_distributed_checkpoint_of_torchs_needs_no_partial_load(name, tmp_path
     model_state, optim_state = loaded["both"]
     set_state_dict(resumed, target, model_state_dict=model_state, optim_state_dict=optim_state)
     assert_close(run(target, range(3)), run(source, range(3)), rtol=1e-7, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("Rprop", {}), ("ASGD", {}), ("SGD", {"momentum": 0.9, "dampening": 0.9})]
+)
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_distributed_checkpoint_leaves_a_late_first_step_as_it_was(name, options, is_resumed):
+    def late_weight(is_saved):
+        optimizer = getattr(optim, name)((model := Branches()).parameters(), lr=0, **options)
+        set_grads([model.used], 0)
+        optimizer.step()
+        if is_saved:
+            saved = get_optimizer_state_dict(model, optimizer)
+            if is_resumed:
+                optimizer = getattr(optim, name)(model.parameters(), **options)
+                set_optimizer_state_dict(model, optimizer, saved)
+        optimizer.param_groups[0]["lr"] = 0.1
+        return run(optimizer, range(2))[1]
+
+    assert_same(late_weight(True), late_weight(False))
+
+
+def test_adagrads_first_state_follows_copies_and_keeps_what_it_is_given():
+    optimizer = optim.Adagrad(params := weights(shapes=[(2,), (2,)]))
+    for param in params:
+        param.data = param.data.double()
+    optimizer.state[params[0]]["sum"] = torch.full((2,), 100.0, dtype=F64)
+    run(optimizer := copy.deepcopy(optimizer), [0])
+    assert [bool(it["sum"].min() > 100) for it in optimizer.state.values()] == [True, False]
+
+
+@every_namesake
+def test_state_that_is_reset_to_zeros_like_a_half_width_weight(name):
+    def trained(reset):
+        optimizer = getattr(optim, name)(weights(torch.bfloat16), **OPTIONS.get(name, {}))
+        run(optimizer, range(2))
+        for entry in optimizer.state.values():
+            entry.update({key: reset(value) for key, value in entry.items() if value.ndim})
+        return run(optimizer, range(2))
+
+    assert_same(trained(lambda it: torch.zeros_like(it).bfloat16()), trained(torch.zeros_like))
+
+
+@pytest.mark.parametrize("norm_type", [2, torch.inf])
+def test_clipping_complex_gradients(norm_type):
+    weight = nn.Parameter(torch.zeros(2, dtype=torch.complex128))
+    weight.grad = torch.tensor([3 + 4j, 0], dtype=torch.complex128)
+    assert_same(optim.clip_grad_norm_(weight, 1, norm_type), torch.tensor(5, dtype=F64))

@@ -88,3 +88,15 @@ def test_a_step_makes_no_dense_copy():
     # In KiB. The gradient has 1 MiB, and the table 61.
     assert len(rises) == 3
     assert max(map(int, rises)) < 4096
+
+
+@BY_ROWS
+def test_an_emptied_gradient_can_grow_again(name):
+    table = torch.nn.Embedding(6, 3, sparse=True)
+    optimizer, before = getattr(optim, name)(table.parameters()), table.weight.clone()
+    for row in range(3):
+        table(torch.tensor([row])).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+        optimizer.step()
+    assert (table.weight != before).all(1).tolist() == [True] * 3 + [False] * 3

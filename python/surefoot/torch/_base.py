@@ -48,8 +48,6 @@ class Base(torch.optim.Optimizer):
         self._assignment: Any = None
         # The rank that has the state of each parameter, where only one has.
         self._owners: dict[torch.Tensor, int] = {}
-        # Whether the state is what a step of distributed checkpoint made, and has never been used.
-        self._has_template = False
         # Whether `scale` has been called since the last step.
         self._scaled = False
         # Whether `step_together` is doing this optimizer's work.
@@ -99,7 +97,7 @@ class Base(torch.optim.Optimizer):
 
     def _follow_loaded_state(self) -> None:
         """Renews whatever was worked out from the old groups and state."""
-        self._assignment, self._has_template = None, False
+        self._assignment = None
 
     def _guarded_groups(self) -> list[dict[str, Any]]:
         groups = self.param_groups

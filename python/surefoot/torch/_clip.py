@@ -34,8 +34,8 @@ def clip_grad_norm_(
 
     This is `torch.nn.utils.clip_grad_norm_`, except that no square overflows or underflows, the
     norm is at least `float32`, and if a gradient is not finite, the norm is infinite and none is
-    changed. Norms other than 2 and infinity, and `DTensor`s, are left to PyTorch. A guard is
-    faster still.
+    changed. Norms other than 2 and infinity, complex tensors and `DTensor`s are left to
+    PyTorch. A guard is faster still.
     """
     max_norm, norm_type = float(max_norm), float(norm_type)
     if not max_norm >= 0:
@@ -43,7 +43,8 @@ def clip_grad_norm_(
     parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     for parameter in parameters:
         require("each of parameters", parameter, torch.Tensor, "a tensor")
-    if norm_type not in (2, math.inf) or any(hasattr(it, "device_mesh") for it in parameters):
+    is_foreign = (hasattr(it, "device_mesh") or it.is_complex() for it in parameters)
+    if norm_type not in (2, math.inf) or any(is_foreign):
         clip = torch.nn.utils.clip_grad_norm_
         return clip(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -25,67 +26,62 @@ class AdamBase(Optimizer):
 class AdagradBase(Optimizer):
     """As in PyTorch, a parameter that may train has its state from the start."""
 
-    # The parameters as they were at the start, until their state is first used.
-    _unused: dict[Tensor, object]
-
     def __init__(self, params: ParamsT, options: dict[str, Any], **keywords: Any) -> None:
         super().__init__(params, options, **keywords)
         # In a distributed job, wrappers may yet put other parameters in the place of these.
         if not has_begun():
-            try:
-                self._allocate_missing_state()
-            except (TypeError, ValueError):
-                # Such as on the meta device. The first step refuses what is still wrong by then.
-                return
-            self._unused = {it: _form(it) for it in self.state}
+            # Such as on the meta device. The first step refuses what is still wrong by then.
+            with suppress(TypeError, ValueError):
+                self._allocate(lambda param: param.requires_grad)
 
     def _start(self) -> None:
         super()._start()
-        self._unused = {}
+        self._may_have_unused_state = True
 
-    def _follow_loaded_state(self) -> None:
-        super()._follow_loaded_state()
-        self._unused = {}
+    def _conclude_step(self, outcome: _native.Outcome) -> None:
+        super()._conclude_step(outcome)
+        self._may_have_unused_state &= outcome.skipped
 
     def _native_groups(
         self, prefix: str = "", grads: Sequence[Tensor | None] | None = None
     ) -> list[NativeGroup]:
         self._prepare_to_save()
-        self._unused = {}
         return super()._native_groups(prefix, grads)
 
     def _prepare_to_save(self) -> None:
         """Drops unused state whose parameter has since been moved, cast or replaced."""
-        if self._unused:
-            present = {param for group in self.param_groups for param in group["params"]}
-            for param, form in self._unused.items():
-                if param not in present or form != _form(param):
-                    self.state.pop(param, None)
+        if not self._may_have_unused_state:
+            return
+        group_of = {param: group for group in self.param_groups for param in group["params"]}
+        for param, entry in list(self.state.items()):
+            if "sum" in entry and entry.get("step") == 0:
+                sums, group = entry["sum"], group_of.get(param)
+                specs = _native.slots(self._method, group, "", param, entry) if group else []
+                needed = [(it.shape, it.dtype, param.device) for it in specs[:1]]
+                if needed != [(list(sums.shape), sums.dtype, sums.device)]:
+                    del self.state[param]
 
     def share_memory(self) -> None:
         """Moves the sums to shared memory, for processes that train one model together."""
         with self._lock:
             self._prepare_to_save()
-            self._allocate_missing_state()
+            self._allocate(lambda param: param.requires_grad)
             for entry in self.state.values():
                 for name in entry.keys() & {"sum", *_native.WEIGHT_SLOTS}:
                     entry[name].share_memory_()
 
 
-def _form(param: Tensor) -> object:
-    return param.shape, param.dtype, param.device
-
-
 class SgdBase(Optimizer):
     def state_dict(self) -> StateDict:
         """As PyTorch's. That has no step count, so distributed checkpoint gets one only where
-        stochastic rounding depends on it."""
+        dampening or stochastic rounding depends on it."""
         saved = super().state_dict()
         if is_for_distributed_checkpoint():
             groups = self.param_groups
             members = [(param, group) for group in groups for param in group["params"]]
             for position, (param, group) in enumerate(members):
-                if param.itemsize > 2 and group.get("state_dtype") != "bfloat16":
+                is_rounded = param.itemsize == 2 or group.get("state_dtype") == "bfloat16"
+                if not (is_rounded or group["dampening"]):
                     entry = saved["state"].pop(position, {})
                     if rest := {name: it for name, it in entry.items() if name != "step"}:
                         saved["state"][position] = rest

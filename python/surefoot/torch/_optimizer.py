@@ -140,10 +140,8 @@ class Optimizer(Base):
                 loss = closure()
         with self._lock:
             if not self.state and is_for_distributed_checkpoint():
-                self._run("allocate", _native.Outcome())
-                self._has_template = True
+                self._add_placeholders(lambda param: param.grad is not None)
             elif not self._joined:
-                self._has_template = False
                 # The engine fills it in with the step, so it is true wherever Ctrl-C strikes.
                 self._last_outcome = (outcome := _native.Outcome(), "")
                 try:
@@ -213,7 +211,7 @@ class Optimizer(Base):
                     "optimizer if that takes a template"
                 )
             if is_distributed := is_for_distributed_checkpoint():
-                self._allocate_missing_state()
+                self._add_placeholders(lambda param: param.requires_grad)
             self._prepare_to_save()
             assignment = assignment_of(self)
 
@@ -230,16 +228,22 @@ class Optimizer(Base):
             with self.register_state_dict_post_hook(complete, prepend=True):
                 return super().state_dict()
 
-    def _allocate_missing_state(self) -> None:
-        """Gives state to the parameters that may train but have not yet had a gradient."""
-        if self._has_template:
-            # It was made at a rate of 0, and some state starts from the rate.
-            self.state.clear()
-            self._has_template = False
+    def _allocate(self, is_wanted: Callable[[torch.Tensor], bool]) -> list[dict[str, Any]]:
+        """Gives state to the wanted parameters that have none, and returns their entries."""
         params = [param for group in self.param_groups for param in group["params"]]
-        missing = [it if it.requires_grad and not self.state.get(it) else None for it in params]
-        if any(it is not None for it in missing):
+        missing = [it if is_wanted(it) and not self.state.get(it) else None for it in params]
+        if wanted := {it for it in missing if it is not None}:
             self._run("allocate", _native.Outcome(), missing)
+        return [self.state[it] for it in wanted if it in self.state]
+
+    def _add_placeholders(self, is_wanted: Callable[[torch.Tensor], bool]) -> None:
+        """Distributed checkpoint needs state for parameters that have not yet had a gradient.
+
+        Some state starts from the rate, so a step count of -0 has their first step fill it anew.
+        """
+        for entry in self._allocate(is_wanted):
+            if torch.is_tensor(step := entry.get("step")):
+                step.neg_()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Takes over a copy of saved state, from Surefoot or from `torch.optim`, or raises.

@@ -39,7 +39,7 @@ struct BinnedSum {
 
     INLINE void merge(Terms terms, BinnedSum other) {
         const double both = most(largest, other.largest);
-        make_room_for(terms, both), other.raise(terms, both);
+        make_room_for(terms, both), other.make_room_for(terms, both);
         nonfinite += other.nonfinite;
 #pragma unroll
         for (unsigned bin = 0; bin < 3; ++bin) high[bin] += other.high[bin], low[bin] += other.low[bin];

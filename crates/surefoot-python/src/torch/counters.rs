@@ -51,6 +51,12 @@ pub fn read<'py>(
     Ok((counters, place))
 }
 
+/// Whether a step count is -0, which marks state that was made only to be saved. PyTorch takes that
+/// for 0, and `zero_` does not give it.
+pub fn marks_placeholder(step: &Number<'_>) -> bool {
+    step.get().is_sign_negative()
+}
+
 /// The reverse of [`read`]. As in PyTorch, tensors are updated in place.
 pub fn write<'py>(
     reader: &Reader<'py>,
@@ -101,9 +107,13 @@ pub fn counters<'py>(
     entry: &Bound<'py, PyDict>,
 ) -> PyResult<Bound<'py, PyDict>> {
     let (reader, algorithm) = (Reader::new(entry.py())?, method.algorithm(options)?);
-    let ((counters, _), copies) =
+    let ((counters, place), copies) =
         (read(&reader, entry, &algorithm, name)?, PyDict::new(entry.py()));
     let dtype = reader.form(param)?.map_or(Dtype::F32, |(_, dtype)| dtype);
     write(&reader, &copies, (&algorithm, dtype), (&counters, None))?;
+    if let Some(old) = place.filter(marks_placeholder) {
+        let new = reader.number(name, &copies.as_any().get_item("step")?)?;
+        new.inspect(|new| new.set(old.get()));
+    }
     Ok(copies)
 }

@@ -269,6 +269,8 @@ impl<'py> Groups<'py> {
                 ..Setup::new(&group.algorithm, group.precision)
             };
             let class = plan.classify(setup, &weight, counters).map_err(raise_in(name))?;
+            let is_placeholder =
+                member.step_count.as_ref().is_some_and(counters::marks_placeholder);
             let mut slots = SmallVec::<[_; 4]>::new();
             for spec in plan.slots(class) {
                 let known =
@@ -285,12 +287,25 @@ impl<'py> Groups<'py> {
                         "its state {:?} is missing", spec.name
                     )));
                 }
-                let slot =
+                let mut slot =
                     found.map_or_else(|| reader.zeros(object, &spec.shape, spec.dtype()), Ok)?;
-                if is_new || spec.is_consumed {
-                    changes.push((entry.clone(), key.clone(), is_new.then(|| slot.clone())));
+                let mut lent = lend(name, "state", &slot, true)?;
+                // Programs reset state to `zeros_like(weight)`, which is narrower than ours.
+                let is_narrow = lent.dtype() == weight.dtype()
+                    && lent.dtype().is_half()
+                    && spec.dtype() == Dtype::F32;
+                if is_narrow {
+                    slot = slot.call_method0("float")?;
+                    lent = lend(name, "state", &slot, true)?;
                 }
-                slots.push((lend(name, "state", &slot, true)?, is_new));
+                if is_new || is_narrow || spec.is_consumed {
+                    changes.push((
+                        entry.clone(),
+                        key.clone(),
+                        (!spec.is_consumed).then(|| slot.clone()),
+                    ));
+                }
+                slots.push((lent, is_new || is_placeholder));
                 reader.will_write(slot);
             }
             let is_swapped = matches!(action, Action::Eval | Action::Train) && !slots.is_empty();

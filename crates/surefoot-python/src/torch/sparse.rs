@@ -29,7 +29,10 @@ pub unsafe fn lend_gradient<'a, 'py>(
         return lend(grad).map(Gradient::Dense);
     }
 
-    let indices = grad.call_method0("_indices")?.call_method0("cpu")?.call_method0("numpy")?;
+    // NumPy gets a copy, since PyTorch can never again resize a storage that NumPy has seen.
+    let indices = ["_indices", "clone", "cpu", "numpy"]
+        .into_iter()
+        .try_fold(grad.clone(), |tensor, method| tensor.call_method0(method))?;
     let (indices, shape): (PyReadonlyArray2<'_, i64>, Vec<usize>) =
         (indices.extract()?, grad.getattr("shape")?.extract()?);
     let indices = indices.as_array();
