@@ -81,6 +81,8 @@ macro_rules! dispatch {
 
 /// The bytes in a cache line.
 pub(crate) const LINE: usize = 64;
+/// How many scattered rows are requested from memory before they are needed.
+pub(crate) const ROWS_AHEAD: usize = 16;
 
 /// Aligned to a cache line, so that no vector straddles two.
 #[repr(align(64))]

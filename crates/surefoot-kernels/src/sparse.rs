@@ -7,13 +7,10 @@ use crate::cpu::cpu;
 use crate::device::DeviceId;
 use crate::dtype::{Dtype, Element, bf16, f16};
 use crate::float_mode::DefaultFloatMode;
-use crate::isa::{LINE, prefetch};
+use crate::isa::{LINE, ROWS_AHEAD, prefetch};
 use crate::layout::Axes;
 use crate::tensor::{Buffer, Tensor};
 use crate::{Result, ensure};
-
-/// How many scattered rows are requested from memory before they are needed.
-pub(crate) const ROWS_AHEAD: usize = 16;
 
 /// A gradient that is zero but for some rows, as that of an embedding is.
 ///

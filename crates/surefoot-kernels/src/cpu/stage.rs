@@ -11,7 +11,7 @@ use crate::codec::{Codec, MAX_PLANES};
 use crate::device::Rows;
 use crate::dispatch;
 use crate::dtype::Dtype;
-use crate::isa::{Aligned, Isa, LINE, Simd, prefetch};
+use crate::isa::{Aligned, Isa, LINE, ROWS_AHEAD, Simd, prefetch};
 use crate::kernel::access::{read_words, write_words};
 use crate::kernel::draws::{Draws, Keyed};
 use crate::kernel::pair::Four;
@@ -21,7 +21,6 @@ use crate::lane::Lane32;
 use crate::layout::Run;
 use crate::noise::{Key, Numbering, salted, signed_uniform};
 use crate::round::Half;
-use crate::sparse::ROWS_AHEAD;
 use crate::vector::{Real, Vector};
 use crate::view::{Array, View};
 
