@@ -39,7 +39,8 @@ impl<'a, 't: 'a> From<Tensor<'t>> for VectorRef<'a> {
     }
 }
 
-/// The vectors of one device, dtype and length: [`Vectors`] with every operand checked.
+/// The vectors of one device, dtype and length: [`Vectors`](crate::device::Vectors) with every
+/// operand checked.
 ///
 /// Any row-major tensor with that many elements is such a vector, whatever its shape.
 #[derive(Debug)]

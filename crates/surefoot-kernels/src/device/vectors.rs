@@ -43,7 +43,7 @@ pub struct Work {
     pub rows: Vec<usize>,
     /// Up to three should cost one reading of the rows.
     pub columns: Vec<usize>,
-    /// Each has its [`Norms`] taken. A lane takes an element by `lane += |vector[i]|`.
+    /// Each has its [`Norms`](crate::vectors::Norms) taken. A lane takes an element by `lane += |vector[i]|`.
     pub measured: Vec<usize>,
 }
 
