@@ -6,7 +6,9 @@ It needs `transformers` and `accelerate`. A run that was stopped goes on exactly
 """
 
 import argparse
+import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import (
@@ -27,6 +29,30 @@ def positive(text: str) -> int:
     return number
 
 
+class LeanTrainer(Trainer):
+    """Steps during the backward pass, so that no gradient is kept."""
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # accelerate has wrapped the optimizer.
+        with self.optimizer.optimizer.in_backward():
+            return super().training_step(*args, **kwargs)
+
+
+def peak_bytes(device: torch.device) -> int:
+    """Of PyTorch's tensors on a GPU, or else of the whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
@@ -40,6 +66,13 @@ def main() -> None:
     parser.add_argument("--context", type=positive, default=128, help="tokens per sequence")
     parser.add_argument("--lr", type=float, default=1e-4, help="the first learning rate")
     parser.add_argument("--bf16", action="store_true", help="weights and moments in bfloat16")
+    parser.add_argument("--state-dtype", choices=["float32", "bfloat16", "8bit"], help="of moments")
+    parser.add_argument(
+        "--lean",
+        action="store_true",
+        help="five bytes a parameter: split bfloat16 weights, 8-bit moments, and steps during the "
+        "backward pass, which rule out clipping",
+    )
     parser.add_argument(
         "--resume", nargs="?", const=True, help="from a checkpoint's folder, or from the latest"
     )
@@ -56,7 +89,7 @@ def main() -> None:
     sequences = tokens.unfold(0, args.context, args.context)
 
     set_seed(0)
-    dtype = torch.bfloat16 if args.bf16 else torch.float32
+    dtype = torch.bfloat16 if args.bf16 or args.lean else torch.float32
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
     # Weights that are mapped from a file can be misaligned, which would cost a copy per step.
     for param in model.parameters():
@@ -64,8 +97,9 @@ def main() -> None:
     if args.context > (limit := getattr(model.config, "max_position_embeddings", args.context)):
         parser.error(f"--context is {args.context}, but the model takes at most {limit} tokens")
 
-    options = {"lr": args.lr, "state_dtype": dtype, "guard": surefoot.Guard(max_norm=1.0)}
-    trainer = Trainer(
+    options = {"lr": args.lr, "state_dtype": args.state_dtype or ("8bit" if args.lean else dtype)}
+    options |= {"rounding": "split"} if args.lean else {"guard": surefoot.Guard(max_norm=1.0)}
+    trainer = (LeanTrainer if args.lean else Trainer)(
         model,
         TrainingArguments(
             args.output,
@@ -84,6 +118,7 @@ def main() -> None:
         optimizer_cls_and_kwargs=(optim.AdamW, options),
     )
     trainer.train(resume_from_checkpoint=args.resume)
+    print(f"peak memory: {peak_bytes(trainer.args.device) / 2**20:,.0f} MiB")
     trainer.save_model()
 
 

@@ -1,5 +1,6 @@
 """Times the first-order optimizers through PyTorch, against PyTorch's own and pytorch_optimizer."""
 
+import importlib
 import itertools
 import math
 import statistics
@@ -59,13 +60,8 @@ def clipped_fused(params: list[nn.Parameter]) -> Callable[[], object]:
     return lambda: (nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
 
 
-def from_pytorch_optimizer(name: str) -> Make:
-    def make(params: list[nn.Parameter]) -> Callable[[], object]:
-        import pytorch_optimizer
-
-        return getattr(pytorch_optimizer, name)(params).step
-
-    return make
+def imported(module: str, name: str) -> Make:
+    return lambda params: getattr(importlib.import_module(module), name)(params).step
 
 
 def compiled_rmsprop(params: list[nn.Parameter]) -> Callable[[], object]:
@@ -92,9 +88,23 @@ class Comparison(NamedTuple):
     shapes: Shapes = GPT2
     dtype: torch.dtype = torch.float32
     calls: int = 1
+    # The dtype of the peer's weights, if it is another.
+    peer_dtype: torch.dtype | None = None
 
 
 CLIP_FUSED = "clip_grad_norm_ + fused", clipped_fused
+FUSED_F32 = "torch, fused, f32", plain(torch.optim.AdamW, fused=True)
+OWN_F32 = "Surefoot, f32", plain(optim.AdamW)
+EIGHT_BIT = plain(optim.AdamW, state_dtype="8bit")
+LEAN = plain(optim.AdamW, state_dtype="8bit", rounding="split")
+
+
+def against_f32(
+    work: str, ours: Make, peer: tuple[str, Make], target: float | None, dtype: torch.dtype
+) -> Comparison:
+    return Comparison(work, ours, *peer, target, dtype=dtype, peer_dtype=torch.float32)
+
+
 COMPARISONS = [
     Comparison(
         "AdamW, f32", plain(optim.AdamW), "torch, fused", plain(torch.optim.AdamW, fused=True), 0.97
@@ -119,9 +129,34 @@ COMPARISONS = [
     ),
     *(
         Comparison(
-            name, plain(getattr(optim, name)), "pytorch_optimizer", from_pytorch_optimizer(name), 4
+            name,
+            plain(getattr(optim, name)),
+            "pytorch_optimizer",
+            imported("pytorch_optimizer", name),
+            4,
         )
         for name in ("Lion", "Lamb")
+    ),
+    against_f32("8-bit AdamW, f32 weights", EIGHT_BIT, FUSED_F32, 0.7, torch.float32),
+    against_f32("8-bit AdamW, bf16 weights", EIGHT_BIT, FUSED_F32, 0.7, torch.bfloat16),
+    against_f32("8-bit AdamW, split bf16 weights", LEAN, FUSED_F32, None, torch.bfloat16),
+    *(
+        Comparison(
+            "8-bit AdamW against its like",
+            EIGHT_BIT,
+            name,
+            imported(f"{name}.optim", "AdamW8bit"),
+            20,
+        )
+        for name in ("bitsandbytes", "torchao")
+    ),
+    against_f32("AdamW, f16 weights", plain(optim.AdamW), OWN_F32, 0.9, torch.float16),
+    against_f32(
+        "AdamW, bf16 weights with a master copy",
+        plain(optim.AdamW, rounding="master"),
+        OWN_F32,
+        0.9,
+        torch.bfloat16,
     ),
     Comparison("Adafactor", plain(optim.Adafactor), "torch", plain(torch.optim.Adafactor), 2),
     Comparison(
@@ -146,10 +181,11 @@ COMPARISONS = [
 
 
 def compare(comparison: Comparison, rounds: int) -> None:
-    work, ours, peer, theirs, target, shapes, dtype, calls = comparison
+    work, ours, peer, theirs, target, shapes, dtype, calls, peer_dtype = comparison
     # Both step the same tensors, so that neither is luckier in where its pages lie.
     params = parameters(shapes, dtype)
-    own_time, peer_time = medians(rounds, ours(params), theirs(params), calls=calls)
+    peers = params if peer_dtype in (None, dtype) else parameters(shapes, peer_dtype)
+    own_time, peer_time = medians(rounds, ours(params), theirs(peers), calls=calls)
     row(work, own_time, peer, peer_time, target)
 
 

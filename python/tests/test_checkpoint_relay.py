@@ -168,14 +168,14 @@ def test_kfac(new_run, factors):
     assert_relays(new_run, make, {"algorithm": spec("kfac", **REFRESHING)}, factors=factors)
 
 
-@pytest.mark.parametrize("rounding", ["stochastic", "master", "nearest"])
-@pytest.mark.parametrize("state_dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("rounding", ["stochastic", "split", "master", "nearest"])
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "8bit"])
 def test_halves(new_run, rounding, state_dtype):
     precision = {"rounding": rounding, "seed": 2**64 - 1}
     assert_relays(
         new_run,
         lambda weights: optim.AdamW(weights.items(), 0.03, state_dtype=state_dtype, **precision),
-        {"algorithm": spec("adamw", lr=0.03), "bf16_state": bool(state_dtype)} | precision,
+        {"algorithm": spec("adamw", lr=0.03), "state_dtype": state_dtype} | precision,
         dtypes=(torch.bfloat16, torch.float16),
     )
 

@@ -78,6 +78,50 @@ def test_every_method_and_shards_of_columns():
     on_ranks(3, every_method)
 
 
+def eight_bit_shards():
+    lean = {"dtype": torch.bfloat16, "state_dtype": "8bit", "rounding": "split"}
+    for make in [*(maker(cls) for cls in FAMILY if cls is not optim.Adafactor), *MATRIX]:
+        compare(make, sharded, **lean)
+
+    def in_columns(width, state_dtype, is_sharded):
+        shapes = [(5, width), (3 * 65536,)]
+        params = (
+            sharded(placements=[Shard(1)], shapes=shapes) if is_sharded else weights(shapes=shapes)
+        )
+        optimizer = optim.AdamW(
+            [{"params": params[:1], "state_dtype": state_dtype}, {"params": params[1:]}],
+            state_dtype="8bit",
+        )
+        return train(optimizer, STEPS)
+
+    assert_same(in_columns(768, "8bit", True), in_columns(768, "8bit", False))
+    # These shards would cut blocks.
+    assert_same(in_columns(300, "8bit", True), in_columns(300, torch.bfloat16, False))
+
+
+def test_eight_bit_state_and_split_weights():
+    on_ranks(3, eight_bit_shards)
+
+
+def changing_width():
+    for make in (optim.AdamW, optim.Muon):
+        pair = [make(it) for it in (weights(shapes=SHAPES), sharded())]
+        for step, width in enumerate([None, "bfloat16", "8bit", None, "8bit"]):
+            for optimizer in pair:
+                optimizer.param_groups[0]["state_dtype"] = width
+            assert_same(*(train(optimizer, [step]) for optimizer in pair))
+        for width in (torch.float32, "8bit"):
+            loaded = [make(it.param_groups[0]["params"], state_dtype=width) for it in pair]
+            for new, old in zip(loaded, pair, strict=True):
+                new.load_state_dict(old.state_dict())
+            pair = loaded
+            assert_same(*(train(optimizer, [9]) for optimizer in pair))
+
+
+def test_shards_change_their_width_as_one_process_does():
+    on_ranks(3, changing_width)
+
+
 def square_mesh():
     mesh = init_device_mesh("cpu", (2, 2))
     for placements in ([Replicate(), Shard(0)], [Shard(0), Shard(1)], [Shard(0), Shard(0)]):

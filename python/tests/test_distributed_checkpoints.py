@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,9 @@ from surefoot import Guard
 EXAMPLE = Path(__file__).parents[2] / "examples/fsdp.py"
 METHODS = {"adamw": optim.AdamW, "soap": soap, "muon": optim.Muon, "kron": optim.Kron}
 CASES = [(name, dtype) for name in METHODS for dtype in (torch.float32, torch.bfloat16)]
+for _name in ("adamw", "muon"):
+    METHODS[f"lean-{_name}"] = partial(METHODS[_name], state_dtype="8bit", rounding="split")
+    CASES.append((f"lean-{_name}", torch.bfloat16))
 
 
 def build(name, dtype, layout):

@@ -29,7 +29,15 @@ def muon(named):
     return optim.Muon([{"params": named[1:]}, {"params": named[:1], "use_muon": False}], 0.03)
 
 
-RUNS = {"adamw-bf16-guard": (adamw, torch.bfloat16), "muon": (muon, torch.float32)}
+def lean(named):
+    return optim.AdamW(named, 0.03, rounding="split", state_dtype="8bit")
+
+
+RUNS = {
+    "adamw-bf16-guard": (adamw, torch.bfloat16),
+    "muon": (muon, torch.float32),
+    "8bit-split": (lean, torch.bfloat16),
+}
 
 
 def numbers(step, shape):

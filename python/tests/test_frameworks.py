@@ -43,14 +43,18 @@ def finetune(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("flags", [[], ["--bf16"]])
-def test_trainer_learns_and_resumes_exactly(finetune, flags):
+@pytest.mark.parametrize("flags", [[], ["--bf16"], ["--lean"]])
+def test_trainer_learns_and_resumes_exactly(finetune, flags, capsys):
     whole = finetune("whole", *flags)
+    assert "peak memory: " in capsys.readouterr().out
     history = json.loads((whole / "checkpoint-20/trainer_state.json").read_text())["log_history"]
     assert history[1]["loss"] < 0.9 * history[0]["loss"]
 
     saved = torch.load(whole / "checkpoint-10/optimizer.pt", weights_only=True)
-    assert saved["param_groups"][0]["guard_counters"]["applied_in_a_row"] == 10
+    if flags == ["--lean"]:
+        assert {"exp_avg_8bit", "remainder"} <= saved["state"][0].keys()
+    else:
+        assert saved["param_groups"][0]["guard_counters"]["applied_in_a_row"] == 10
     resumed = finetune("resumed", *flags, "--resume", str(whole / "checkpoint-10"))
     assert not (resumed / "checkpoint-10").exists()
     assert_same(*(load_file(it / "model.safetensors") for it in (resumed, whole)))

@@ -2,6 +2,7 @@
 
 use surefoot_kernels::codec::Codec;
 use surefoot_kernels::dtype::Dtype;
+use surefoot_kernels::minifloat::{magnitude, round};
 use surefoot_kernels::noise::{column_factor, draw, row_factor, salted, scramble, signed_uniform};
 use surefoot_kernels::trace::{Kind, Node, Symbol, Tape, Trace};
 
@@ -79,25 +80,32 @@ fn float(tape: &Tape, index: usize) -> Symbol<'_, f32> {
 }
 
 /// A codec, as a type of this name. It has the types of its planes, `decode`, and an `encode` for
-/// each plane. One that has no second plane takes and gives a word for it all the same.
+/// each plane. One that has no second plane or no scale takes and gives a word for it all the same.
 pub(crate) fn codec(name: &str, codec: Codec) -> String {
-    if let Codec::Cast(dtype) = codec {
-        return format!("typedef Cast<{}> {name};\n", type_name(Kind::Real, dtype));
-    }
     let [first, second] = codec.planes().map(|plane| match plane.map(Dtype::size) {
+        Some(1) => "unsigned char",
         Some(2) => "unsigned short",
         _ => "u32",
     });
-    let decode = function("decode", |tape| {
+    if let Codec::Cast(dtype) = codec {
+        let element = if dtype.size() == 1 { first } else { type_name(Kind::Real, dtype) };
+        return format!("typedef Cast<{element}> {name};\n");
+    }
+    let mut functions = function("decode", |tape| {
         tape.returning::<f32>(codec.decode([word(tape, 0), word(tape, 1)]))
     });
-    let encoders = [(0, "encode_first"), (1, "encode_second")].map(|(plane, name)| {
-        function(name, |tape| tape.returning(codec.encode(float(tape, 0), word(tape, 1))[plane]))
-    });
-    format!(
-        "struct {name} {{\ntypedef {first} First;\ntypedef {second} Second;\n{decode}{}}};\n",
-        encoders.concat()
-    )
+    for (plane, name) in ["encode_first", "encode_second"].into_iter().enumerate() {
+        functions += &function(name, |tape| {
+            tape.returning(codec.encode(float(tape, 0), word(tape, 1), word(tape, 2))[plane])
+        });
+    }
+    if let Codec::Scaled(format) = codec {
+        functions += &function("magnitude", |tape| {
+            tape.returning(magnitude(round(float(tape, 0), word(tape, 1)) >> 16))
+        });
+        functions += &function("scale", |tape| tape.returning(format.scale(word(tape, 0))));
+    }
+    format!("struct {name} {{\ntypedef {first} First;\ntypedef {second} Second;\n{functions}}};\n")
 }
 
 /// Sizes by name.

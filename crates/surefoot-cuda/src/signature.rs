@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 use surefoot_kernels::binned::Terms;
 use surefoot_kernels::codec::Codec;
-use surefoot_kernels::device::{Rows, SweepJob};
+use surefoot_kernels::device::SweepJob;
 use surefoot_kernels::dtype::Dtype;
 use surefoot_kernels::fields::Role;
 use surefoot_kernels::formula::MAX_OPERANDS;
@@ -18,7 +18,8 @@ pub(crate) struct Signature {
     /// Consecutive elements per thread.
     pub width: usize,
     coefficients: usize,
-    numbered: bool,
+    pub numbered: bool,
+    has_blocks: bool,
     operands: SmallVec<[(Role, OperandClass); MAX_OPERANDS]>,
 }
 
@@ -48,10 +49,12 @@ pub(crate) enum Access {
 }
 
 impl Access {
-    pub fn of(plane: &View, rows: Option<&Rows>, call: &[usize], width: usize) -> Self {
-        let is_aligned = plane.address(call).is_multiple_of((width * plane.dtype().size()).min(16));
+    pub fn of(plane: &View, (job, role): (&SweepJob, Role), call: &[usize], width: usize) -> Self {
+        // Where there are blocks, threads count their elements from the start of each row.
+        let is_aligned = plane.address(call).is_multiple_of((width * plane.dtype().size()).min(16))
+            && job.blocks.is_none_or(|it| it.row.is_multiple_of(width) || it.row >= job.len);
         match plane.layout().strides() {
-            _ if rows.is_some() => Access::Listed,
+            _ if job.rows_for(role).is_some() => Access::Listed,
             [1] if is_aligned => Access::Packed,
             [1] => Access::Contiguous,
             [0] => Access::Uniform,
@@ -66,8 +69,9 @@ impl Signature {
         let is_wide = |plane: &View| plane.dtype().size() >= 4 && plane.is_dense();
         let has_wide = |(_, it): &(Role, Operand)| matches!(it, Operand::Array(it) if it.planes().any(is_wide));
         let kernel = job.kernel;
-        let width =
-            if kernel.precision == Dtype::F64 || job.operands.iter().any(has_wide) { 4 } else { 8 };
+        let is_narrow = kernel.precision == Dtype::F32 && !job.operands.iter().any(has_wide);
+        // A warp takes one block.
+        let width = if is_narrow && job.blocks.is_none() { 8 } else { 4 };
         let class = |role: Role, operand: &Operand| match operand {
             Operand::Absent => OperandClass::Absent,
             Operand::Noise(_) => OperandClass::Noise,
@@ -75,12 +79,12 @@ impl Signature {
             Operand::Array(array) => {
                 let planes = [Some(&array.view), array.second.as_ref()];
                 let accesses = planes.map(|it| {
-                    it.map_or(Access::Unused, |it| Access::of(it, job.rows_for(role), call, width))
+                    it.map_or(Access::Unused, |it| Access::of(it, (job, role), call, width))
                 });
                 OperandClass::Array(
                     array.codec,
                     accesses,
-                    job.is_salted && role.is_salted() && array.codec.is_random(),
+                    job.is_salted && role.is_salted() && array.codec.takes_salt(),
                 )
             }
         };
@@ -89,7 +93,9 @@ impl Signature {
             kernel,
             width,
             coefficients: 2 + job.coefficients.len(),
-            numbered: job.numbering.is_some(),
+            numbered: job.numbering.is_some()
+                || job.blocks.is_some_and(|it| it.are_ragged(job.len)),
+            has_blocks: job.blocks.is_some(),
             operands,
         }
     }
@@ -102,7 +108,8 @@ impl Signature {
                 OperandClass::Sum => format!("Sum<{:?}>", Terms::of(role, self.kernel.precision)),
                 OperandClass::Array(codec, [first, second], is_salted) => {
                     codecs += &print::codec(&format!("Codec{index}"), codec);
-                    format!("Array<Codec{index}, {first:?}, {second:?}, {is_salted}>")
+                    let class = if codec.has_blocks() { "ScaledArray" } else { "Array" };
+                    format!("{class}<Codec{index}, {first:?}, {second:?}, {is_salted}>")
                 }
                 other => format!("{other:?}"),
             };
@@ -117,6 +124,7 @@ impl Signature {
             ("COEFFICIENTS", self.coefficients),
             ("OPERAND_COUNT", self.operands.len()),
             ("NUMBERED", self.numbered.into()),
+            ("HAS_BLOCKS", self.has_blocks.into()),
         ]);
         let (name, noise) = (self.kernel.name, print::noise());
         let formula = print::formula(&(self.kernel.trace)(), self.kernel.precision);

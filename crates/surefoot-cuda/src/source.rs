@@ -1,6 +1,7 @@
 //! Every kernel's text: a few definitions, then `common.cu`, then the kernel's own file.
 
 use surefoot_kernels::binned::BIN_BITS;
+use surefoot_kernels::blocks::BLOCK;
 use surefoot_kernels::codec::Codec;
 use surefoot_kernels::device::{SPAN, SPAN_LANES};
 use surefoot_kernels::dtype::Dtype;
@@ -94,6 +95,7 @@ impl Source {
         let sizes = constants([
             ("THREADS", threads),
             ("CHUNK", CHUNK),
+            ("BLOCK", BLOCK),
             ("LANES", LANES),
             ("ROW_LANES", ROW_LANES),
             ("BAND", BAND),

@@ -1,5 +1,6 @@
 //! Plans a batch of sweeps: one launch for each kind of operands, and one to finish the sums.
 
+use surefoot_kernels::blocks::Blocks;
 use surefoot_kernels::device::{Jobs, Rows, SumPlace, SweepJob};
 use surefoot_kernels::layout::Layout;
 use surefoot_kernels::view::Operand;
@@ -13,13 +14,9 @@ pub(crate) fn plan(jobs: &Jobs<'_, SweepJob>) -> Vec<Grid> {
     for (job, call) in jobs.calls() {
         if job.len > 0 {
             let signature = Signature::of(job, call);
-            let width = signature.width;
-            write_record(
-                Grid::of(&mut grids, Source::Sweep(signature)).job(job.chunks()),
-                job,
-                call,
-                width,
-            );
+            let (width, is_numbered) = (signature.width, signature.numbered);
+            let grid = Grid::of(&mut grids, Source::Sweep(signature)).job(job.chunks());
+            write_record(grid, job, call, width, is_numbered);
         }
         for SumPlace { terms, partials, result } in
             job.sums(call).filter(|_| job.partials.is_some())
@@ -32,7 +29,7 @@ pub(crate) fn plan(jobs: &Jobs<'_, SweepJob>) -> Vec<Grid> {
 }
 
 /// In the order in which `sweep.cu` reads it.
-fn write_record(grid: &mut Grid, job: &SweepJob, call: &[usize], width: usize) {
+fn write_record(grid: &mut Grid, job: &SweepJob, call: &[usize], width: usize, is_numbered: bool) {
     let write_layout = |grid: &mut Grid, layout: &Layout| {
         grid.words([layout.shape().len()]).words(layout.axes().rev().flat_map(<[usize; 2]>::from));
     };
@@ -43,6 +40,12 @@ fn write_record(grid: &mut Grid, job: &SweepJob, call: &[usize], width: usize) {
     grid.words([job.nonfinite.as_ref().map_or(0, |flag| flag.address(call))]);
     if let Some(numbering) = &job.numbering {
         write_layout(grid.words([numbering.first]), &numbering.layout);
+    } else if is_numbered {
+        write_layout(grid.words([0]), &Layout::dense(&[job.len]).expect("the job is this long"));
+    }
+    if let Some(blocks) = job.blocks {
+        // Rows that end where their blocks do count as one, which spares each warp a division.
+        grid.words([if blocks.are_ragged(job.len) { blocks.row } else { job.len }]);
     }
     let mut partials = job.sums(call).map(|sum| sum.partials);
     for (role, operand) in &job.operands {
@@ -51,14 +54,20 @@ fn write_record(grid: &mut Grid, job: &SweepJob, call: &[usize], width: usize) {
             Operand::Sum(_) => _ = grid.words(partials.next()),
             Operand::Noise(key) => _ = grid.bits(key.multiplier().into()),
             Operand::Array(array) => {
-                for plane in array.planes() {
+                for (index, plane) in array.planes().enumerate() {
                     grid.words([plane.address(call)]);
-                    let rows = job.rows_for(*role);
-                    if let Access::Strided | Access::Listed = Access::of(plane, rows, call, width) {
+                    if let Access::Strided | Access::Listed =
+                        Access::of(plane, (job, *role), call, width)
+                    {
                         write_layout(grid, plane.layout());
                     }
-                    if let Some(Rows { numbers, len, count }) = rows {
-                        grid.words([numbers.address(call), *len, *count]);
+                    if let Some(Rows { numbers, len, count }) = job.rows_for(*role) {
+                        let scales = job.blocks.filter(|_| index == 1 && array.codec.has_blocks());
+                        grid.words([
+                            numbers.address(call),
+                            scales.map_or(*len, Blocks::per_row),
+                            *count,
+                        ]);
                     }
                 }
                 grid.bits(array.key.multiplier().into());

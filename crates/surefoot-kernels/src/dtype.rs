@@ -18,12 +18,17 @@ pub enum Dtype {
     F32,
     /// IEEE double precision.
     F64,
+    /// An unsigned byte. Only an optimizer's state has it.
+    U8,
+    /// A signed byte. Only an optimizer's state has it.
+    I8,
 }
 
 impl Dtype {
     /// Bytes per element.
     pub const fn size(self) -> usize {
         match self {
+            Dtype::U8 | Dtype::I8 => 1,
             Dtype::F16 | Dtype::Bf16 => 2,
             Dtype::F32 => 4,
             Dtype::F64 => 8,
@@ -38,7 +43,7 @@ impl Dtype {
     /// The type in which arithmetic on such elements is done.
     #[doc(hidden)]
     pub const fn computed_in(self) -> Dtype {
-        if self.is_half() { Dtype::F32 } else { self }
+        if matches!(self, Dtype::F64) { self } else { Dtype::F32 }
     }
 
     /// The range of that type.
@@ -55,6 +60,8 @@ impl fmt::Display for Dtype {
             Dtype::Bf16 => "bf16",
             Dtype::F32 => "f32",
             Dtype::F64 => "f64",
+            Dtype::U8 => "u8",
+            Dtype::I8 => "i8",
         })
     }
 }

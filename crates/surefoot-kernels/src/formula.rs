@@ -16,9 +16,9 @@ pub trait Formula: 'static {
     /// One element of each tensor.
     type Operands<T>: Fields<T>;
 
-    /// Whether the CPU gets a further loop with the `bf16` codec fused in. Other codecs go through
-    /// tiles, which is slower. The loop takes long to compile, so it is for what every step runs.
-    const FUSES_BF16: bool = false;
+    /// Whether the CPU gets a further loop with the codecs of halves fused in. Without it they go
+    /// through tiles, which is slower. The loop takes long to compile, so it is for what every step runs.
+    const FUSES_HALVES: bool = false;
 
     /// Whether a gradient is clamped to where its square is finite. Otherwise one huge element would
     /// fill a second moment with the largest number, and the ratio of the moments would be huge too.
@@ -65,7 +65,7 @@ impl GradientScale<f64> {
     pub const NONE: Self = Self { unscale: 1.0, clip: 1.0 };
 }
 
-/// Applies a formula between `load` and `store`, which take the operand's position. Every device
+/// Applies a formula between `load` and `store`, which take the operand's position and role. Every device
 /// goes through this, so the roles mean the same on all of them.
 ///
 /// `found_finite` is told which elements of the gradient are finite, unless all are known to be.
@@ -76,7 +76,7 @@ impl GradientScale<f64> {
 pub(crate) fn evaluate<F: Formula, L: Lane>(
     k: &F::Coefficients<L>,
     scale: GradientScale<L>,
-    mut load: impl FnMut(usize) -> L,
+    mut load: impl FnMut(usize, Role) -> L,
     mut found_finite: impl FnMut(L::Mask),
     mut store: impl FnMut(usize, Role, L, L),
 ) {
@@ -85,11 +85,11 @@ pub(crate) fn evaluate<F: Formula, L: Lane>(
         #[inline(always)]
         |Field { position, role, .. }| match role {
             Role::Gradient => {
-                let grad = load(position) * scale.unscale * scale.clip;
+                let grad = load(position, role) * scale.unscale * scale.clip;
                 *salt.insert(admit::<F, L>(grad, &mut found_finite))
             }
-            Role::Read if salt.is_none() => *salt.insert(load(position)),
-            _ if role.reads() => load(position),
+            Role::Read if salt.is_none() => *salt.insert(load(position, role)),
+            _ if role.reads() => load(position, role),
             _ => zero,
         },
     );

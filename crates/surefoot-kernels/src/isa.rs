@@ -81,6 +81,8 @@ macro_rules! dispatch {
 
 /// The bytes in a cache line.
 pub(crate) const LINE: usize = 64;
+/// How far ahead each stream is requested, in bytes. Hardware prefetchers stop at page ends.
+pub(crate) const PREFETCH_BYTES: usize = 2048;
 /// How many scattered rows are requested from memory before they are needed.
 pub(crate) const ROWS_AHEAD: usize = 16;
 

@@ -77,6 +77,12 @@ pub trait Lane:
         false
     }
 
+    /// Runs code that is seldom needed, out of the way of the rest. `self` only lends its kind.
+    #[inline(always)]
+    fn rarely<R>(self, code: impl FnOnce() -> R) -> R {
+        code()
+    }
+
     /// `self > other`; false if either is NaN.
     #[inline(always)]
     fn gt(self, other: Self) -> Self::Mask {
@@ -136,9 +142,21 @@ pub trait Lane32: Lane {
     fn to_bits(self) -> Self::Word;
     /// The number with this bit pattern.
     fn from_bits(bits: Self::Word) -> Self;
+
+    /// The value of the `f16` in each word, if there is an instruction for that.
+    #[inline(always)]
+    fn from_f16(_halves: Self::Word) -> Option<Self> {
+        None
+    }
+
+    /// The nearest `f16`, if there is an instruction for that.
+    #[inline(always)]
+    fn to_f16(self) -> Option<Self::Word> {
+        None
+    }
 }
 
-/// One or more unsigned 32-bit integers. Arithmetic wraps.
+/// One or more unsigned integers, which have 32 bits unless stated. Arithmetic wraps.
 pub trait Word:
     Copy
     + Add<Output = Self>
@@ -159,4 +177,8 @@ pub trait Word:
     fn eq(self, other: Self) -> Self::Mask;
     /// `if_true` where the mask is set, else `if_false`.
     fn select(mask: Self::Mask, if_true: Self, if_false: Self) -> Self;
+    /// The larger.
+    fn max(self, other: Self) -> Self;
+    /// The smaller.
+    fn min(self, other: Self) -> Self;
 }

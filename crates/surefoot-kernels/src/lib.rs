@@ -4,6 +4,7 @@
 //! implementation detail with no stable interface; `surefoot` re-exports the parts that have one.
 
 pub mod binned;
+pub mod blocks;
 pub mod classes;
 pub mod codec;
 pub mod cpu;
@@ -18,6 +19,7 @@ pub mod kernel;
 pub mod lane;
 pub mod layout;
 pub mod linalg;
+pub mod minifloat;
 pub mod noise;
 pub mod ops;
 pub mod order;

@@ -4,7 +4,6 @@
 //! even, or stochastic: to either neighbour, with probability in proportion to nearness. Unlike
 //! IEEE conversion, a finite value never becomes infinite; it stops at the largest finite half.
 
-use crate::isa::rarely;
 use crate::lane::{Lane32, Word};
 
 /// A 16-bit floating-point format.
@@ -21,28 +20,74 @@ const F16_MAX: f64 = 65504.0;
 const F16_MIN_NORMAL: f64 = 1.0 / 16384.0;
 /// The difference between the exponent biases of `f32` and `f16`.
 const F16_REBIAS: u32 = 127 - 15;
+/// The further fraction bits that a remainder holds.
+const REMAINDER_BITS: u32 = 8;
 
 impl Half {
     /// The half's value, exactly.
     #[inline(always)]
     pub fn widen<L: Lane32>(self, half: L::Word) -> L {
-        match self {
-            Half::Bf16 => L::from_bits(half << 16),
-            Half::F16 => widen_f16(half),
+        match (self == Half::F16, L::from_f16(half)) {
+            (true, Some(value)) => value,
+            _ => self.widen_extended(half, 0),
         }
     }
 
     /// Rounds stochastically given a random word, else to nearest.
     #[inline(always)]
     pub fn narrow<L: Lane32>(self, value: L, draw: Option<L::Word>) -> L::Word {
-        let (bits, largest) = (value.to_bits(), value.lit(self.max()));
-        if L::is_all_set(value.abs().le(largest)) {
-            return self.narrow_in_range(value, draw);
+        self.narrow_extended(value, draw, 0)
+    }
+
+    /// The nearest half and a remainder: a signed byte, in 256ths of the spacing of halves. The
+    /// remainder is rounded stochastically.
+    #[inline(always)]
+    pub fn split<L: Lane32>(self, value: L, draw: L::Word) -> [L::Word; 2] {
+        let extended = self.narrow_extended(value, Some(draw), REMAINDER_BITS);
+        [(extended + draw.lit(0x80)) >> REMAINDER_BITS, extended & draw.lit(0xff)]
+    }
+
+    /// The reverse of [`split`](Self::split). Whatever the remainder, the result splits into this
+    /// very half again, so the remainder gives way to a user's change of the weight.
+    #[inline(always)]
+    pub fn join<L: Lane32>(self, half: L::Word, remainder: L::Word) -> L {
+        let offset = (remainder ^ half.lit(0x80)) - half.lit(0x80);
+        let joined: L = self.widen_extended((half << REMAINDER_BITS) + offset, REMAINDER_BITS);
+        // A remainder that was left beside a zero or an infinity can make nonsense of it. Beside a
+        // `bf16` zero it would make a subnormal, which is slow.
+        let (alone, slack): (L, _) =
+            (self.widen(half), if self == Half::F16 { F16_MIN_NORMAL } else { 0.0 });
+        L::select((joined - alone).abs().lt(alone.abs() + alone.lit(slack)), joined, alone)
+    }
+
+    /// The value of a half that has `extra` more fraction bits.
+    #[inline(always)]
+    fn widen_extended<L: Lane32>(self, half: L::Word, extra: u32) -> L {
+        match self {
+            Half::Bf16 => L::from_bits(half << (16 - extra)),
+            Half::F16 => widen_f16(half, extra),
         }
-        rarely();
-        let rounded = self.narrow_in_range(value.min(largest).max(-largest), draw);
+    }
+
+    /// Rounds to such a half. Only one without `extra` bits can be rounded to nearest.
+    #[inline(always)]
+    fn narrow_extended<L: Lane32>(self, value: L, draw: Option<L::Word>, extra: u32) -> L::Word {
+        if L::is_all_set(value.abs().le(value.lit(self.max()))) {
+            return self.narrow_in_range(value, draw, extra);
+        }
+        value.rarely(
+            #[inline(always)]
+            move || self.narrow_any(value, draw, extra),
+        )
+    }
+
+    #[inline(always)]
+    fn narrow_any<L: Lane32>(self, value: L, draw: Option<L::Word>, extra: u32) -> L::Word {
+        let (bits, largest) = (value.to_bits(), value.lit(self.max()));
+        let rounded = self.narrow_in_range(value.min(largest).max(-largest), draw, extra);
         // One step past the largest half is infinity, and all ones is a NaN in both formats.
-        let special = Word::select(value.eq(value), rounded + bits.lit(1), bits.lit(0x7fff));
+        let (infinity, nan) = (rounded + bits.lit(1 << extra), bits.lit(0x7fff << extra));
+        let special = Word::select(value.eq(value), infinity, nan);
         Word::select(value.abs().le(value.lit(L::LIMITS.max)), rounded, special)
     }
 
@@ -56,12 +101,15 @@ impl Half {
 
     /// For a value that is neither too large nor NaN.
     #[inline(always)]
-    fn narrow_in_range<L: Lane32>(self, value: L, draw: Option<L::Word>) -> L::Word {
-        let bits = value.to_bits();
-        match self {
-            Half::Bf16 => (bits + increment(bits, 16, draw)) >> 16,
-            Half::F16 => narrow_f16(value.abs(), draw) | ((bits >> 16) & bits.lit(0x8000)),
-        }
+    fn narrow_in_range<L: Lane32>(self, value: L, draw: Option<L::Word>, extra: u32) -> L::Word {
+        let (bits, dropped) = (value.to_bits(), 16 - extra);
+        let unsigned = match (self, draw, value.to_f16()) {
+            (Half::Bf16, ..) => return (bits + increment(bits, dropped, draw)) >> dropped,
+            (Half::F16, None, Some(nearest)) => return nearest,
+            (Half::F16, None, None) => nearest_f16(value.abs()),
+            (Half::F16, Some(draw), _) => stochastic_f16(value.abs(), draw, extra),
+        };
+        unsigned | ((bits >> dropped) & bits.lit(0x8000 << extra))
     }
 }
 
@@ -75,35 +123,33 @@ fn increment<W: Word>(bits: W, dropped: u32, draw: Option<W>) -> W {
 }
 
 #[inline(always)]
-fn narrow_f16<L: Lane32>(magnitude: L, draw: Option<L::Word>) -> L::Word {
+fn stochastic_f16<L: Lane32>(magnitude: L, draw: L::Word, extra: u32) -> L::Word {
+    // Subnormals are spread evenly over the binade below the normal numbers, and rounded there.
+    let lifted = (magnitude + magnitude.lit(F16_MIN_NORMAL)) * magnitude.lit(0.5);
+    drop_to_f16(magnitude.max(lifted).to_bits(), Some(draw), extra)
+}
+
+#[inline(always)]
+fn nearest_f16<L: Lane32>(magnitude: L) -> L::Word {
     let bits = magnitude.to_bits();
-    let subnormal = match draw {
-        // Subnormals are spaced like the smallest normal numbers, so round there and step back.
-        Some(_) => {
-            narrow_normal_f16(magnitude + magnitude.lit(F16_MIN_NORMAL), draw) - bits.lit(0x400)
-        }
-        // That would round twice. Near 0.5 an f32 has the spacing itself, so adding rounds once.
-        None => (magnitude + magnitude.lit(0.5)).to_bits() - bits.lit(0.5_f32.to_bits()),
-    };
+    // Near 0.5 an f32 has the spacing of the subnormals, so adding rounds them, and only once.
+    let subnormal = (magnitude + magnitude.lit(0.5)).to_bits() - bits.lit(0.5_f32.to_bits());
     let is_subnormal = magnitude.lt(magnitude.lit(F16_MIN_NORMAL));
-    Word::select(is_subnormal, subnormal, narrow_normal_f16(magnitude, draw))
+    Word::select(is_subnormal, subnormal, drop_to_f16(bits, None, 0))
 }
 
 #[inline(always)]
-fn narrow_normal_f16<L: Lane32>(magnitude: L, draw: Option<L::Word>) -> L::Word {
-    let bits = magnitude.to_bits();
-    ((bits + increment(bits, 13, draw)) >> 13) - bits.lit(F16_REBIAS << 10)
+fn drop_to_f16<W: Word>(bits: W, draw: Option<W>, extra: u32) -> W {
+    (bits + increment(bits, 13 - extra, draw) - bits.lit(F16_REBIAS << 23)) >> (13 - extra)
 }
 
 #[inline(always)]
-fn widen_f16<L: Lane32>(half: L::Word) -> L {
-    let exponent = half & half.lit(0x7c00);
-    let normal = ((half & half.lit(0x7fff)) << 13) + half.lit(F16_REBIAS << 23);
-    // Give a subnormal the leading 1 that it lacks, then subtract what that 1 is worth.
-    let lifted = L::from_bits(normal + half.lit(1 << 23));
-    let subnormal = (lifted - lifted.lit(F16_MIN_NORMAL)).to_bits();
-    let special = normal | half.lit(0x7f80_0000);
-    let unsigned = Word::select(exponent.eq(half.lit(0x7c00)), special, normal);
-    let unsigned = Word::select(exponent.eq(half.lit(0)), subnormal, unsigned);
-    L::from_bits(unsigned | ((half & half.lit(0x8000)) << 16))
+fn widen_f16<L: Lane32>(half: L::Word, extra: u32) -> L {
+    let unsigned = (half << (13 - extra)) & half.lit(0x0fff_ffff);
+    let normal = L::from_bits(unsigned + half.lit(F16_REBIAS << 23));
+    // This undoes the lifting of a subnormal, and is no smaller than any normal number was.
+    let finite = normal.min(normal + normal - normal.lit(F16_MIN_NORMAL)).to_bits();
+    let is_special = (unsigned & half.lit(0x0f80_0000)).eq(half.lit(0x0f80_0000));
+    let magnitude = Word::select(is_special, unsigned | half.lit(0x7f80_0000), finite);
+    L::from_bits(magnitude | ((half << (16 - extra)) & half.lit(1 << 31)))
 }

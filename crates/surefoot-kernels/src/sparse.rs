@@ -70,6 +70,7 @@ impl SparseGrad {
             Dtype::F32 => add_up(target, values, &order, |it: f32| it, |it| it),
             Dtype::Bf16 => add_up(target, values, &order, bf16::to_f32, bf16::from_f32),
             Dtype::F16 => add_up(target, values, &order, f16::to_f32, f16::from_f32),
+            Dtype::U8 | Dtype::I8 => unreachable!("only state has bytes"),
         }
         let end = order.last().map_or(0, |&(row, _)| row.saturating_add(1));
         Ok(Self { rows, values: sums, end })

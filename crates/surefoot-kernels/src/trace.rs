@@ -109,7 +109,7 @@ pub(crate) fn formula<F: Formula, T: Real>() -> Trace {
     evaluate::<F, _>(
         &k,
         scale,
-        |operand| tape.push(Node::Input(operand)),
+        |operand, _| tape.push(Node::Input(operand)),
         |flag: Symbol<'_, bool>| is_finite = Some(flag.position),
         |operand, _, value, _| results.push((operand, value.position)),
     );
@@ -222,6 +222,14 @@ impl<'t> Word for Symbol<'t, u32> {
 
     fn eq(self, other: Self) -> Self::Mask {
         self.infix("==", other)
+    }
+
+    fn max(self, other: Self) -> Self {
+        Word::select(self.infix("<", other), other, self)
+    }
+
+    fn min(self, other: Self) -> Self {
+        Word::select(self.infix("<", other), self, other)
     }
 
     fn select(mask: Self::Mask, if_true: Self, if_false: Self) -> Self {

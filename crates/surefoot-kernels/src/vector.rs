@@ -108,6 +108,10 @@ pub type Mask<T, S> = <<T as SimdFloatElement>::Native<S> as SimdBase<S>>::Mask;
 #[derive(Clone, Copy)]
 pub struct Words<S: Simd>(pub S::u32s);
 
+/// One register of `u16`.
+#[derive(Clone, Copy)]
+pub struct Shorts<S: Simd>(pub S::u16s);
+
 impl<T: Real, S: Simd> Vector<T, S> {
     /// The number of elements.
     pub const WIDTH: usize = <T::Native<S>>::LEN;
@@ -170,7 +174,6 @@ macro_rules! forward_operators {
     };
 }
 forward_operators!([T: Real, S: Simd] Vector<T, S>: Add add, Sub sub, Mul mul, Div div);
-forward_operators!([S: Simd] Words<S>: Add add, Sub sub, Mul mul, BitAnd bitand, BitOr bitor, BitXor bitxor);
 
 impl<T: Real, S: Simd> Neg for Vector<T, S> {
     type Output = Self;
@@ -258,6 +261,16 @@ impl<T: Real, S: Simd> Lane for Vector<T, S> {
     }
 
     #[inline(always)]
+    fn rarely<R>(self, code: impl FnOnce() -> R) -> R {
+        #[cold]
+        #[inline(never)]
+        fn out_of_line<S: Simd, R>(simd: S, code: impl FnOnce() -> R) -> R {
+            simd.vectorize(code)
+        }
+        out_of_line(self.0.token(), code)
+    }
+
+    #[inline(always)]
     fn zero_unless(self, mask: Self::Mask) -> Self {
         T::masked(self, mask)
     }
@@ -275,42 +288,93 @@ impl<S: Simd> Lane32 for Vector<f32, S> {
     fn from_bits(bits: Words<S>) -> Self {
         Self(bits.0.bitcast())
     }
-}
 
-impl<S: Simd> Shl<u32> for Words<S> {
-    type Output = Self;
+    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    fn shl(self, places: u32) -> Self {
-        Self(self.0 << places)
+    fn from_f16(halves: Words<S>) -> Option<Self> {
+        use std::arch::x86_64::*;
+        use std::mem::transmute_copy as cast;
+        // SAFETY: a vector of that size is that register, and proves that the CPU has it and F16C.
+        unsafe {
+            match size_of::<Self>() {
+                32 => {
+                    let [low, high]: [__m128i; 2] = cast(&halves);
+                    Some(cast(&_mm256_cvtph_ps(_mm_packus_epi32(low, high))))
+                }
+                64 => Some(cast(&_mm512_cvtph_ps(_mm512_cvtepi32_epi16(cast(&halves))))),
+                _ => None,
+            }
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn to_f16(self) -> Option<Words<S>> {
+        use std::arch::x86_64::*;
+        use std::mem::transmute_copy as cast;
+        const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
+        // SAFETY: as in `from_f16`.
+        unsafe {
+            match size_of::<Self>() {
+                32 => Some(cast(&_mm256_cvtepu16_epi32(_mm256_cvtps_ph::<NEAREST>(cast(&self))))),
+                64 => Some(cast(&_mm512_cvtepu16_epi32(_mm512_cvtps_ph::<NEAREST>(cast(&self))))),
+                _ => None,
+            }
+        }
     }
 }
 
-impl<S: Simd> Shr<u32> for Words<S> {
-    type Output = Self;
-    #[inline(always)]
-    fn shr(self, places: u32) -> Self {
-        Self(self.0 >> places)
-    }
+macro_rules! words {
+    ($($wrapper:ident: $mask:ident),*) => {$(
+        forward_operators!([S: Simd] $wrapper<S>: Add add, Sub sub, Mul mul, BitAnd bitand, BitOr bitor, BitXor bitxor);
+
+        impl<S: Simd> Shl<u32> for $wrapper<S> {
+            type Output = Self;
+            #[inline(always)]
+            fn shl(self, places: u32) -> Self {
+                Self(self.0 << places)
+            }
+        }
+
+        impl<S: Simd> Shr<u32> for $wrapper<S> {
+            type Output = Self;
+            #[inline(always)]
+            fn shr(self, places: u32) -> Self {
+                Self(self.0 >> places)
+            }
+        }
+
+        impl<S: Simd> Word for $wrapper<S> {
+            type Mask = S::$mask;
+
+            #[inline(always)]
+            fn lit(self, value: u32) -> Self {
+                Self(SimdBase::splat(self.0.token(), value as _))
+            }
+
+            #[inline(always)]
+            fn eq(self, other: Self) -> Self::Mask {
+                self.0.simd_eq(other.0)
+            }
+
+            #[inline(always)]
+            fn select(mask: Self::Mask, if_true: Self, if_false: Self) -> Self {
+                Self(mask.select(if_true.0, if_false.0))
+            }
+
+            #[inline(always)]
+            fn max(self, other: Self) -> Self {
+                Self(self.0.max(other.0))
+            }
+
+            #[inline(always)]
+            fn min(self, other: Self) -> Self {
+                Self(self.0.min(other.0))
+            }
+        }
+    )*};
 }
-
-impl<S: Simd> Word for Words<S> {
-    type Mask = S::mask32s;
-
-    #[inline(always)]
-    fn lit(self, value: u32) -> Self {
-        Self(SimdBase::splat(self.0.token(), value))
-    }
-
-    #[inline(always)]
-    fn eq(self, other: Self) -> Self::Mask {
-        self.0.simd_eq(other.0)
-    }
-
-    #[inline(always)]
-    fn select(mask: Self::Mask, if_true: Self, if_false: Self) -> Self {
-        Self(mask.select(if_true.0, if_false.0))
-    }
-}
+words!(Words: mask32s, Shorts: mask16s);
 
 #[cfg(test)]
 mod tests {

@@ -6,14 +6,14 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use serde_json::Value;
 use surefoot::engine::{Precision, Sharding};
-use surefoot::{Algorithm, Rounding};
+use surefoot::{Algorithm, Dtype, Rounding};
 
 use crate::error::{raise, raise_in};
 
 /// A registered algorithm, with no options chosen yet.
 #[pyclass(frozen, module = "surefoot._native")]
 pub struct Method {
-    defaults: Algorithm,
+    pub defaults: Algorithm,
     /// Each option's name, that name as a key, and whether it is a flag.
     options: Vec<(&'static str, Py<PyString>, bool)>,
 }
@@ -177,15 +177,23 @@ pub fn precision(group: &Bound<'_, PyDict>) -> PyResult<Precision> {
         precision.rounding = match rounding.str()?.to_str()? {
             "stochastic" => Rounding::Stochastic,
             "master" => Rounding::Master,
+            "split" => Rounding::Split,
             "nearest" => Rounding::Nearest,
-            _ => Err(refuse("rounding must be 'stochastic', 'master' or 'nearest'", rounding))?,
+            _ => Err(refuse(
+                "rounding must be 'stochastic', 'master', 'split' or 'nearest'",
+                rounding,
+            ))?,
         };
     }
     if let Some(dtype) = group.get_item(intern!(py, "state_dtype"))?.filter(|it| !it.is_none()) {
-        precision.bf16_state = match dtype.str()?.to_str()?.trim_start_matches("torch.") {
-            "float32" => false,
-            "bfloat16" => true,
-            _ => Err(refuse("state_dtype must be None, torch.float32 or torch.bfloat16", dtype))?,
+        precision.state_dtype = match dtype.str()?.to_str()?.trim_start_matches("torch.") {
+            "float32" => Some(Dtype::F32),
+            "bfloat16" => Some(Dtype::Bf16),
+            "8bit" => Some(Dtype::U8),
+            _ => Err(refuse(
+                "state_dtype must be None, torch.float32, torch.bfloat16 or '8bit'",
+                dtype,
+            ))?,
         };
     }
     if let Some(seed) = group.get_item(intern!(py, "seed"))? {

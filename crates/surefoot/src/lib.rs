@@ -43,6 +43,7 @@ mod rules;
 mod schedule;
 mod slices;
 mod state;
+mod width;
 
 pub use surefoot_kernels::dtype::{Dtype, Element, bf16, f16};
 pub use surefoot_kernels::settings::set_num_threads;
@@ -58,7 +59,7 @@ pub use checkpoint::{Attachments, Checkpoint};
 pub use guard::{DynamicLossScale, GradStats, Guard, NonFinite, clip_multiplier, l2_norm};
 pub use info::{Info, info};
 pub use matrix::{Grafting, LrAdjustment};
-pub use optimizer::{Layer, Optimizer};
+pub use optimizer::{InBackward, Layer, Optimizer};
 pub use param::Param;
 pub use precision::Rounding;
 pub use report::Report;

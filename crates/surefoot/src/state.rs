@@ -11,17 +11,23 @@ use surefoot_kernels::{Result, error};
 
 use crate::Dtype;
 
+/// The [`array`](SlotSpec::array) of the weight's second plane.
+pub(crate) const WEIGHT: &str = "weight";
+/// The slots that can be the second plane of a weight: under a master copy, and when it is split.
+pub const WEIGHT_SLOTS: [&str; 2] = ["master", "remainder"];
+
 /// One slot that a parameter needs. A new one is all zeros.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SlotSpec {
     /// Its key in checkpoints. It holds no `/`.
     pub name: &'static str,
+    /// What the method calls the array that it is a plane of. That is its own name, but for the
+    /// planes of an 8-bit moment and the second plane of the weight.
+    pub array: &'static str,
     /// Its shape.
     pub shape: Axes,
     /// How it is stored.
     pub codec: Codec,
-    /// Whether it is the second plane of the weight's codec, and not the method's own.
-    pub is_of_weight: bool,
     /// Whether an option can ask for it in mid-run, so that saved state may lack it.
     pub is_optional: bool,
     /// Whether the action uses it up, so that its owner drops it afterwards.
@@ -31,6 +37,11 @@ pub struct SlotSpec {
 }
 
 impl SlotSpec {
+    /// Whether it is the second plane of the weight's codec, and not the method's own.
+    pub fn is_of_weight(&self) -> bool {
+        self.array == WEIGHT
+    }
+
     /// The type of its elements.
     pub fn dtype(&self) -> Dtype {
         self.codec.planes()[0].expect("a codec has a plane")

@@ -18,9 +18,10 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Parser, Subcommand, value_parser};
+use clap::{Parser, Subcommand, ValueEnum, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use sha2::{Digest, Sha256};
+use surefoot::Dtype;
 
 use checkpoint::RunFile;
 use model::Config;
@@ -47,6 +48,9 @@ struct Args {
     /// The peak learning rate [default: one that suits the optimizer]
     #[arg(long, value_name = "X", value_parser = positive)]
     lr: Option<f64>,
+    /// The width of the optimizer's moments
+    #[arg(long, value_name = "WIDTH", default_value = "f32", ignore_case = true)]
+    state_dtype: StateDtype,
     /// The length of the run, over which the rate rises and falls
     #[arg(long, value_name = "N", default_value_t = 250, value_parser = value_parser!(u64).range(1..))]
     steps: u64,
@@ -66,6 +70,14 @@ struct Args {
     /// Prints the result as one JSON object, with no sample
     #[arg(long)]
     json: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum StateDtype {
+    F32,
+    Bf16,
+    #[value(name = "8bit")]
+    EightBit,
 }
 
 #[derive(Subcommand)]
@@ -117,6 +129,11 @@ fn run(args: &Args) -> Result<()> {
     let lr = args.lr.unwrap_or(optimizer.default_lr);
     let recipe = Recipe { config: CONFIG, batch: BATCH, optimizer, lr, steps, seed };
     let mut trainer = Trainer::new(&text, recipe)?;
+    trainer.optimizer = trainer.optimizer.with_state_dtype(match args.state_dtype {
+        StateDtype::F32 => Dtype::F32,
+        StateDtype::Bf16 => Dtype::Bf16,
+        StateDtype::EightBit => Dtype::U8,
+    })?;
     train(&mut trainer, args)?;
     trainer.evaluate(|trainer| report(trainer, args, start))
 }

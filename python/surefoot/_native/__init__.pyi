@@ -9,13 +9,16 @@ from . import ops as ops
 
 __version__: str
 WEIGHT_SLOTS: list[str]
+EIGHT_BIT_SLOTS: list[str]
+BLOCK: int
+SHORTEST_8BIT_VECTOR: int
 
 _Action: TypeAlias = Literal[
     "step", "allocate", "hessian", "hessian_from_gradient", "eval", "train", "finish"
 ]
 # The whole tensor's shape, the shard's offsets, and the number of its peers.
 # A flag in their place says whether the tensor is room for a direction.
-_Placement: TypeAlias = tuple[Sequence[int], Sequence[int], int] | bool
+_Placement: TypeAlias = tuple[Sequence[int], Sequence[int], int, bool] | bool
 # Whether it is transposed, its bias, and its sums with their rows, examples and loss scale.
 _Layer: TypeAlias = tuple[
     bool, torch.Tensor | None, tuple[list[torch.Tensor], float, float, float] | None
@@ -62,7 +65,9 @@ class Engine:
         lacks_scale: bool,
         factor: float = 1.0,
         agreement: object = None,
+        parts: Parts | None = None,
     ) -> None: ...
+    def finish(self, outcome: Outcome, parts: Parts, guarded: Sequence[dict[str, Any]]) -> None: ...
     def rehearse(
         self, action: _Action, groups: Sequence[tuple[Any, ...]], factor: float
     ) -> None: ...
@@ -80,6 +85,10 @@ class Engine:
     ) -> tuple[list[float], list[str]]: ...
 
 @final
+class Parts:
+    def __new__(cls, method: Method, group: dict[str, Any]) -> Parts: ...
+
+@final
 class SlotSpec:
     name: Final[str]
     shape: Final[list[int]]
@@ -91,6 +100,9 @@ class SlotSpec:
 def counters(
     method: Method, options: dict[str, Any], name: str, param: torch.Tensor, entry: dict[str, Any]
 ) -> dict[str, Any]: ...
+def fit_width(
+    method: Method, options: dict[str, Any], name: str, param: torch.Tensor, entry: dict[str, Any]
+) -> None: ...
 def slots(
     method: Method,
     options: dict[str, Any],

@@ -10,6 +10,7 @@ import torch
 from surefoot import _native
 from surefoot._checks import require
 from surefoot._guard import Guard
+from surefoot.torch._backward_graph import GraphCheck
 from surefoot.torch._marks import ALGORITHM
 from surefoot.torch._plain import make_plain
 from surefoot.torch._ranks import Ranks
@@ -52,6 +53,9 @@ class Base(torch.optim.Optimizer):
         self._scaled = False
         # Whether `step_together` is doing this optimizer's work.
         self._joined = False
+        # The `BackwardStep` that has begun, until `step` ends it.
+        self._backward_step: Any = None
+        self._check_graph = GraphCheck()
         # What came of the latest step, and what it put before this optimizer's names.
         self._last_outcome: tuple[_native.Outcome, str] | None = None
         # What came of its earlier parts, if a wrapper took it in several calls.
@@ -103,6 +107,10 @@ class Base(torch.optim.Optimizer):
         groups = self.param_groups
         return groups if groups and groups[0].get("guard") is not None else []
 
+    def _lacks_scale(self) -> bool:
+        """Whether the gradients should have come from a scaled loss, and did not."""
+        return not self._scaled and has_loss_scale(self._guarded_groups())
+
     def _needs_shapes(self, group: dict[str, Any]) -> bool:
         """Whether a group's update depends on the shapes. The defaults count too, since
         `Muon.for_model` puts a model that is already flat wholly in AdamW's group."""
@@ -114,6 +122,10 @@ class Base(torch.optim.Optimizer):
         self._ranks.check_flattened(
             type(self).__name__, group, self._needs_shapes(group), is_guarded
         )
+
+
+def has_loss_scale(guarded: list[dict[str, Any]]) -> bool:
+    return bool(guarded) and guarded[0]["guard"]["loss_scale"] is not None
 
 
 def plain_guard(guard: Guard | dict[str, Any] | None) -> dict[str, Any] | None:

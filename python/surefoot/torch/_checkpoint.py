@@ -61,7 +61,7 @@ def load(optimizer: Base, path: str | os.PathLike[str]) -> None:
         os.stat(path := os.fspath(path))
         checkpoint = _native.Checkpoint(path)
         changes, entries = _fit(optimizer, checkpoint)
-        slots = checked_slots(optimizer, entries)
+        slots = checked_slots(optimizer, [entry.at_saved_width() for entry in entries])
         _check_dtypes(slots)
         agree(slots)
 
@@ -69,7 +69,9 @@ def load(optimizer: Base, path: str | os.PathLike[str]) -> None:
     with writing_state(optimizer._engine):
         checkpoint.read({entry.name: entry.values for entry in entries})
         optimizer.state.clear()
-        optimizer.state.update({entry.param: entry.values for entry in entries})
+        for param, name, options, values in entries:
+            _native.fit_width(optimizer._method, options, name, param, values)
+            optimizer.state[param] = values
         for group, change in zip(optimizer.param_groups, changes, strict=True):
             group.update(change)
             optimizer._drop_usual(group)
@@ -95,9 +97,10 @@ def _fit(optimizer: Base, checkpoint: _native.Checkpoint) -> tuple[list[Group], 
 
 
 def _check_dtypes(slots: list[SavedSlot]) -> None:
-    """The file is read straight into the slots, so nothing can be cast."""
+    """The file is read straight into the slots, and only their width can be changed afterwards."""
     for slot in slots:
-        if slot.value.dtype != slot.dtype:
+        dtypes = {slot.value.dtype, slot.dtype}
+        if len(dtypes) > 1 and dtypes != {torch.float32, torch.bfloat16}:
             raise ValueError(
                 f'{slot.entry.label}: its saved state "{slot.name}" is {slot.value.dtype}, '
                 f"not {slot.dtype}"

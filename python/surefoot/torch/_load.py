@@ -59,11 +59,14 @@ def adopt(
                 entries.append(SavedEntry(param, name, options, values))
             position += 1
         groups.append(group)
+    assignment = assignment_of(optimizer, groups)
+    cut = {it.param for it in (assignment.places if assignment else ()) if it.cuts_blocks}
+    entries = [_converted(optimizer, entry, entry.param in cut) for entry in entries]
     slots = checked_slots(optimizer, entries)
     state = {entry.param: _without_slots(optimizer, entry) for entry in entries}
 
     transfers: list[Callable[[], None]] = []
-    if (assignment := assignment_of(optimizer, groups)) is None:
+    if assignment is None:
         copies = [_empty(slot).copy_(slot.value.detach().to_dense()) for slot in slots]
     else:
         from surefoot.torch._distributed.state import import_slots
@@ -149,6 +152,11 @@ def _check_positions(own_names: list[str], saved_names: list[str]) -> None:
 
 def _merge(ours: Group, saved: Group) -> Group:
     group = ours | {key: value for key, value in saved.items() if key not in _NOT_LOADED}
+    # The user's own choice of less memory stays, so that a run can change over.
+    if ours.get("state_dtype") is not None or saved.get("state_dtype") != "bfloat16":
+        group["state_dtype"] = ours.get("state_dtype")
+    if ours.get("rounding") == "split":
+        group["rounding"] = "split"
     if group.get("guard") is None:
         group.pop("guard_counters", None)
     else:
@@ -156,6 +164,23 @@ def _merge(ours: Group, saved: Group) -> Group:
             group["guard"], saved.get("guard_counters")
         )
     return group
+
+
+def _converted(optimizer: Base, entry: SavedEntry, cuts_blocks: bool) -> SavedEntry:
+    """The entry in the width that its steps need. Shards are left for the next step to convert."""
+    tensors = _tensors(optimizer, entry)
+    has_codes = not tensors.keys().isdisjoint(_native.EIGHT_BIT_SLOTS)
+    if any(type(it).__name__ == "DTensor" for it in tensors.values()):
+        if has_codes and cuts_blocks:
+            raise ValueError(f"{entry.label}: its shards would cut the blocks of its 8-bit state")
+        return entry.at_saved_width()
+    if cuts_blocks and entry.options.get("state_dtype") == "8bit":
+        entry = entry._replace(options=entry.options | {"state_dtype": "bfloat16"})
+    # Copying converts between the other widths.
+    if has_codes or entry.options.get("state_dtype") == "8bit":
+        entry = entry._replace(values=dict(entry.values))
+        _native.fit_width(optimizer._method, entry.options, entry.name, entry.param, entry.values)
+    return entry
 
 
 def _without_slots(optimizer: Base, entry: SavedEntry) -> dict[str, Any]:

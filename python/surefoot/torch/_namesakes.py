@@ -54,8 +54,8 @@ class AdagradBase(Optimizer):
             return
         group_of = {param: group for group in self.param_groups for param in group["params"]}
         for param, entry in list(self.state.items()):
-            if "sum" in entry and entry.get("step") == 0:
-                sums, group = entry["sum"], group_of.get(param)
+            sums, group = entry.get("sum", entry.get("sum_8bit")), group_of.get(param)
+            if sums is not None and entry.get("step") == 0:
                 specs = _native.slots(self._method, group, "", param, entry) if group else []
                 needed = [(it.shape, it.dtype, param.device) for it in specs[:1]]
                 if needed != [(list(sums.shape), sums.dtype, sums.device)]:
@@ -67,7 +67,7 @@ class AdagradBase(Optimizer):
             self._prepare_to_save()
             self._allocate(lambda param: param.requires_grad)
             for entry in self.state.values():
-                for name in entry.keys() & {"sum", *_native.WEIGHT_SLOTS}:
+                for name in entry.keys() & {"sum", *_native.EIGHT_BIT_SLOTS, *_native.WEIGHT_SLOTS}:
                     entry[name].share_memory_()
 
 
@@ -80,7 +80,7 @@ class SgdBase(Optimizer):
             groups = self.param_groups
             members = [(param, group) for group in groups for param in group["params"]]
             for position, (param, group) in enumerate(members):
-                is_rounded = param.itemsize == 2 or group.get("state_dtype") == "bfloat16"
+                is_rounded = param.itemsize == 2 or group.get("state_dtype") in ("bfloat16", "8bit")
                 if not (is_rounded or group["dampening"]):
                     entry = saved["state"].pop(position, {})
                     if rest := {name: it for name, it in entry.items() if name != "step"}:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import torch
@@ -18,6 +19,7 @@ from surefoot import _native
 from surefoot._checks import require, require_callable
 from surefoot._guard import Guard
 from surefoot.torch import _checkpoint
+from surefoot.torch._backward import BackwardStep
 from surefoot.torch._base import USUAL, Base, plain_guard
 from surefoot.torch._deepspeed import under_deepspeed
 from surefoot.torch._distributed import assignment_of
@@ -43,9 +45,10 @@ class Optimizer(Base):
     Args:
         guard: Clips gradients and skips steps that are not finite. It covers all groups.
         rounding: How `bfloat16` and `float16` weights are made from their `float32` updates:
-            `"stochastic"`, through a `"master"` copy, or to `"nearest"`.
-        state_dtype: `torch.bfloat16` halves the memory of moments. By default they are `float32`,
-            or `float64` for such weights.
+            `"stochastic"`, `"split"` with a byte of remainder, through a `"master"` copy, or to
+            `"nearest"`.
+        state_dtype: `torch.bfloat16` halves the memory of moments, and `"8bit"` quarters it. By
+            default they are `float32`, or `float64` for such weights.
         seed: Of stochastic rounding and random probes. Replicas must share it.
         process_group: The ranks that step together, with one verdict. Replicas among them share
             out the work of matrix methods. `DTensor` parameters and ZeRO need none.
@@ -63,8 +66,8 @@ class Optimizer(Base):
         options: dict[str, Any],
         *,
         guard: Guard | None = None,
-        rounding: Literal["stochastic", "master", "nearest"] = "stochastic",
-        state_dtype: torch.dtype | None = None,
+        rounding: Literal["stochastic", "split", "master", "nearest"] = "stochastic",
+        state_dtype: torch.dtype | Literal["8bit"] | None = None,
         seed: int = 0,
         process_group: torch.distributed.ProcessGroup | None = None,
         partitioned: bool = False,
@@ -145,10 +148,31 @@ class Optimizer(Base):
                 # The engine fills it in with the step, so it is true wherever Ctrl-C strikes.
                 self._last_outcome = (outcome := _native.Outcome(), "")
                 try:
-                    self._run("step", outcome)
+                    if self._backward_step is None:
+                        self._run("step", outcome)
+                    else:
+                        self._backward_step.finish(self._native_groups(), outcome)
                 finally:
                     self._conclude_step(outcome)
         return loss
+
+    @contextmanager
+    def in_backward(self) -> Iterator[None]:
+        """Has the block's backward pass update each parameter and free its gradient, as soon as
+        that is complete. Then call `step` as usual, which updates the rest and makes the report.
+
+        The result is that of an ordinary step. Earlier backward passes, outside the block,
+        accumulate. If the block raises, the error has a note of the parameters that have moved.
+
+        It refuses whatever needs all gradients first: a guard that clips or skips, K-FAC,
+        `GradScaler`, reentrant checkpointing and `torch.distributed`.
+        """
+        with self._lock:
+            if self._backward_step is not None:
+                raise RuntimeError("the last in_backward() has yet to be followed by step()")
+            self._backward_step = step = BackwardStep(self, self._native_groups)
+        with step.watching():
+            yield
 
     @property
     def last_step(self) -> Report:
@@ -248,8 +272,9 @@ class Optimizer(Base):
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Takes over a copy of saved state, from Surefoot or from `torch.optim`, or raises.
 
-        Named parameters are matched by name. Options that were not saved stay as they are. So does
-        the guard, which carries on from the saved counters.
+        Named parameters are matched by name. Options that were not saved stay as they are. So do
+        the guard, which carries on from the saved counters, `rounding="split"`, and a `state_dtype`
+        that you gave, to which the state is converted.
 
         Where ranks agree on their steps, all of them must call it, and all raise if one does.
         """
@@ -320,7 +345,7 @@ class Optimizer(Base):
         with self._lock:
             groups, guarded = self._native_groups("", grads), self._guarded_groups()
             reads_gradients = action in ("step", "hessian_from_gradient")
-            lacks_scale = reads_gradients and not self._scaled and has_loss_scale(guarded)
+            lacks_scale = reads_gradients and self._lacks_scale()
             run(self._engine, outcome, {"": self}, action, groups, guarded, lacks_scale, factor)
 
     def _conclude_step(self, outcome: _native.Outcome) -> None:
@@ -367,7 +392,3 @@ def run(
         engine.run(outcome, action, groups, guarded, lacks_scale, factor)
     if (warning := outcome.warning) is not None:
         warnings.warn(warning, RuntimeWarning, stacklevel=1)
-
-
-def has_loss_scale(guarded: list[dict[str, Any]]) -> bool:
-    return bool(guarded) and guarded[0]["guard"]["loss_scale"] is not None

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from surefoot import _native
 from surefoot.torch._engine import Group
 
 
@@ -19,6 +20,14 @@ class SavedEntry(NamedTuple):
     @property
     def label(self) -> str:
         return f'parameter "{self.name}"'
+
+    def at_saved_width(self) -> "SavedEntry":
+        """With options under which a step would need 8-bit slots just if it has them."""
+        if not self.values.keys().isdisjoint(_native.EIGHT_BIT_SLOTS):
+            return self._replace(options=self.options | {"state_dtype": "8bit"})
+        if self.options.get("state_dtype") == "8bit":
+            return self._replace(options=self.options | {"state_dtype": None})
+        return self
 
 
 class SavedSlot(NamedTuple):

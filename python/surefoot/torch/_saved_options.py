@@ -57,8 +57,8 @@ def respell(optimizer: Base, group: Group, saved: dict[str, Any]) -> Group:
     if base is not None:
         options["initial_lr"] = base["lr"]
     options |= {"rounding": precision["rounding"], "seed": precision["seed"]}
-    if precision["bf16_state"] != (group.get("state_dtype") == "bfloat16"):
-        options["state_dtype"] = "bfloat16" if precision["bf16_state"] else None
+    if precision["bf16_state"]:
+        options["state_dtype"] = "bfloat16"
     return {key: _like(group.get(key), value) for key, value in options.items()}
 
 

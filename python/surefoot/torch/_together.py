@@ -6,7 +6,8 @@ from typing import Any
 
 from surefoot import _native
 from surefoot._checks import require
-from surefoot.torch._optimizer import Optimizer, has_loss_scale, run
+from surefoot.torch._base import has_loss_scale
+from surefoot.torch._optimizer import Optimizer, run
 from surefoot.torch._signals import deferred_signals
 from surefoot.torch._untraced import untraced
 
@@ -22,6 +23,8 @@ def step_together(*optimizers: Optimizer) -> None:
         require("each optimizer", optimizer, Optimizer, "one of Surefoot's, other than LBFGS")
     if len(set(optimizers)) < len(optimizers):
         raise ValueError("an optimizer is listed twice")
+    if any(optimizer._backward_step is not None for optimizer in optimizers):
+        raise RuntimeError("a step that began in_backward() must end with its own step()")
     if not optimizers:
         return
 

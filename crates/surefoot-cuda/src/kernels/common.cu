@@ -31,8 +31,8 @@ template <class T> struct Cast {
     typedef T First;
     typedef u32 Second;
     static INLINE Real decode(T x, u32) { return (Real)x; }
-    static INLINE T encode_first(Real x, u32) { return (T)x; }
-    static INLINE u32 encode_second(Real, u32) { return 0; }
+    static INLINE T encode_first(Real x, u32, u32) { return (T)x; }
+    static INLINE u32 encode_second(Real, u32, u32) { return 0; }
 };
 
 // This block's job, and a cursor in its record. `launch.rs` describes the table.

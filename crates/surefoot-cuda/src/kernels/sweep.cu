@@ -1,5 +1,5 @@
 // A formula over many tensors. A block takes one chunk, and a thread WIDTH consecutive elements of
-// every LANES.
+// every LANES. If an operand has 8-bit blocks, each warp takes one of those at a time.
 //
 // Generated before this: `formula`, the codecs, the noise, and OPERANDS, which calls its
 // argument with each operand's index, whether it is read, whether it is stored, and its class.
@@ -9,8 +9,10 @@ typedef Real Elements[WIDTH];
 // The elements that a thread is working on.
 struct Group {
     u64 position;
-    // WIDTH, except at the end of a tensor.
+    // WIDTH, except at the end of a tensor or of an 8-bit block, where it may even be 0.
     unsigned count;
+    // The number of that block.
+    u64 block;
     // Each element's scrambled index, for random numbers.
     u32 numbers[WIDTH];
     // What the formula leaves for stochastic rounding to mix into them.
@@ -66,19 +68,17 @@ template <class T, Access ACCESS> struct Plane {
         if (ACCESS == Listed) job.cursor += 3;
     }
 
+    // For any access but Strided.
+    INLINE u64 offset(u64 position) const {
+        if (ACCESS != Listed) return ACCESS == Uniform ? 0 : position;
+        const u64 row = position / rows[1], number = least((u64)global<const double>(rows[0])[row], rows[2] - 1);
+        return walk.offset(position + (number - row) * rows[1]);
+    }
+
     INLINE void locate(const Group& group, u64 (&offsets)[WIDTH]) const {
         if (ACCESS == Strided) return walk.offsets(group, offsets);
-        if (ACCESS == Listed) {
 #pragma unroll
-            for (unsigned e = 0; e < WIDTH; ++e) {
-                const u64 position = group.position + least(e, group.count - 1), row = position / rows[1];
-                const u64 number = least((u64)global<const double>(rows[0])[row], rows[2] - 1);
-                offsets[e] = walk.offset(position + (number - row) * rows[1]);
-            }
-            return;
-        }
-#pragma unroll
-        for (unsigned e = 0; e < WIDTH; ++e) offsets[e] = ACCESS == Uniform ? 0 : group.position + e;
+        for (unsigned e = 0; e < WIDTH; ++e) offsets[e] = e < group.count ? offset(group.position + e) : 0;
     }
 
     INLINE Pack<T> read(const Group& group) const {
@@ -135,16 +135,46 @@ template <class Codec, Access OF_FIRST, Access OF_SECOND, bool SALTED> struct Ar
         EACH_ELEMENT x[e] = Codec::decode(firsts.at[e], seconds.at[e]);
     }
 
+    INLINE u32 random(const Group& group, unsigned e) const {
+        const u32 plain = draw(group.numbers[e], key);
+        return SALTED ? salted(plain, (float)group.salts[e]) : plain;
+    }
+
     INLINE void store(const Group& group, const Elements& x) {
         Pack<typename Codec::First> firsts;
         Pack<typename Codec::Second> seconds;
         EACH_ELEMENT {
-            const u32 plain = draw(group.numbers[e], key), word = SALTED ? salted(plain, (float)group.salts[e]) : plain;
-            firsts.at[e] = Codec::encode_first(x[e], word);
-            seconds.at[e] = Codec::encode_second(x[e], word);
+            const u32 word = random(group, e);
+            firsts.at[e] = Codec::encode_first(x[e], word, 0);
+            seconds.at[e] = Codec::encode_second(x[e], word, 0);
         }
         first.write(group, firsts);
         second.write(group, seconds);
+    }
+};
+
+// Its second plane has a scale for each 8-bit block.
+template <class Codec, Access OF_CODES, Access OF_SCALES, bool SALTED> struct ScaledArray : Array<Codec, OF_CODES, OF_SCALES, SALTED> {
+    INLINE ScaledArray(Job& job) : Array<Codec, OF_CODES, OF_SCALES, SALTED>(job) {}
+    INLINE unsigned char& scale_of(const Group& group) const { return this->second.first[this->second.offset(group.block)]; }
+
+    INLINE void load(const Group& group, Elements& x) const {
+        const auto codes = this->first.read(group);
+        const u32 scale = scale_of(group);
+        EACH_ELEMENT x[e] = Codec::decode(codes.at[e], scale);
+    }
+
+    INLINE void store(const Group& group, const Elements& x) {
+        u32 largest = 0;
+        EACH_ELEMENT if (e < group.count) largest = most(largest, Codec::magnitude(x[e], this->random(group, e)));
+#pragma unroll
+        for (unsigned gap = 1; gap < WARP; gap *= 2) largest = most(largest, __shfl_xor_sync(~0u, largest, gap));
+        // The new scale depends on every thread's values, so all have read the old one.
+        const u32 scale = Codec::scale(largest);
+        if (threadIdx.x % WARP == 0) scale_of(group) = scale;
+        Pack<unsigned char> codes;
+        EACH_ELEMENT codes.at[e] = Codec::encode_first(x[e], this->random(group, e), scale);
+        this->first.write(group, codes);
     }
 };
 
@@ -166,8 +196,8 @@ template <Terms TERMS> struct Sum : Absent {
 #define FINISH(index, read, stored, ...) operand##index.finish(job.block);
 
 // A macro, so that it is certain to be compiled twice: once knowing that the count is WIDTH.
-#define SWEEP_GROUP(elements) { \
-    Group group = {position, elements}; \
+#define SWEEP_GROUP(count) { \
+    Group group = {position, count, block}; \
     u64 offsets[WIDTH]; \
     if (NUMBERED) numbering.offsets(group, offsets); \
     EACH_ELEMENT group.numbers[e] = NUMBERED ? scramble((u32)(first_number + offsets[e])) \
@@ -182,8 +212,7 @@ template <Terms TERMS> struct Sum : Absent {
 // With the 1, the assembler never spills a register to fit one more block on a multiprocessor.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) sweep(u64 table) {
     Job job(table);
-    const u64 start = job.block * CHUNK;
-    const unsigned len = (unsigned)least<u64>(job.word() - start, CHUNK);
+    const u64 elements = job.word();
     Real k[COEFFICIENTS];
 #pragma unroll
     for (unsigned index = 0; index < COEFFICIENTS; ++index) k[index] = job.real();
@@ -192,13 +221,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sweep(u64 table) {
     const u64 first_number = NUMBERED ? job.word() : 0;
     Walk numbering;
     if (NUMBERED) numbering.read(job);
+    const u64 row_len = HAS_BLOCKS ? job.word() : 0;
     OPERANDS(DECLARE)
 
-    const unsigned own = threadIdx.x * WIDTH, whole_groups = (len + LANES - WIDTH - own) / LANES;
-    u64 position = start + own;
+    const unsigned own = threadIdx.x * WIDTH;
+    if (HAS_BLOCKS) {
+        const u64 per_row = ceiling(row_len, BLOCK), end = least((job.block + 1) * (CHUNK / BLOCK), elements / row_len * per_row);
+        for (u64 block = (job.block * CHUNK + own) / BLOCK; block < end; block += LANES / BLOCK) {
+            const u64 row = block < per_row ? 0 : block / per_row, column = (block - row * per_row) * BLOCK + own % BLOCK;
+            const u64 position = row * row_len + column;
+            // The threads of a warp must all come to the same shuffle.
+            if (column - own % BLOCK + BLOCK <= row_len) SWEEP_GROUP(WIDTH)
+            else SWEEP_GROUP((unsigned)least<u64>(row_len - least(column, row_len), WIDTH))
+        }
+    } else {
+        const u64 start = job.block * CHUNK, block = 0;
+        const unsigned len = (unsigned)least<u64>(elements - start, CHUNK), whole_groups = (len + LANES - WIDTH - own) / LANES;
+        u64 position = start + own;
 #pragma unroll UNROLL
-    for (unsigned done = 0; done < whole_groups; ++done, position += LANES) SWEEP_GROUP(WIDTH)
-    if (position < start + len) SWEEP_GROUP((unsigned)(start + len - position))
+        for (unsigned done = 0; done < whole_groups; ++done, position += LANES) SWEEP_GROUP(WIDTH)
+        if (position < start + len) SWEEP_GROUP((unsigned)(start + len - position))
+    }
     // Every thread that writes the flag writes the same word, so their order does not matter.
     if (!is_finite && nonfinite) *global<u32>(nonfinite) = 1;
     OPERANDS(FINISH)

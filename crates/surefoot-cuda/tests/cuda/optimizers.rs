@@ -12,7 +12,7 @@ use surefoot_kernels::tensor::Buffer;
 
 use crate::cases::{Case, all};
 use crate::emulator::emulated;
-use crate::model::{Model, Number, load, run_sparse, saved};
+use crate::model::{BLOCK_SHAPES, Model, Number, lean, load, run_sparse, saved};
 use crate::{download, same_on_every_device, upload};
 
 /// A model whose tensors take turns among some devices.
@@ -106,13 +106,23 @@ fn every_optimizer_matches_the_cpu_in_halves() {
 }
 
 #[test]
+fn eight_bit_state_and_split_weights_match_the_cpu() {
+    for case in exact_cases() {
+        matches_the_cpu::<bf16>(case.shapes, 3, || lean(guarded(case.algorithm.clone())));
+    }
+    matches_the_cpu::<f16>(BLOCK_SHAPES, 2, || lean(guarded(AdamW::new())));
+    matches_the_cpu::<f32>(BLOCK_SHAPES, 2, || lean(guarded(Lamb::new())));
+}
+
+#[test]
 fn sparse_gradients_match_the_cpu() {
-    for shape in [[40, 1], [9, 7], [600, 64]] {
+    for shape in [[40, 1], [9, 7], [600, 64], [9, 300]] {
         same_on_every_device(shape, |device| {
             let narrow = &mut guarded(Adagrad::new()).with_state_dtype(Dtype::Bf16).unwrap();
             [
                 run_sparse::<f32>(&mut guarded(SparseAdam::new()), device, shape, false),
                 run_sparse::<f32>(&mut guarded(AdamW::new()), device, shape, false),
+                run_sparse::<f32>(&mut lean(guarded(SparseAdam::new())), device, shape, false),
                 run_sparse::<bf16>(narrow, device, shape, false),
             ]
         });
@@ -179,6 +189,9 @@ fn odd_layouts_match_the_cpu() {
                 let buffers = [&model.weights[0], &model.grads(1)[0]]
                     .map(|values| upload(device, &[1500], values));
                 let mut optimizer = guarded(AdamW::new().lr(0.01)).with_rounding(rounding);
+                if rounding == Rounding::Split {
+                    optimizer = lean(optimizer);
+                }
                 for _ in 0..2 {
                     let [weight, grad] = [0, 1].map(|index| {
                         let (offset, strides) = layouts[index];
@@ -201,6 +214,7 @@ fn odd_layouts_match_the_cpu() {
     check::<f32>(Rounding::Nearest);
     check::<f16>(Rounding::Stochastic);
     check::<bf16>(Rounding::Master);
+    check::<bf16>(Rounding::Split);
 }
 
 #[test]

@@ -76,7 +76,7 @@ static bool run_warp(unsigned first, unsigned flip) {
 
 static void __syncthreads() { shim::pause(shim::AtBarrier); }
 
-static double __shfl_xor_sync(unsigned, double value, unsigned mask) {
+template <class T> static T __shfl_xor_sync(unsigned, T value, unsigned mask) {
     shim::fibers[threadIdx.x].offered = value;
     shim::pause(shim::InShuffle);
     const double received = shim::fibers[threadIdx.x ^ mask].offered;

@@ -6,9 +6,8 @@ use super::stage::Stage;
 use super::{TASK_ELEMENTS, pointer};
 use crate::device::{Jobs, MarginsJob};
 use crate::dtype::Dtype;
-use crate::isa::{Aligned, Isa, LINE, prefetch};
+use crate::isa::{Aligned, Isa, LINE, PREFETCH_BYTES, prefetch};
 use crate::kernel::TILE;
-use crate::kernel::piece::PREFETCH_BYTES;
 use crate::order::{BAND, ROW_LANES, merge_lanes};
 use crate::vector::Real;
 use crate::view::{Array, View};
@@ -90,7 +89,7 @@ unsafe fn sum_band<T: Real>(
                 if flat.view.dtype() == T::DTYPE {
                     from_raw_parts(pointer::<T>(flat.view.address(call)).add(start), partials.len())
                 } else {
-                    stage.turn_to(start..start + partials.len());
+                    stage.turn_to(start..start + partials.len(), None);
                     stage.load(&flat, call, &mut tile.0);
                     &tile.0[..partials.len()]
                 }

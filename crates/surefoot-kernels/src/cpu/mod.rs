@@ -3,6 +3,8 @@
 mod margins;
 mod product;
 mod route;
+mod scaled;
+mod selection;
 mod stage;
 mod sweep;
 mod vectors;

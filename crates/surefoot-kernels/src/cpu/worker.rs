@@ -9,11 +9,12 @@ use super::pointer;
 use super::route::{Route, Routes};
 use super::stage::Stage;
 use crate::binned::{BinnedSum, StoredSum, Terms, Upcoming};
+use crate::codec::Codec;
 use crate::device::{Jobs, SweepJob};
 use crate::formula::{MAX_OPERANDS, MAX_SUMS};
-use crate::isa::{Aligned, Fallback, Isa};
+use crate::isa::{Aligned, Fallback, Isa, PREFETCH_BYTES};
 use crate::kernel::access::Mixed;
-use crate::kernel::piece::{PREFETCH_BYTES, Piece};
+use crate::kernel::piece::Piece;
 use crate::kernel::{GRAIN, TILE};
 use crate::order::CHUNK;
 use crate::vector::Real;
@@ -46,7 +47,7 @@ impl<'b, T: Real> Worker<'b, T> {
         tasks: &mut dyn Iterator<Item = Range<usize>>,
     ) {
         BUFFERS.with_borrow_mut(|(stage, tiles)| {
-            stage.isa = isa;
+            stage.selection.isa = isa;
             // SAFETY: any bits are a valid `f32` or `f64`.
             let (_, tiles, _) = unsafe { tiles.align_to_mut() };
             let sums = [BinnedSum::new(Terms::Values); MAX_SUMS];
@@ -86,20 +87,20 @@ impl<'b, T: Real> Worker<'b, T> {
         call: &[usize],
         chunk: usize,
     ) {
-        let (mut start, end) = (chunk * CHUNK, job.len.min((chunk + 1) * CHUNK));
-        let body_end = end - (end - start) % GRAIN;
+        let (mut left, mut padded) = (job.chunk(chunk), None);
         for (sum, place) in self.sums.iter_mut().zip(job.sums(call)) {
             *sum = BinnedSum::new(place.terms);
         }
         // SAFETY: the pieces lie in the chunk, and each sum has room for this chunk's part.
         unsafe {
-            while start < body_end {
-                let piece = start..body_end.min(routes.end_of_piece(start));
-                start = piece.end;
+            while !left.is_empty() {
+                let piece = left.start..routes.end_of_piece(left.clone());
+                left.start = piece.end;
+                let routes = match piece.len() % GRAIN {
+                    0 => routes,
+                    _ => padded.get_or_insert_with(|| Routes::new(self.isa, job, true)),
+                };
                 self.sweep_piece(job, routes, call, piece);
-            }
-            if body_end < end {
-                self.sweep_piece(job, &Routes::new(self.isa, job, true), call, body_end..end);
             }
             for (sum, place) in self.sums.iter().zip(job.sums(call)) {
                 *pointer::<StoredSum>(place.partials).add(chunk) = sum.store();
@@ -107,7 +108,6 @@ impl<'b, T: Real> Worker<'b, T> {
         }
     }
 
-    /// Sweeps whole grains, or a last part of one.
     unsafe fn sweep_piece(
         &mut self,
         job: &SweepJob,
@@ -115,7 +115,7 @@ impl<'b, T: Real> Worker<'b, T> {
         call: &[usize],
         piece: Range<usize>,
     ) {
-        let len = self.stage.turn_to(piece.clone());
+        let len = self.stage.turn_to(piece.clone(), job.blocks);
         if routes.is_random {
             self.stage.number(job.numbering.as_ref());
         }
@@ -137,7 +137,7 @@ impl<'b, T: Real> Worker<'b, T> {
                 _ => None,
             });
             upcoming[..routes.sums].iter_mut().zip(streams).for_each(|(own, stream)| *own = stream);
-            self.apply(job, routes, &pointers);
+            self.apply(job, routes, call, &pointers);
         }
         let (tiles, [Aligned(salts), ..]) = self.tiles.split_at_mut(each.len()) else {
             unreachable!("there is a tile for the salts")
@@ -232,18 +232,25 @@ impl<'b, T: Real> Worker<'b, T> {
     }
 
     /// The piece's pointers must be as [`Piece`] describes, but for the encoded operands.
-    unsafe fn apply(&self, job: &SweepJob, routes: &Routes<'_>, piece: &Piece<'_>) {
-        let Some(run_mixed) = job.kernel.run_mixed.filter(|_| routes.encoded != 0) else {
+    unsafe fn apply(&self, job: &SweepJob, routes: &Routes<'_>, call: &[usize], piece: &Piece<'_>) {
+        let Some(run_mixed) = job.kernel.run_mixed.filter(|_| routes.is_mixed) else {
             // SAFETY: as for this function.
             return unsafe { (job.kernel.run)(self.isa, piece) };
         };
-        let mut mixed =
-            Mixed { encoded: routes.encoded, draws: Default::default(), is_salted: job.is_salted };
-        for (route, draws) in routes.each.iter().zip(&mut mixed.draws) {
-            if let Route::Direct(array) = route
-                && array.codec.is_random()
-            {
-                *draws = self.stage.draws(array.key);
+        let (codecs, seconds, draws) = Default::default();
+        let mut mixed = Mixed { codecs, seconds, draws, is_salted: job.is_salted };
+        for (index, route) in routes.each[..job.operands.len()].iter().enumerate() {
+            let Route::Direct(array) = route else { continue };
+            mixed.codecs[index] = Some(array.codec).filter(|it| !matches!(it, Codec::Cast(_)));
+            if array.codec.is_random() {
+                mixed.draws[index] = self.stage.draws(array.key);
+            }
+            if let Some(second) = &array.second {
+                // The planes have one layout.
+                let offset =
+                    (piece.operands[index].addr() - array.view.address(call)) / size_of::<u16>();
+                mixed.seconds[index] =
+                    pointer(second.address(call) + offset * second.dtype().size());
             }
         }
         // SAFETY: as for this function.

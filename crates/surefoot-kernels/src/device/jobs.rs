@@ -2,11 +2,13 @@
 
 use std::any::Any;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::slice::ChunksExact;
 
 use smallvec::SmallVec;
 
 use crate::binned::{StoredSum, Terms};
+use crate::blocks::{BLOCK, Blocks};
 use crate::fields::Role;
 use crate::formula::GradientScale;
 use crate::kernel::Kernel;
@@ -73,6 +75,9 @@ pub struct SweepJob {
     pub nonfinite: Option<View>,
     /// The rows that the gradient has, if it is sparse.
     pub rows: Option<Rows>,
+    /// The blocks of its arrays, if any has them. The elements are then in row-major order, any
+    /// `rows` are the rows of the blocks, and the planes of scales are contiguous.
+    pub blocks: Option<Blocks>,
 }
 
 /// The elements of a sweep over some rows. Its gradient has just those, and its other arrays are
@@ -100,7 +105,19 @@ pub struct SumPlace {
 impl SweepJob {
     /// The number of chunks.
     pub fn chunks(&self) -> usize {
-        self.len.div_ceil(CHUNK)
+        match self.blocks {
+            Some(blocks) => blocks.count(self.len).div_ceil(CHUNK / BLOCK),
+            None => self.len.div_ceil(CHUNK),
+        }
+    }
+
+    /// The elements of a chunk, which never cuts a block.
+    pub fn chunk(&self, chunk: usize) -> Range<usize> {
+        let start = |chunk: usize| match self.blocks {
+            Some(blocks) => blocks.start(chunk * (CHUNK / BLOCK)),
+            None => chunk * CHUNK,
+        };
+        start(chunk)..start(chunk + 1).min(self.len)
     }
 
     /// The rows by which an array in this role is reached, unless that has the sweep's own elements.

@@ -5,23 +5,24 @@ use std::sync::LazyLock;
 
 use fearless_simd::prelude::*;
 
-use super::TILE;
 use super::pair::{Four, Pair};
+use super::{GRAIN, TILE};
+use crate::blocks::BLOCK;
 use crate::dispatch;
 use crate::isa::{Aligned, Fallback, Isa};
 use crate::lane::Word;
 use crate::noise::{Key, Numbering, ROW, column_factor, draw, row_factor, scramble};
 use crate::vector::Words;
 
-/// Every column's factor. A tile never spans two rows.
-static COLUMNS: LazyLock<Aligned<[u32; ROW]>> = LazyLock::new(|| {
+/// Every column's factor, and room for a short block to be rounded as if it were whole.
+static COLUMNS: LazyLock<Aligned<[u32; ROW + BLOCK]>> = LazyLock::new(|| {
     const { assert!(ROW.is_multiple_of(TILE)) };
     Aligned(std::array::from_fn(|column| column_factor(splat(Fallback::new(), column as u32)).0[0]))
 });
 
 /// The scrambled numbers of a tile's elements.
 pub(crate) struct Draws {
-    /// The first number, if the others count on from it.
+    /// The first number, if the others count on from it within one row.
     dense_from: Option<usize>,
     /// Otherwise, all of them.
     scrambled: Aligned<[u32; TILE]>,
@@ -50,9 +51,29 @@ impl Draws {
     }
 
     pub fn turn_to(&mut self, isa: Isa, numbering: Option<&Numbering>, positions: Range<usize>) {
-        self.dense_from = numbering.is_none().then_some(positions.start);
-        if let Some(numbering) = numbering {
-            dispatch!(isa, simd => self.scramble_each(simd, numbering, positions));
+        let first = match numbering {
+            None => Some(positions.start),
+            Some(it) if it.layout.strides() == [1] => Some(it.first + positions.start),
+            Some(_) => None,
+        };
+        let padded = positions.len().next_multiple_of(GRAIN);
+        self.dense_from = first.filter(|first| first % ROW + padded <= ROW);
+        match (self.dense_from, first, numbering) {
+            (None, Some(first), _) => dispatch!(isa, _simd => self.scramble_run(first, padded)),
+            (None, _, Some(it)) => dispatch!(isa, simd => self.scramble_each(simd, it, positions)),
+            _ => {}
+        }
+    }
+
+    /// For numbers that count on over the end of a row.
+    #[inline(always)]
+    fn scramble_run(&mut self, first: usize, len: usize) {
+        let (before, after) = self.scrambled.0[..len].split_at_mut(ROW - first % ROW);
+        for (numbers, first) in [(after, first + before.len()), (before, first)] {
+            let factor = row_factor(splat(Fallback::new(), first as u32)).0[0];
+            for (number, column) in numbers.iter_mut().zip(&COLUMNS.0[first % ROW..]) {
+                *number = column.wrapping_mul(factor);
+            }
         }
     }
 

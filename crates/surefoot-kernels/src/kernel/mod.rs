@@ -45,7 +45,7 @@ impl Kernel {
             precision: dtype.computed_in(),
             trace: trace::formula::<F, f32>,
             run: F::run::<f32>,
-            run_mixed: const { if F::FUSES_BF16 { Some(F::run_mixed as _) } else { None } },
+            run_mixed: const { if F::FUSES_HALVES { Some(F::run_mixed as _) } else { None } },
         };
         if dtype != Dtype::F64 {
             return single;

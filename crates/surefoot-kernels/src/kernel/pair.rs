@@ -76,6 +76,11 @@ impl<L: Lane> Lane for Pair<L> {
     }
 
     #[inline(always)]
+    fn rarely<R>(self, code: impl FnOnce() -> R) -> R {
+        self.0.rarely(code)
+    }
+
+    #[inline(always)]
     fn zero_unless(self, mask: Self::Mask) -> Self {
         Pair(self.0.zero_unless(mask.0), self.1.zero_unless(mask.1))
     }
@@ -97,6 +102,16 @@ impl<L: Lane32> Lane32 for Pair<L> {
     fn from_bits(bits: Self::Word) -> Self {
         Pair(L::from_bits(bits.0), L::from_bits(bits.1))
     }
+
+    #[inline(always)]
+    fn from_f16(halves: Self::Word) -> Option<Self> {
+        Some(Pair(L::from_f16(halves.0)?, L::from_f16(halves.1)?))
+    }
+
+    #[inline(always)]
+    fn to_f16(self) -> Option<Self::Word> {
+        Some(Pair(self.0.to_f16()?, self.1.to_f16()?))
+    }
 }
 
 impl<W: Word> Word for Pair<W> {
@@ -104,6 +119,8 @@ impl<W: Word> Word for Pair<W> {
 
     each! {
         eq(other) -> Self::Mask;
+        max(other) -> Self;
+        min(other) -> Self;
     }
 
     #[inline(always)]

@@ -11,9 +11,6 @@ use crate::isa::{Aligned, Isa, Simd};
 use crate::lane::Lane;
 use crate::vector::Real;
 
-/// How far ahead each stream is requested, in bytes. Hardware prefetchers stop at page ends.
-pub(crate) const PREFETCH_BYTES: usize = 2048;
-
 /// Consecutive elements of every operand, in the kernel's precision.
 pub struct Piece<'a> {
     pub(crate) coefficients: &'a [f64],
@@ -52,9 +49,9 @@ impl<F: Formula> Compiled for F {
     }
 
     unsafe fn run_mixed(isa: Isa, piece: &Piece<'_>, mixed: &Mixed<'_>) {
-        // SAFETY: as for this function. It is copied, as the loop copies the piece's pointers.
+        // SAFETY: as for this function.
         unsafe {
-            dispatch!(isa, simd => run_with::<F, f32, _, _>(simd, piece, &{ *mixed }), else unreachable!())
+            dispatch!(isa, simd => run_with::<F, f32, _, _>(simd, piece, mixed), else unreachable!())
         }
     }
 }
@@ -110,7 +107,7 @@ unsafe fn run_singly<F: Formula, T: Real>(piece: &Piece<'_>) {
             &k,
             scale,
             // SAFETY: the position lies in the piece.
-            |operand| unsafe { piece.read::<T>(operand, position) },
+            |operand, _| unsafe { piece.read::<T>(operand, position) },
             |is_finite| piece.note_finite::<Single<T>>(is_finite),
             // SAFETY: the same.
             |operand, _, value, _| unsafe { piece.write(operand, position, value.0) },
@@ -137,11 +134,11 @@ unsafe fn run_with<F: Formula, T: Real, S: Simd, A: Access<T>>(
             &k,
             scale,
             #[inline(always)]
-            |operand| match operands[operand] {
+            |operand, role| match operands[operand] {
                 first if first.is_null() => zero,
                 // SAFETY: the operand has `len` elements.
                 first => unsafe {
-                    access.load(Place { operand, first, position }, upcoming[operand])
+                    access.load(simd, Place { operand, role, first, position }, upcoming[operand])
                 },
             },
             #[inline(always)]
@@ -151,8 +148,7 @@ unsafe fn run_with<F: Formula, T: Real, S: Simd, A: Access<T>>(
                 first if first.is_null() => {}
                 // SAFETY: the operand has `len` elements.
                 first => unsafe {
-                    let salt = if role.is_salted() { Some(salt) } else { None };
-                    access.store(simd, Place { operand, first, position }, value, salt)
+                    access.store(simd, Place { operand, role, first, position }, value, salt)
                 },
             },
         );

@@ -37,9 +37,13 @@ impl Flags {
     }
 }
 
-/// The [watched](super::Program::watch) gradients of a run that were not finite.
+/// The [watched](super::Program::watch) gradients of some runs that were not finite.
 #[derive(Clone, Default)]
-pub struct NonFiniteGradients(Option<Arc<Findings>>);
+pub struct NonFiniteGradients {
+    /// Only those that may have found any.
+    runs: Vec<Arc<Findings>>,
+    names: OnceLock<Result<Vec<String>>>,
+}
 
 struct Findings {
     /// The names of all the watched gradients.
@@ -66,35 +70,44 @@ impl NonFiniteGradients {
                 downloads.extend(flags.download.take());
             }
         }
-        Ok(Self((!downloads.is_empty()).then(|| {
+        Ok(Self::of((!downloads.is_empty()).then(|| {
             let watched = watched.iter().map(|&name| name.to_owned()).collect();
             Findings { watched, downloads: downloads.into(), names: OnceLock::new() }.into()
         })))
     }
 
-    /// These and then those of a later run. If there may be some in both, this waits for both.
-    pub fn and(self, later: Self) -> Result<Self> {
-        Ok(match (&self.0, &later.0) {
-            (Some(_), Some(_)) => [self.names()?, later.names()?].concat().into(),
-            _ => Self(self.0.or(later.0)),
-        })
+    /// These and then those of a later run.
+    #[must_use]
+    pub fn and(mut self, later: Self) -> Self {
+        self.runs.extend(later.runs);
+        Self::of(self.runs)
+    }
+
+    fn of(runs: impl IntoIterator<Item = Arc<Findings>>) -> Self {
+        Self { runs: runs.into_iter().collect(), names: OnceLock::new() }
     }
 
     /// Whether [`names`](Self::names) would return without waiting.
     pub fn is_known(&self) -> bool {
-        self.0.as_ref().is_none_or(|it| lock(&it.downloads).iter().all(|copy| copy.is_done()))
+        self.runs.iter().all(|it| lock(&it.downloads).iter().all(|copy| copy.is_done()))
     }
 
-    /// In the order in which they were named. This waits for the run to end, and fails only if a device has.
+    /// In the order in which they were named. This waits for the runs to end, and fails only if a device has.
     pub fn names(&self) -> Result<&[String]> {
-        let Some(findings) = &self.0 else { return Ok(&[]) };
-        let names = findings.names.get_or_init(|| {
-            let mut is_set = vec![false; findings.watched.len()];
-            for mut download in std::mem::take(&mut *lock(&findings.downloads)) {
+        let each = || self.runs.iter().map(|run| run.names()).collect::<Result<Vec<_>>>();
+        self.names.get_or_init(|| Ok(each()?.concat())).as_deref().map_err(Clone::clone)
+    }
+}
+
+impl Findings {
+    fn names(&self) -> Result<&[String]> {
+        let names = self.names.get_or_init(|| {
+            let mut is_set = vec![false; self.watched.len()];
+            for mut download in std::mem::take(&mut *lock(&self.downloads)) {
                 let flags = download.wait()?.as_chunks::<FLAG_BYTES>().0;
                 is_set.iter_mut().zip(flags).for_each(|(is_set, flag)| *is_set |= *flag != [0; 4]);
             }
-            let names = findings.watched.iter().zip(is_set).filter(|(_, is_set)| *is_set);
+            let names = self.watched.iter().zip(is_set).filter(|(_, is_set)| *is_set);
             Ok(names.map(|(name, _)| name.clone()).collect())
         });
         names.as_deref().map_err(Clone::clone)
@@ -106,7 +119,9 @@ impl From<Vec<String>> for NonFiniteGradients {
     fn from(names: Vec<String>) -> Self {
         let is_empty = names.is_empty();
         let (watched, downloads) = Default::default();
-        Self((!is_empty).then(|| Findings { watched, downloads, names: Ok(names).into() }.into()))
+        Self::of(
+            (!is_empty).then(|| Findings { watched, downloads, names: Ok(names).into() }.into()),
+        )
     }
 }
 

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::nonfinite::FLAG_BYTES;
 use super::{FLAGS, Op, Operand, Program, SUM_LEN, View};
+use crate::blocks::Blocks;
 use crate::codec::Codec;
 use crate::device::{Rows, SweepJob};
 use crate::dtype::Dtype;
@@ -21,7 +22,7 @@ impl Program {
     ///
     /// The first array gives the shape, and those that are only read are broadcast to it. No
     /// written view may overlap another view. Operands convert to and from the precision, but
-    /// halves need `f32`.
+    /// codecs other than a cast need `f32`.
     pub fn sweep<F: Formula>(
         &mut self,
         dtype: Dtype,
@@ -39,11 +40,43 @@ impl Program {
             is_salted: self.is_salted,
             nonfinite: None,
             rows: None,
+            blocks: None,
         };
         k.for_each(|_, value| job.coefficients.push(value));
         x.for_each(|field, operand| job.operands.push((field.role, operand)));
+        let decoded = self.decode_cut_blocks(&mut job);
         self.complete(&mut job);
         self.ops.push(Op::Sweep(job));
+        decoded.into_iter().for_each(|(array, scratch)| self.copy(array, scratch));
+    }
+
+    /// Replaces the arrays whose blocks the rows of a sparse gradient would cut with `f32` copies.
+    /// Returns those that are written, each with its copy.
+    fn decode_cut_blocks(&mut self, job: &mut SweepJob) -> Vec<(Operand, View)> {
+        let (row, mut written) = (self.sparse_rows(job).map(|(_, row, _)| row), Vec::new());
+        for (role, operand) in job.operands.iter_mut().filter(|_| row.is_some()) {
+            if let Operand::Array(array) = operand
+                && array.codec.has_blocks()
+                && Some(Blocks::of(array.view.shape()).row) != row
+            {
+                let scratch = self.scratch(Dtype::F32, array.view.shape());
+                let array = std::mem::replace(operand, (&scratch).into());
+                self.copy(&scratch, array.clone());
+                written.extend(role.writes().then_some((array, scratch)));
+            }
+        }
+        written
+    }
+
+    /// For a sweep over a sparse gradient: the numbers of its rows, their length, and its elements.
+    fn sparse_rows(&self, job: &SweepJob) -> Option<(View, usize, usize)> {
+        let numbers = self.rows.clone()?;
+        let values = job.operands.iter().find_map(|operand| match operand {
+            (Role::Gradient, Operand::Array(array)) => Some(array.view.len()),
+            _ => None,
+        })?;
+        let len = (values / numbers.len().max(1)).max(1);
+        Some((numbers, len, values))
     }
 
     /// Copies between any layouts and codecs.
@@ -95,21 +128,19 @@ impl Program {
         let lead = lead.expect("a sweep needs an array");
         let shape = lead.shape();
         job.len = lead.len();
-        let gradient = job.operands.iter().find_map(|operand| match operand {
-            (Role::Gradient, Operand::Array(array)) => Some(array.view.len()),
-            _ => None,
-        });
-        if let Some((numbers, values)) = self.rows.clone().zip(gradient) {
+        if let Some((numbers, len, values)) = self.sparse_rows(job) {
             self.check_access(&[(&numbers, false)]);
-            let len = (values / numbers.len().max(1)).max(1);
             assert!(numbers.is_dense() && numbers.dtype() == Dtype::F64);
             assert!(values == 0 || (values == len * numbers.len() && values <= lead.len()));
             (job.len, job.rows) = (values, Some(Rows { numbers, len, count: lead.len() / len }));
         }
         let is_sparse = job.rows.is_some();
+        let has_blocks = |it: &Operand| matches!(it, Operand::Array(it) if it.codec.has_blocks());
+        job.blocks = job.operands.iter().any(|(_, it)| has_blocks(it)).then(|| Blocks::of(shape));
 
-        // No result depends on the order of the elements, so follow the lead's memory.
-        let order: Option<Axes> = (!lead.is_dense() && !is_sparse).then(|| lead.memory_order());
+        // Unless there are rows or blocks, any order gives the same result, so follow the lead's memory.
+        let is_free = !is_sparse && job.blocks.is_none();
+        let order: Option<Axes> = (is_free && !lead.is_dense()).then(|| lead.memory_order());
         let arrange = |layout: &Layout| match &order {
             None if layout.shape() == shape => layout.coalesced(),
             None => layout.broadcast(shape).coalesced(),
@@ -117,7 +148,13 @@ impl Program {
         };
         for (role, operand) in &mut job.operands {
             let Operand::Array(array) = operand else { continue };
-            for plane in std::iter::once(&mut array.view).chain(&mut array.second) {
+            let mut second = array.second.as_mut();
+            if let Some(scales) = second.take_if(|_| array.codec.has_blocks()) {
+                assert!(array.view.shape() == shape && scales.is_dense());
+                assert_eq!(scales.shape(), &Blocks::shape_of_scales(shape)[..]);
+                scales.region.layout = scales.layout().coalesced();
+            }
+            for plane in std::iter::once(&mut array.view).chain(second) {
                 assert!(!role.writes() || plane.shape() == shape, "written views share one shape");
                 plane.region.layout = match role {
                     Role::Gradient if is_sparse => plane.layout().coalesced(),
@@ -166,11 +203,10 @@ impl Program {
                         array.planes().map(View::dtype).eq(dtypes),
                         "the codec has other planes"
                     );
-                    assert!(!array.view.dtype().is_half() || job.kernel.precision == Dtype::F32);
-                    assert_ne!(
-                        array.codec == Codec::Cast(array.view.dtype()),
-                        array.view.dtype().is_half()
-                    );
+                    match array.codec {
+                        Codec::Cast(dtype) => assert!(!dtype.is_half()),
+                        _ => assert_eq!(job.kernel.precision, Dtype::F32),
+                    }
                     views.extend(array.planes().map(|plane| (plane, role.writes())));
                 }
             }

@@ -220,7 +220,8 @@ fn saved_options(saved: &SavedOptimizer<'_>, group: &Group<'_>) -> surefoot::Res
     let (next, base) = (saved.options(&own, Rates::Next)?, saved.options(&own, Rates::Base)?);
     let next = next.as_ref().unwrap_or(&group.algorithm).options();
     let base = base.as_ref().map(Algorithm::options);
-    let precision = saved.precision(&names, is_open)?.unwrap_or(group.precision);
+    let precision =
+        group.precision.resuming(saved.precision(&names, is_open)?.unwrap_or(group.precision));
     let origins = names.iter().find_map(|name| saved.group_of(name)).map(|it| &it.origins);
     Ok(json!({ "next": next, "base": base, "precision": precision, "origins": origins })
         .to_string())

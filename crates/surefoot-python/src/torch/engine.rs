@@ -5,8 +5,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
-use surefoot::engine::{self, Action, Observation, Reduction, Request, StepPlan};
-use surefoot::{GradStats, Report, Result};
+use surefoot::engine::{self, Action, GuardState, Observation, Reduction, Request, StepPlan};
+use surefoot::{GradStats, Result};
 use surefoot_kernels::ensure;
 
 use super::group::Groups;
@@ -15,6 +15,7 @@ use super::sparse::lend_gradient;
 use super::tensor::Reader;
 use crate::error::{raise, raise_in};
 use crate::guard::{SavedCounters, guard_of};
+use crate::options::Method;
 
 /// What the processes of a job have agreed on, and a way to add up numbers with them.
 #[derive(FromPyObject)]
@@ -24,6 +25,20 @@ struct Agreement {
     nonfinite: Vec<String>,
     /// Takes the number of some peers, whether it is their maximum that is wanted, and an array.
     all_reduce: Py<PyAny>,
+}
+
+/// A step that is taken in several calls.
+#[pyclass(module = "surefoot._native")]
+pub struct Parts(engine::Parts);
+
+#[pymethods]
+impl Parts {
+    /// Refuses a method, or the guard of a group, that needs all gradients at once.
+    #[new]
+    fn new(method: &Method, group: &Bound<'_, PyDict>) -> PyResult<Self> {
+        engine::check_parts([&method.defaults], guard_of(Some(group))?.as_ref()).map_err(raise)?;
+        Ok(Self(engine::Parts::default()))
+    }
 }
 
 /// An optimizer's plan and scratch memory. The package's lock keeps it to one call at a time.
@@ -51,11 +66,11 @@ impl Engine {
 
     /// Applies an action to all groups, or to none, and fills in `outcome`. The first of `guarded`
     /// gives the guard, and all of them get its new counters. `lacks_scale` says that its loss scale
-    /// was not applied.
+    /// was not applied. With `parts`, the groups are one part of a step.
     ///
     /// Without an `agreement`, no Python code runs from the first write to the last. So no signal
     /// handler does either, which could raise `KeyboardInterrupt` or save the state.
-    #[pyo3(signature = (outcome, action, groups, guarded, lacks_scale, factor=1.0, agreement=None))]
+    #[pyo3(signature = (outcome, action, groups, guarded, lacks_scale, factor=1.0, agreement=None, parts=None))]
     #[expect(clippy::too_many_arguments, reason = "a struct would cost a conversion on every step")]
     fn run(
         engine: &Bound<'_, Self>,
@@ -66,6 +81,7 @@ impl Engine {
         lacks_scale: bool,
         factor: f64,
         agreement: Option<Agreement>,
+        mut parts: Option<PyRefMut<'_, Parts>>,
     ) -> PyResult<()> {
         let (py, action) = (groups.py(), parse_action(action, factor)?);
         let (mut guard, reader) = (guard_of(guarded.first())?, Reader::new(py)?);
@@ -75,6 +91,7 @@ impl Engine {
         unsafe { groups.lend(&reader, &mut plan) }?;
 
         let (engine, mut exception) = (&mut engine.try_borrow_mut()?.0, None);
+        let parts = parts.as_mut().map(|parts| &mut parts.0);
         let result = py.detach(|| {
             let stats = agreement.as_ref().map(Agreement::stats).transpose()?;
             let exception = &mut exception;
@@ -89,7 +106,13 @@ impl Engine {
             let transport = transport.as_mut().map(|it| it as _);
             let request =
                 Request { guard: guard.as_mut(), stats: stats.as_ref(), transport, lr_scale: None };
-            run_if_scaled(engine, plan, request, lacks_scale)
+            if lacks_scale {
+                check_zero(engine, &plan, &request)?;
+            }
+            match parts {
+                Some(parts) => engine.run_part(parts, plan, request),
+                None => engine.run(plan, request),
+            }
         });
         let is_applied = result.as_ref().map(|report| !report.skipped()).map_err(Clone::clone);
         outcome.set(result);
@@ -100,13 +123,20 @@ impl Engine {
             groups.commit(&reader)?;
             reader.finish_writing()?;
         }
-        if let Some(guard) = &guard {
-            let counters = SavedCounters::of(guard).into_pyobject(py)?;
-            guarded
-                .iter()
-                .try_for_each(|group| group.set_item(intern!(py, "guard_counters"), &counters))?;
-        }
-        Ok(())
+        keep_counters(py, guard, &guarded)
+    }
+
+    /// Ends a step that was [`run`](Self::run) in parts, and fills in `outcome`.
+    fn finish(
+        &mut self,
+        py: Python<'_>,
+        outcome: &Outcome,
+        parts: &mut Parts,
+        guarded: Vec<Bound<'_, PyDict>>,
+    ) -> PyResult<()> {
+        let mut guard = guard_of(guarded.first())?;
+        outcome.set(Ok(self.0.finish_parts(std::mem::take(&mut parts.0), guard.as_mut())));
+        keep_counters(py, guard, &guarded)
     }
 
     /// Raises what `run` would raise whatever the gradients hold, and changes nothing.
@@ -197,19 +227,26 @@ fn parse_action(name: &str, factor: f64) -> PyResult<Action> {
 }
 
 /// Refuses gradients that lack the loss scale, unless they are zero, which is the same at any scale.
-fn run_if_scaled(
+fn check_zero(
     engine: &mut engine::Engine,
-    plan: StepPlan<'_>,
-    request: Request<'_>,
-    lacks_scale: bool,
-) -> Result<Report> {
-    if lacks_scale {
-        let stats =
-            request.stats.cloned().map_or_else(|| engine.inspect(plan.gradients(), 1.0), Ok)?;
-        let advice = "the guard has a loss scale, so gradients must come from optimizer.scale(loss).backward()";
-        ensure!(stats.norm() == 0.0, InvalidInput, "{advice}");
-    }
-    engine.run(plan, request)
+    plan: &StepPlan<'_>,
+    request: &Request<'_>,
+) -> Result<()> {
+    let stats = request.stats.cloned().map_or_else(|| engine.inspect(plan.gradients(), 1.0), Ok)?;
+    let advice =
+        "the guard has a loss scale, so gradients must come from optimizer.scale(loss).backward()";
+    ensure!(stats.norm() == 0.0, InvalidInput, "{advice}");
+    Ok(())
+}
+
+fn keep_counters(
+    py: Python<'_>,
+    guard: Option<GuardState>,
+    groups: &[Bound<'_, PyDict>],
+) -> PyResult<()> {
+    let Some(guard) = guard else { return Ok(()) };
+    let counters = SavedCounters::of(&guard).into_pyobject(py)?;
+    groups.iter().try_for_each(|group| group.set_item(intern!(py, "guard_counters"), &counters))
 }
 
 impl Agreement {

@@ -13,9 +13,9 @@ use surefoot::{Algorithm, Dtype, SparseGrad};
 use surefoot_kernels::error;
 use surefoot_kernels::layout::Axes;
 
-use super::counters;
 use super::sparse::lend_gradient;
-use super::tensor::{Number, Reader};
+use super::tensor::{Number, Reader, STATE};
+use super::{counters, width};
 use crate::error::{raise, raise_in};
 use crate::options::{Method, precision};
 
@@ -38,10 +38,11 @@ struct Given<'py>(
     Option<Dict<'py>>,
 );
 
-/// What a stand-in for a parameter is: the fields of a [`Shard`], or room for its direction.
+/// What a stand-in for a parameter is: the fields of a [`Shard`] and whether any shard cuts an 8-bit
+/// block, or room for its direction.
 #[derive(FromPyObject)]
 enum Placement {
-    Shard(Axes, Axes, usize),
+    Shard(Axes, Axes, usize, bool),
     Direction(bool),
 }
 
@@ -73,6 +74,7 @@ struct Member<'py> {
     sparse_grad: Option<Box<SparseGrad>>,
     shard: Option<Box<Shard>>,
     writes_direction: bool,
+    cuts_blocks: bool,
     layer: Option<Box<Layer<'py>>>,
 }
 
@@ -92,11 +94,18 @@ impl<'py> Groups<'py> {
         let (groups, members, names, changes) = Default::default();
         let mut all = Self { action, groups, members, names, changes };
         let mut entries = Entries::default();
-        given.iter().try_for_each(|group| all.add(group.extract()?, &mut entries))?;
+        given
+            .iter()
+            .try_for_each(|group| all.add(group.extract()?, given.len() == 1, &mut entries))?;
         Ok(all)
     }
 
-    fn add(&mut self, given: Given<'py>, entries: &mut Entries<'py>) -> PyResult<()> {
+    fn add(
+        &mut self,
+        given: Given<'py>,
+        is_only_group: bool,
+        entries: &mut Entries<'py>,
+    ) -> PyResult<()> {
         let Given(method, options, state, first, prefix, grads, placements, layers) = given;
         let (py, algorithm) =
             (options.py(), method.get().read(&options, self.action == Action::Step)?);
@@ -112,12 +121,14 @@ impl<'py> Groups<'py> {
         let names: Vec<Bound<'py, PyString>> = names.transpose()?.unwrap_or_default();
         let mut placements = placements.into_iter().flatten();
         let is_swap = matches!(self.action, Action::Eval | Action::Train);
+        let is_alone = is_only_group && params.len() == 1;
         self.members.reserve(params.len());
         let (first_member, mut seen, mut has_left_order) =
             (self.members.len(), HashMap::new(), false);
         for (index, weight) in params.into_iter().enumerate() {
-            let (placement, in_order) =
-                (placements.next().flatten(), entries.next_of(&group.state, &weight));
+            // Listing the state would take longer than one lookup, as in a backward pass.
+            let in_order = (!is_alone).then(|| entries.next_of(&group.state, &weight)).flatten();
+            let placement = placements.next().flatten();
             // Until the order of the state is left, no parameter can have come twice.
             has_left_order |= in_order.is_none();
             if has_left_order {
@@ -166,8 +177,9 @@ impl<'py> Groups<'py> {
                 // To allocate, a gradient only says which parameters are meant.
                 grad: grad.filter(|_| self.action.takes_gradient()),
                 writes_direction: matches!(placement, Some(Placement::Direction(true))),
+                cuts_blocks: matches!(placement, Some(Placement::Shard(.., true))),
                 shard: match placement {
-                    Some(Placement::Shard(whole, offsets, peers)) => {
+                    Some(Placement::Shard(whole, offsets, peers, _)) => {
                         Some(Shard { whole, offsets, peers }.into())
                     }
                     _ => None,
@@ -197,8 +209,7 @@ impl<'py> Groups<'py> {
         let has_layers = members.iter().any(|member| member.layer.is_some());
         let weights = members.iter().filter(|_| has_layers).map(|member| member.weight.as_ptr());
         let positions: HashMap<_, _> = weights.zip(0..).collect();
-        let (mut layers, mut keys) =
-            (Vec::new(), SmallVec::<[(&str, Bound<'py, PyString>); 8]>::new());
+        let (mut layers, mut keys) = (Vec::new(), Keys::default());
 
         let (has_many, mut objects) = (members.len() > PREFETCHED, Vec::new());
         let members = members.chunks_mut(PREFETCHED).flat_map(|members| {
@@ -261,25 +272,36 @@ impl<'py> Groups<'py> {
             }
 
             let (shard, writes_direction) = (shard.as_deref(), member.writes_direction);
+            let precision =
+                if member.cuts_blocks { group.precision.without_blocks() } else { group.precision };
             let setup = Setup {
                 shard,
                 layer: form,
                 writes_direction,
                 repeats: member.repeats,
-                ..Setup::new(&group.algorithm, group.precision)
+                ..Setup::new(&group.algorithm, precision)
             };
             let class = plan.classify(setup, &weight, counters).map_err(raise_in(name))?;
             let is_placeholder =
                 member.step_count.as_ref().is_some_and(counters::marks_placeholder);
             let mut slots = SmallVec::<[_; 4]>::new();
-            for spec in plan.slots(class) {
-                let known =
-                    keys.iter().position(|(name, _)| *name == spec.name).unwrap_or_else(|| {
-                        keys.push((spec.name, PyString::intern(entry.py(), spec.name)));
-                        keys.len() - 1
-                    });
-                let (key, found) =
-                    (&keys[known].1, entry.get_item(&keys[known].1)?.filter(|it| !it.is_none()));
+            let (specs, earlier_changes, mut is_fitted) = (plan.slots(class), changes.len(), false);
+            while let Some(spec) = specs.get(slots.len()) {
+                let key = keys.get(entry.py(), spec.name);
+                let found = entry.get_item(&key)?.filter(|it| !it.is_none());
+                let lent = found.as_ref().map(|slot| lend(name, STATE, slot, true)).transpose()?;
+                // State has another width once the option has changed, or once a program has reset
+                // it to `zeros_like(weight)`.
+                let may_differ = lent.as_ref().is_none_or(|it| it.dtype() != spec.dtype())
+                    || (spec.codec.has_blocks()
+                        && entry.contains(keys.get(entry.py(), spec.array))?);
+                if may_differ && !is_fitted && !entry.is_empty() {
+                    width::fit((name, object), entry, specs, shard)?;
+                    is_fitted = true;
+                    slots.clear();
+                    changes.truncate(earlier_changes);
+                    continue;
+                }
                 let is_new = found.is_none();
                 if is_new && spec.is_consumed {
                     return Err(raise_in(name)(error!(
@@ -287,24 +309,12 @@ impl<'py> Groups<'py> {
                         "its state {:?} is missing", spec.name
                     )));
                 }
-                let mut slot =
+                let slot =
                     found.map_or_else(|| reader.zeros(object, &spec.shape, spec.dtype()), Ok)?;
-                let mut lent = lend(name, "state", &slot, true)?;
-                // Programs reset state to `zeros_like(weight)`, which is narrower than ours.
-                let is_narrow = lent.dtype() == weight.dtype()
-                    && lent.dtype().is_half()
-                    && spec.dtype() == Dtype::F32;
-                if is_narrow {
-                    slot = slot.call_method0("float")?;
-                    lent = lend(name, "state", &slot, true)?;
+                if is_new || spec.is_consumed {
+                    changes.push((entry.clone(), key, (!spec.is_consumed).then(|| slot.clone())));
                 }
-                if is_new || is_narrow || spec.is_consumed {
-                    changes.push((
-                        entry.clone(),
-                        key.clone(),
-                        (!spec.is_consumed).then(|| slot.clone()),
-                    ));
-                }
+                let lent = lent.map_or_else(|| lend(name, STATE, &slot, true), Ok)?;
                 slots.push((lent, is_new || is_placeholder));
                 reader.will_write(slot);
             }
@@ -334,6 +344,20 @@ impl<'py> Groups<'py> {
             slot.map_or_else(|| entry.del_item(&key), |slot| entry.set_item(&key, slot))?;
         }
         self.groups.iter().try_for_each(|group| group.state.update(group.new_entries.as_mapping()))
+    }
+}
+
+/// The names of slots as Python's strings, each made once.
+#[derive(Default)]
+struct Keys<'py>(SmallVec<[(&'static str, Bound<'py, PyString>); 8]>);
+
+impl<'py> Keys<'py> {
+    fn get(&mut self, py: Python<'py>, name: &'static str) -> Bound<'py, PyString> {
+        let known = self.0.iter().position(|(own, _)| *own == name).unwrap_or_else(|| {
+            self.0.push((name, PyString::intern(py, name)));
+            self.0.len() - 1
+        });
+        self.0[known].1.clone()
     }
 }
 

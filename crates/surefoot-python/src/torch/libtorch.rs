@@ -41,7 +41,7 @@ pub struct Libtorch {
     strided: i32,
     cpu: i32,
     cuda: i32,
-    dtypes: [(i32, Dtype); 4],
+    dtypes: [(i32, Dtype); 6],
     _library: Library,
 }
 
@@ -98,6 +98,8 @@ impl Libtorch {
                 (constant("dtype_bfloat16")?, Dtype::Bf16),
                 (constant("dtype_float16")?, Dtype::F16),
                 (constant("dtype_float64")?, Dtype::F64),
+                (constant("dtype_uint8")?, Dtype::U8),
+                (constant("dtype_int8")?, Dtype::I8),
             ],
             _library: library,
         })

@@ -43,7 +43,7 @@ pub fn slots<'py>(
             name: spec.name,
             shape: shape.to_vec(),
             dtype: dtype.clone_ref(param.py()),
-            is_of_weight: spec.is_of_weight,
+            is_of_weight: spec.is_of_weight(),
             is_optional: spec.is_optional,
             is_replicated: spec.is_replicated,
         })

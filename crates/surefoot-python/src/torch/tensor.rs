@@ -21,11 +21,14 @@ use super::openmp::{self, SharedThreads};
 use crate::error::raise_in;
 use crate::settings::suggest_num_threads;
 
+/// The one part of a parameter that may be a tensor of bytes.
+pub const STATE: &str = "state";
+
 /// The objects of `torch` that every call needs.
 struct Torch {
     module: Py<PyModule>,
     plain_types: [Py<PyAny>; 2],
-    dtypes: [(Py<PyAny>, Dtype); 4],
+    dtypes: [(Py<PyAny>, Dtype); 6],
     /// Each with the dtype of its real and imaginary parts.
     complex_dtypes: [(Py<PyAny>, Dtype); 3],
     strided: Py<PyAny>,
@@ -49,6 +52,8 @@ impl Torch {
                 (find("bfloat16")?, Dtype::Bf16),
                 (find("float16")?, Dtype::F16),
                 (find("float64")?, Dtype::F64),
+                (find("uint8")?, Dtype::U8),
+                (find("int8")?, Dtype::I8),
             ],
             complex_dtypes: [
                 (find("complex64")?, Dtype::F32),
@@ -189,7 +194,7 @@ impl<'py> Reader<'py> {
             _ => None,
         };
         Ok(found.and_then(|(Region { address, dtype, layout }, place)| {
-            (layout.len() == 1 && place == DeviceId::Cpu && !dtype.is_half()).then(|| Number {
+            (layout.len() == 1 && place == DeviceId::Cpu && dtype.size() >= 4).then(|| Number {
                 address,
                 dtype,
                 _tensor: object.clone(),
@@ -246,7 +251,8 @@ impl<'py> Reader<'py> {
         let (torch, keywords) = (self.torch(), PyDict::new(self.py));
         let (shape, dtype) = self.form_of_slot(weight, shape, dtype)?;
         keywords.set_item("dtype", dtype)?;
-        if *shape == *axes(&weight.getattr("shape")?)? {
+        // Scales must be row-major, and can have the weight's shape by chance.
+        if *shape == *axes(&weight.getattr("shape")?)? && shape.last() != Some(&1) {
             return torch.call_method("zeros_like", (weight,), Some(&keywords));
         }
         keywords.set_item("device", weight.getattr("device")?)?;
@@ -272,8 +278,13 @@ impl<'py> Reader<'py> {
         tensor.call_method0(intern!(self.py, "is_complex"))?.is_truthy()
     }
 
-    /// The shape and dtype that a tensor has when it is lent. `None` if that is not supported.
-    pub fn form(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<(Axes, Dtype)>> {
+    /// The shape and dtype that a weight has when it is lent. `None` if that is not supported.
+    pub fn form(&self, weight: &Bound<'py, PyAny>) -> PyResult<Option<(Axes, Dtype)>> {
+        Ok(self.form_of_any(weight)?.filter(|(_, dtype)| dtype.size() > 1))
+    }
+
+    /// The same for state, which may be bytes.
+    pub fn form_of_any(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<(Axes, Dtype)>> {
         let dtype = tensor.getattr(intern!(self.py, "dtype"))?;
         let find =
             |among: &[(Py<PyAny>, Dtype)]| among.iter().find(|it| dtype.is(&it.0)).map(|it| it.1);
@@ -315,6 +326,9 @@ impl<'py> Reader<'py> {
         let Some(Location { region, device, storage: (size, offset) }) = found else {
             return Ok(None);
         };
+        if region.dtype.size() == 1 && part != STATE {
+            return Err(unsupported(name, part, &object.getattr("dtype")?.to_string()));
+        }
         // A storage can shrink under its tensors, which is how FSDP frees them.
         let needed = offset * region.dtype.size() + region.bytes().len();
         if needed <= size || region.layout.is_empty() {
@@ -347,7 +361,7 @@ impl<'py> Reader<'py> {
                 self.torch().call_method1("view_as_real", (object.call_method0("detach")?,))?;
             return self.ask(name, part, &parts);
         }
-        let Some((shape, dtype)) = self.form(object)? else {
+        let Some((shape, dtype)) = self.form_of_any(object)? else {
             return Err(unsupported(name, part, &object.getattr("dtype")?.to_string()));
         };
         let device = if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {

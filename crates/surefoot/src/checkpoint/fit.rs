@@ -138,10 +138,10 @@ impl SavedOptimizer<'_> {
         };
         let shared = first.group.precision;
         for member in &members {
-            let Precision { rounding, bf16_state, seed } = member.group.precision;
+            let Precision { rounding, state_dtype, seed } = member.group.precision;
             let option = match () {
                 () if rounding != shared.rounding && may_round(member) => "rounding",
-                () if bf16_state != shared.bf16_state => "state dtype",
+                () if state_dtype != shared.state_dtype => "state dtype",
                 () if seed != shared.seed => "seed",
                 () => continue,
             };
@@ -153,7 +153,7 @@ impl SavedOptimizer<'_> {
         Ok(Some(shared))
     }
 
-    /// A weight's shape. Where that matters, which is under Muon and AdamW, every slot has it too.
+    /// A weight's shape. Where that matters, which is under Muon and AdamW, the first slot has it too.
     fn shape(&self, name: &str) -> Option<&[usize]> {
         let of_slot = || self.slot(name, self.contents.parameters.get(name)?.slots.first()?).ok();
         let known = self.contents.weights.get(name).map(|weight| &weight.shape[..]);

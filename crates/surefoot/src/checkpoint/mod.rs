@@ -30,11 +30,13 @@ const CHECKSUM_KEY: &str = "surefoot/checksum";
 /// The limit that safetensors sets on its header.
 const MAX_HEADER_BYTES: usize = 100_000_000;
 
-const DTYPES: [(Dtype, safetensors::Dtype); 4] = [
+const DTYPES: [(Dtype, safetensors::Dtype); 6] = [
     (Dtype::F16, safetensors::Dtype::F16),
     (Dtype::Bf16, safetensors::Dtype::BF16),
     (Dtype::F32, safetensors::Dtype::F32),
     (Dtype::F64, safetensors::Dtype::F64),
+    (Dtype::U8, safetensors::Dtype::U8),
+    (Dtype::I8, safetensors::Dtype::I8),
 ];
 
 fn stored_dtype(dtype: Dtype) -> safetensors::Dtype {

@@ -8,8 +8,8 @@ use surefoot_kernels::{Result, ensure, error};
 use crate::kfac::Form;
 use crate::method::{Action, Clock, Shard, SlotList, Storage};
 use crate::precision::Precision;
-use crate::state::{Counters, SlotSpec};
-use crate::{Algorithm, Dtype, Kfac, Tensor};
+use crate::state::{Counters, SlotSpec, WEIGHT, WEIGHT_SLOTS};
+use crate::{Algorithm, Dtype, Kfac, Rounding, Tensor};
 
 /// All that decides a parameter's step, other than its tensors and counters.
 #[derive(Clone, Copy)]
@@ -97,19 +97,21 @@ impl Class {
             algorithm.name()
         );
 
-        let moment_codec = precision.moment_codec(dtype)?;
-        let mut list = SlotList { action, shape: whole, dtype, moment_codec, specs: slots };
+        let moment_dtype = precision.moment_dtype(dtype, whole, has_products)?;
+        let mut list = SlotList { action, shape: whole, dtype, moment_dtype, specs: slots };
         if is_active && action != Action::Finish {
             applied.method().slots(&mut list);
         }
-        let second_plane = precision.weight_codec(dtype).second_plane();
-        if let Some((name, dtype)) = second_plane.filter(|_| is_active && action.reads_weight()) {
+        let [_, second_plane] = precision.weight_codec(dtype).planes();
+        if let Some(dtype) = second_plane.filter(|_| is_active && action.reads_weight()) {
+            let name = WEIGHT_SLOTS[usize::from(precision.rounding == Rounding::Split)];
             let plane = list.push(name, whole, Codec::nearest(dtype));
-            (plane.is_of_weight, plane.is_optional) = (true, true);
+            (plane.array, plane.is_optional) = (WEIGHT, true);
         }
         for slot in list.specs.iter_mut().filter(|slot| shard.is_some() && !slot.is_replicated) {
             slot.shape = shape.into();
         }
+        list.add_scales();
         layer.map_or(Ok(()), |form| form.list_slots(kfac_options(algorithm)?, &mut list))?;
 
         let storage =
@@ -140,7 +142,7 @@ impl Class {
 
     /// The clock of a member. `new_slots` has a bit for each slot that was made for this action.
     pub fn clock(&self, new_slots: u32, lr_scale: f64) -> Clock {
-        let own = self.storage.slots.iter().enumerate().filter(|(_, slot)| !slot.is_of_weight);
+        let own = self.storage.slots.iter().enumerate().filter(|(_, slot)| !slot.is_of_weight());
         let mut each = own.map(|(index, _)| new_slots & (1 << index) != 0);
         let is_first = each.clone().any(|is_new| is_new);
         let (is_new, dtype) = (is_first && each.all(|is_new| is_new), self.dtype.computed_in());
@@ -211,7 +213,9 @@ impl Class {
             );
             ensure!(found.is_writable(), InvalidInput, "its state {name:?} is read-only");
             // Only slots shaped like the weight are sure to be used by sweeps alone.
-            let is_usable = found.shape() == shape || found.region().layout.is_dense();
+            let is_scales = spec.codec == Codec::Cast(Dtype::U8);
+            let is_usable =
+                (found.shape() == shape && !is_scales) || found.region().layout.is_dense();
             ensure!(is_usable, Mismatch, "its state {name:?} is not row-major");
         }
         Ok(())

@@ -10,6 +10,7 @@ mod class;
 mod headroom;
 mod layers;
 mod overlap;
+mod parts;
 mod plan;
 mod step;
 
@@ -22,9 +23,11 @@ pub use crate::guard::{GuardCounters, GuardState};
 pub use crate::kfac::{Form, Observation, Sums};
 pub use crate::method::{Action, Shard, Sharding};
 pub use crate::param::Gradient;
-pub use crate::precision::Precision;
-pub use crate::state::{Counters, SlotSpec};
+pub use crate::precision::{Precision, SHORTEST_8BIT_VECTOR};
+pub use crate::state::{Counters, SlotSpec, WEIGHT_SLOTS};
+pub use crate::width::{eight_bit_slots, is_other_width, recode};
 pub use class::{Setup, kfac_options, slot_specs};
+pub use parts::{Parts, check_parts};
 pub use plan::StepPlan;
 pub use step::{Request, Step};
 

@@ -2,8 +2,8 @@
 
 use surefoot_kernels::float_mode::DefaultFloatMode;
 use surefoot_kernels::formula::GradientScale;
-use surefoot_kernels::program::Transport;
-use surefoot_kernels::{Result, ensure};
+use surefoot_kernels::program::{NonFiniteGradients, Transport};
+use surefoot_kernels::{Result, error};
 
 use super::plan::StepPlan;
 use super::{Engine, apply, headroom, layers};
@@ -33,6 +33,16 @@ pub(super) enum Warning {
     SkippedEstimate,
 }
 
+/// Whether the caller has supplied the state that only it can, once that is due.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Supply {
+    #[default]
+    NotDue,
+    Found,
+    /// With the advice to give.
+    Missing(&'static str),
+}
+
 /// An action that has begun.
 ///
 /// Call [`measure`](Self::measure) once, [`apply`](Self::apply) on any subsets of the parameters in
@@ -55,23 +65,25 @@ impl Engine {
         if let Action::HessianFromGradient(factor) = action {
             POSITIVE.check("the Hessian's factor", &factor)?;
         }
-        let (report, _mode) = (Report::new(None, None), DefaultFloatMode::enter());
-        Ok(Step {
-            engine: self,
-            action,
-            request,
-            report,
-            next_guard: None,
-            is_measured: false,
-            _mode,
-        })
+        Ok(Step::new(self, action, request))
     }
 }
 
-impl Step<'_, '_> {
+impl<'e, 'r> Step<'e, 'r> {
+    pub(super) fn new(engine: &'e mut Engine, action: Action, request: Request<'r>) -> Self {
+        let (report, _mode) = (Report::new(None, None), DefaultFloatMode::enter());
+        Self { engine, action, request, report, next_guard: None, is_measured: false, _mode }
+    }
+
     /// Decides whether the action goes ahead, and under which clip. Where that takes a look at the
     /// gradients, the plan must have all of them, or the request their statistics.
     pub fn measure(&mut self, plan: &mut StepPlan<'_>) -> Result<()> {
+        self.check_supply(plan)?;
+        self.judge(plan)
+    }
+
+    /// [`measure`](Self::measure), for a plan that may be only a part of the step.
+    pub(super) fn judge(&mut self, plan: &mut StepPlan<'_>) -> Result<()> {
         self.check(plan)?;
         let (loss_scale, engine) = (self.loss_scale(), &mut *self.engine);
         let nonfinite_curvature = layers::measure(plan, &mut engine.runner)?;
@@ -150,8 +162,28 @@ impl Step<'_, '_> {
     }
 
     pub(super) fn rehearse(&mut self, plan: &mut StepPlan<'_>) -> Result<()> {
+        self.check_supply(plan)?;
         self.check(plan)?;
         self.run(plan, true)
+    }
+
+    /// Leaves the guard and the engine's counts for a later [`finish`](Self::finish).
+    pub(super) fn into_report(self) -> Report {
+        self.report
+    }
+
+    /// Takes in what the parts of the step have found, in place of measuring and applying.
+    pub(super) fn take_parts(
+        &mut self,
+        stats: GradStats,
+        nonfinite: NonFiniteGradients,
+        fallbacks: usize,
+    ) {
+        // A guard has refused any part that was not finite, so it has no cause to refuse now.
+        if let Some(Ok((verdict, next))) = self.request.guard.as_ref().map(|it| it.judge(&stats)) {
+            (self.report, self.next_guard) = (Report::new(Some(verdict), Some(stats)), Some(next));
+        }
+        (self.report.nonfinite, self.report.fallbacks) = (nonfinite, fallbacks);
     }
 
     /// Compiles and allocates for a plan, and then runs it unless this is a rehearsal.
@@ -178,7 +210,7 @@ impl Step<'_, '_> {
             // Gradients that have been measured are known to be finite.
             if self.report.stats().is_none() {
                 self.report.nonfinite =
-                    std::mem::take(&mut self.report.nonfinite).and(outcome.nonfinite)?;
+                    std::mem::take(&mut self.report.nonfinite).and(outcome.nonfinite);
             }
         }
         Ok(())
@@ -193,27 +225,34 @@ impl Step<'_, '_> {
     fn check(&mut self, plan: &mut StepPlan<'_>) -> Result<()> {
         assert_eq!(plan.action, self.action, "the plan is of another action");
         plan.check_overlap()?;
-        plan.has_products().then(headroom::check).transpose()?;
+        plan.has_products().then(headroom::check).unwrap_or(Ok(()))
+    }
 
-        // The caller may have had to supply some state by now.
+    fn check_supply(&mut self, plan: &StepPlan<'_>) -> Result<()> {
+        match self.supply(plan, Supply::NotDue)? {
+            Supply::Missing(advice) => Err(error!(InvalidInput, "{advice}")),
+            _ => Ok(()),
+        }
+    }
+
+    /// What a plan adds to the `earlier` findings of its step.
+    pub(super) fn supply(&mut self, plan: &StepPlan<'_>, earlier: Supply) -> Result<Supply> {
         let due =
             plan.classes.iter().filter(|it| it.action == Some(Action::Step)).find_map(|class| {
                 let supplied = class.applied.method().supplied_slot()?;
                 (class.counters.step + 1 == supplied.due_at_step).then_some(supplied)
             });
-        let Some(supplied) = due else { return Ok(()) };
+        let Some(supplied) = due.filter(|_| earlier != Supply::Found) else { return Ok(earlier) };
         let slots = plan.params.iter().flat_map(|param| {
             let found = plan.slots_of(param).filter(|(spec, _)| spec.name == supplied.name);
             found.map(|(_, slot)| (param.name, slot.share()))
         });
         let stats = self.engine.inspect(slots, 1.0)?;
-        ensure!(
-            stats.max_abs() > 0.0 || stats.elements() == 0,
-            InvalidInput,
-            "{}",
-            supplied.advice
-        );
-        Ok(())
+        Ok(match () {
+            () if stats.elements() == 0 => earlier,
+            () if stats.max_abs() > 0.0 => Supply::Found,
+            () => Supply::Missing(supplied.advice),
+        })
     }
 
     /// The warning that the report is to carry.

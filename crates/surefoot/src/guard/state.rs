@@ -96,6 +96,11 @@ impl GuardState {
         self.options.nonfinite == NonFinite::Raise
     }
 
+    /// Whether what becomes of one gradient never depends on the others.
+    pub(crate) fn judges_each_alone(&self) -> bool {
+        self.raises() && self.options.max_norm.is_none()
+    }
+
     /// The verdict, and the guard as it will be once that has been carried out.
     pub(crate) fn judge(&self, stats: &GradStats) -> Result<(Verdict, Self)> {
         let Self { options, counters } = self;

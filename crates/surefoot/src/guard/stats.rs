@@ -202,7 +202,7 @@ impl Formula for Measure {
     type Coefficients<T> = Unscale<T>;
     type Operands<T> = Measured<T>;
 
-    const FUSES_BF16: bool = true;
+    const FUSES_HALVES: bool = true;
 
     #[inline(always)]
     fn apply<L: Lane>(k: &Unscale<L>, x: &mut Measured<L>) {

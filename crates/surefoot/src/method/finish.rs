@@ -22,7 +22,7 @@ pub(crate) trait Direction: 'static {
     type Operands<T>: Fields<T>;
 
     /// As in [`Formula`].
-    const FUSES_BF16: bool = false;
+    const FUSES_HALVES: bool = false;
     const CLAMPS_GRADIENT: bool = true;
 
     /// It must be `#[inline(always)]`.
@@ -41,7 +41,7 @@ impl<D: Direction> Formula for Finish<D> {
     type Coefficients<T> = (Rates<T>, D::Coefficients<T>);
     type Operands<T> = (Weight<T>, D::Operands<T>);
 
-    const FUSES_BF16: bool = D::FUSES_BF16;
+    const FUSES_HALVES: bool = D::FUSES_HALVES;
     const CLAMPS_GRADIENT: bool = D::CLAMPS_GRADIENT;
 
     #[inline(always)]

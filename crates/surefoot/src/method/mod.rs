@@ -6,7 +6,9 @@ mod shard;
 mod sums;
 
 use surefoot_kernels::Result;
+use surefoot_kernels::blocks::Blocks;
 use surefoot_kernels::codec::Codec;
+use surefoot_kernels::round::Half;
 
 pub(crate) use finish::Direction;
 pub(crate) use recorder::{Clock, Recorder, Storage};
@@ -15,6 +17,7 @@ pub use shard::{Shard, Sharding};
 use crate::Dtype;
 use crate::options::Options;
 use crate::state::{Counters, SlotSpec};
+use crate::width::EightBit;
 
 /// An algorithm, for one tensor at a time and for any device.
 pub(crate) trait Method: Options {
@@ -145,14 +148,35 @@ pub(crate) struct SlotList<'a> {
     pub shape: &'a [usize],
     /// The weight's dtype.
     pub dtype: Dtype,
-    pub moment_codec: Codec,
+    /// That of moments, or `U8` for 8 bits.
+    pub moment_dtype: Dtype,
     pub specs: Vec<SlotSpec>,
 }
 
 impl SlotList<'_> {
     /// A slot like the weight, narrow if the user asked for that.
     pub fn moment(&mut self, name: &'static str) -> &mut SlotSpec {
-        self.push(name, self.shape, self.moment_codec)
+        let codec = match (self.moment_dtype, EightBit::named(name)) {
+            (Dtype::U8, Some(moment)) => Codec::Scaled(moment.format),
+            (Dtype::U8, None) => Codec::Stochastic(Half::Bf16),
+            (dtype, _) => Codec::for_dtype(dtype, Codec::Stochastic),
+        };
+        self.push(name, self.shape, codec)
+    }
+
+    /// Gives each 8-bit moment its two planes, once the shapes are final.
+    pub fn add_scales(&mut self) {
+        for index in 0..self.specs.len() {
+            let codes = &mut self.specs[index];
+            if codes.codec.has_blocks() {
+                let [own, name] = EightBit::named(codes.array).expect("it has a format").slots;
+                let (shape, codec) =
+                    (Blocks::shape_of_scales(&codes.shape), Codec::Cast(Dtype::U8));
+                let scales = SlotSpec { name, shape, codec, ..*codes };
+                codes.name = own;
+                self.specs.push(scales);
+            }
+        }
     }
 
     /// A slot that always has the precision of the arithmetic.
@@ -161,13 +185,13 @@ impl SlotList<'_> {
     }
 
     pub fn push(&mut self, name: &'static str, shape: &[usize], codec: Codec) -> &mut SlotSpec {
-        let [is_of_weight, is_optional, is_consumed, is_replicated] = [false; 4];
+        let [is_optional, is_consumed, is_replicated] = [false; 3];
         let shape = shape.into();
         self.specs.push(SlotSpec {
             name,
+            array: name,
             shape,
             codec,
-            is_of_weight,
             is_optional,
             is_consumed,
             is_replicated,

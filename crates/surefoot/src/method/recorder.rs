@@ -1,5 +1,6 @@
 //! What a method records one tensor's step with.
 
+use surefoot_kernels::codec::Codec;
 use surefoot_kernels::fields::Fields;
 use surefoot_kernels::formula::Formula;
 use surefoot_kernels::noise::Key;
@@ -11,7 +12,7 @@ use super::Method;
 use super::shard::Shard;
 use crate::Dtype;
 use crate::precision::Precision;
-use crate::state::{Counters, SlotSpec};
+use crate::state::{Counters, SlotSpec, WEIGHT};
 
 /// Where one parameter stands in time.
 pub(crate) struct Clock {
@@ -126,8 +127,18 @@ impl<'a> Recorder<'a> {
     /// A view like the weight, in place of the first plane of its codec.
     pub fn as_weight(&self, view: &View) -> Operand {
         let codec = self.storage.precision.weight_codec(self.weight.dtype());
-        let second = codec.second_plane().map(|(name, _)| self.view(name).clone());
-        let key = if codec.is_random() { self.key("weight") } else { Key(0) };
+        self.array(WEIGHT, codec, view, self.planes(WEIGHT).next())
+    }
+
+    fn array(
+        &self,
+        name: &str,
+        codec: Codec,
+        view: &View,
+        second: Option<(&SlotSpec, &View)>,
+    ) -> Operand {
+        let key = if codec.is_random() { self.key(name) } else { Key(0) };
+        let second = second.map(|(_, view)| view.clone());
         Operand::Array(Array { codec, view: view.clone(), second, key })
     }
 
@@ -138,9 +149,9 @@ impl<'a> Recorder<'a> {
 
     /// A whole slot, or nothing if the method did not list it.
     pub fn slot(&self, name: &str) -> Operand {
-        self.find(name).map_or(Operand::Absent, |(&SlotSpec { codec, .. }, view)| {
-            let key = if codec.is_random() { self.key(name) } else { Key(0) };
-            Operand::Array(Array { codec, view: view.clone(), second: None, key })
+        let mut planes = self.planes(name);
+        planes.next().map_or(Operand::Absent, |(spec, view)| {
+            self.array(name, spec.codec, view, planes.next())
         })
     }
 
@@ -151,11 +162,11 @@ impl<'a> Recorder<'a> {
 
     /// A slot that the method listed.
     pub fn view(&self, name: &str) -> &'a View {
-        self.find(name).expect("the method listed this slot").1
+        self.planes(name).next().expect("the method listed this slot").1
     }
 
-    fn find(&self, name: &str) -> Option<(&'a SlotSpec, &'a View)> {
-        self.storage.slots.iter().zip(self.slots).find(|(spec, _)| spec.name == name)
+    fn planes(&self, array: &str) -> impl Iterator<Item = (&'a SlotSpec, &'a View)> {
+        self.storage.slots.iter().zip(self.slots).filter(move |(spec, _)| spec.array == array)
     }
 
     /// The key to this step's random numbers for one purpose.

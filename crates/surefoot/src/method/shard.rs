@@ -54,7 +54,7 @@ impl Shard {
     }
 
     /// Lets a shard of this shape draw the whole tensor's random numbers.
-    pub(crate) fn numbering(&self, shape: &[usize]) -> Numbering {
+    pub fn numbering(&self, shape: &[usize]) -> Numbering {
         let whole = Numbering { first: 0, layout: Layout::dense(&self.whole).expect("checked") };
         self.offsets.iter().zip(shape).enumerate().fold(whole, |outer, (axis, (&start, &len))| {
             let (offset, layout) = outer.layout.narrowed(axis, start..start + len);

@@ -1,5 +1,6 @@
 //! The optimizer that owns its state.
 
+mod in_backward;
 mod layers;
 mod persist;
 mod store;
@@ -9,9 +10,10 @@ use std::collections::{BTreeSet, HashMap};
 use surefoot_kernels::classes::recycle;
 use surefoot_kernels::{ErrorKind, Result, ensure, error, settings};
 
-use crate::engine::{Action, Engine, GuardState, Precision, Request, Setup};
+use crate::engine::{Action, Engine, GuardState, Precision, Request, Setup, StepPlan};
 use crate::options::{NON_NEGATIVE, RATE};
 use crate::{Algorithm, Dtype, GradStats, Guard, Param, Report, Rounding, Schedule, Tensor};
+pub use in_backward::InBackward;
 pub use layers::Layer;
 use layers::Layers;
 use store::Store;
@@ -135,15 +137,15 @@ impl Optimizer {
         self
     }
 
-    /// Chooses the dtype of moments: `F32`, the default, or `Bf16` for half the memory. An `f64`
-    /// weight has `f64` moments, and is refused under `Bf16`.
+    /// Chooses the dtype of moments: `F32`, the default, `Bf16` for half the memory, or `U8` for
+    /// 8-bit blocks and a quarter. An `f64` weight has `f64` moments, and is refused under the last two.
     pub fn with_state_dtype(mut self, dtype: Dtype) -> Result<Self> {
         ensure!(
-            matches!(dtype, Dtype::F32 | Dtype::Bf16),
+            matches!(dtype, Dtype::F32 | Dtype::Bf16 | Dtype::U8),
             InvalidOption,
-            "the state's dtype must be f32 or bf16, got {dtype}"
+            "the state's dtype must be f32, bf16 or u8, got {dtype}"
         );
-        self.precision.bf16_state = dtype == Dtype::Bf16;
+        self.precision.state_dtype = Some(dtype);
         Ok(self)
     }
 
@@ -310,23 +312,38 @@ impl Optimizer {
         action: Action,
         stats: Option<&GradStats>,
     ) -> Result<Report> {
-        let mut listed = recycle(&mut self.params);
-        listed.extend(params);
-        let count = listed.len();
-        let result = self.lend_and_run(&mut listed, action, stats);
-        self.store.settle(count, result.as_ref().is_ok_and(|report| !report.skipped()));
-        self.params = recycle(&mut listed);
-
+        let result = self.with_plan(params, action, stats, Engine::run);
         let is_judged = result.as_ref().err().is_none_or(|it| it.kind() == ErrorKind::NonFinite);
         if action == Action::Step && is_judged {
             self.clear_observations();
         }
-        let report = result?;
+        Ok(self.conclude(action, result?))
+    }
+
+    /// Counts an action that has ended, and logs its warning.
+    fn conclude(&mut self, action: Action, report: Report) -> Report {
         if let Some(warning) = report.warning() {
             log::warn!("{warning}");
         }
         self.steps += u64::from(action == Action::Step && !report.skipped());
-        Ok(report)
+        report
+    }
+
+    /// Lends parameters with their state to `run`, and keeps new state only if that applies the action.
+    fn with_plan<'a>(
+        &mut self,
+        params: impl IntoIterator<Item = Param<'a>>,
+        action: Action,
+        stats: Option<&GradStats>,
+        run: impl FnOnce(&mut Engine, StepPlan<'_>, Request<'_>) -> Result<Report>,
+    ) -> Result<Report> {
+        let mut listed = recycle(&mut self.params);
+        listed.extend(params);
+        let count = listed.len();
+        let result = self.lend_and_run(&mut listed, action, stats, run);
+        self.store.settle(count, result.as_ref().is_ok_and(|report| !report.skipped()));
+        self.params = recycle(&mut listed);
+        result
     }
 
     fn lend_and_run(
@@ -334,6 +351,7 @@ impl Optimizer {
         params: &mut Vec<Param<'_>>,
         action: Action,
         stats: Option<&GradStats>,
+        run: impl FnOnce(&mut Engine, StepPlan<'_>, Request<'_>) -> Result<Report>,
     ) -> Result<Report> {
         let lr_scale = self.lr_factor();
         NON_NEGATIVE.check("the schedule's factor", &lr_scale)?;
@@ -369,7 +387,8 @@ impl Optimizer {
         };
         store.lend(params.drain(..), &mut plan, setup_of)?;
         layers.add_to(&mut plan)?;
-        engine.run(
+        run(
+            engine,
             plan,
             Request { guard: guard.as_mut(), stats, transport: None, lr_scale: Some(lr_scale) },
         )

@@ -12,6 +12,7 @@ use super::store::{Slot, State};
 use crate::engine::saved::{
     Contents, OwnGroup, Rates, SavedGroup, SavedGuard, SavedOptimizer, SavedParameter,
 };
+use crate::width::is_other_width;
 use crate::{Algorithm, Attachments, Checkpoint};
 
 /// The keys of a group's `base_rates` among its origins, which the PyTorch front uses too.
@@ -68,7 +69,8 @@ impl Optimizer {
     ///
     /// The checkpoint may come from any front. Each parameter must have the algorithm that it had,
     /// and those of one group must have had the same options. The groups, the guard and the
-    /// schedule stay as you set them, and carry on from the saved counters. A checkpoint that is
+    /// schedule stay as you set them, and carry on from the saved counters. So does a dtype that you
+    /// chose for the state, to which the next step converts it. A checkpoint that is
     /// refused changes nothing.
     pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let saved = SavedOptimizer::new(checkpoint)?;
@@ -80,7 +82,8 @@ impl Optimizer {
         );
         let names = Vec::from_iter(saved.names());
         let options = self.fitted_options(&saved, &names)?;
-        let precision = saved.precision(&names, true)?.unwrap_or(self.precision);
+        let precision =
+            self.precision.resuming(saved.precision(&names, true)?.unwrap_or(self.precision));
         let guard = self.guard.as_ref().map(|guard| saved.resume(guard)).transpose()?;
         let mut created = self.missing_slots(&saved)?;
 
@@ -91,8 +94,11 @@ impl Optimizer {
             &saved.contents.parameters
         {
             let mut slots = old.swap_remove(name).map(|state| state.slots).unwrap_or_default();
-            slots.retain(|slot| wanted.contains(&*slot.name));
-            slots.extend(created.remove(name).into_iter().flatten());
+            let new = created.remove(name).unwrap_or_default();
+            slots.retain(|slot| {
+                wanted.contains(&*slot.name) && new.iter().all(|it| it.name != slot.name)
+            });
+            slots.extend(new);
             for Slot { name: slot, buffer, .. } in &mut slots {
                 saved.read(name, slot, buffer.tensor_mut())?;
             }
@@ -149,10 +155,13 @@ impl Optimizer {
             let own = self.store.states.get(name).into_iter().flat_map(|state| &state.slots);
             let own: HashMap<_, _> = own.map(|slot| (&*slot.name, slot.buffer.tensor())).collect();
             for slot in &parameter.slots {
-                if let Some(own) = own.get(&**slot) {
-                    saved.expect_slot(name, slot, (own.dtype(), own.shape()))?;
-                } else {
-                    let (dtype, shape) = saved.slot(name, slot)?;
+                let ((dtype, shape), own) = (saved.slot(name, slot)?, own.get(&**slot));
+                if let Some(own) = own {
+                    let expected =
+                        if is_other_width(own.dtype(), dtype) { dtype } else { own.dtype() };
+                    saved.expect_slot(name, slot, (expected, own.shape()))?;
+                }
+                if own.is_none_or(|own| own.dtype() != dtype) {
                     let buffer = Buffer::zeros(cpu(), dtype, shape)?;
                     created.entry(name).or_default().push(Slot::new(slot.clone().into(), buffer));
                 }

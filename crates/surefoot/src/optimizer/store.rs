@@ -9,7 +9,8 @@ use surefoot_kernels::{Result, error};
 
 use crate::Param;
 use crate::engine::{Setup, StepPlan};
-use crate::state::Counters;
+use crate::state::{Counters, SlotSpec, WEIGHT_SLOTS};
+use crate::width::recode;
 
 /// By name. The parameters of the last step come first, in their order, so a step like it finds
 /// each one's state without a search.
@@ -78,6 +79,7 @@ impl Store {
             let added = param.tensors.and_then(|(weight, grad)| {
                 let class = plan.classify(setup_of(name), &weight, counters)?;
                 let specs = plan.slots(class);
+                specs.iter().try_for_each(|spec| fit_width(slots, spec, specs))?;
                 for (position, spec) in specs.iter().enumerate() {
                     if slots.iter().all(|slot| slot.name != spec.name) {
                         let buffer = Buffer::zeros(weight.device(), spec.dtype(), &spec.shape)?;
@@ -110,4 +112,23 @@ impl Store {
             }
         }
     }
+}
+
+/// Converts the array of a slot, if it is there in another width. A weight keeps only the second
+/// plane that it uses.
+fn fit_width(slots: &mut Vec<Slot>, spec: &SlotSpec, specs: &[SlotSpec]) -> Result<()> {
+    if spec.is_of_weight() {
+        slots.retain(|slot| slot.name == spec.name || !WEIGHT_SLOTS.contains(&&*slot.name));
+    }
+    let find = |name: &str| Some(slots.iter().find(|slot| slot.name == name)?.buffer.tensor());
+    let Some(old) = spec.in_other_width(|name| Some(find(name)?.dtype())) else { return Ok(()) };
+    let from = Vec::from_iter(old.iter().filter_map(|name| find(name)));
+    let make = |it: &SlotSpec| {
+        Ok(Slot::new(it.name.into(), Buffer::zeros(from[0].device(), it.dtype(), &it.shape)?))
+    };
+    let mut new = spec.planes(specs).map(make).collect::<Result<Vec<_>>>()?;
+    recode(new.iter_mut().map(|slot| slot.buffer.tensor_mut()).collect(), from, None)?;
+    slots.retain(|slot| !old.contains(&&*slot.name) && new.iter().all(|it| it.name != slot.name));
+    slots.extend(new);
+    Ok(())
 }

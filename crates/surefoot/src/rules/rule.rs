@@ -75,7 +75,7 @@ impl<R: Rule> Direction for Penalised<R> {
     type Coefficients<T> = (Penalty<T>, R::Coefficients<T>);
     type Operands<T> = (Gradient<T>, R::State<T>);
 
-    const FUSES_BF16: bool = true;
+    const FUSES_HALVES: bool = true;
     const CLAMPS_GRADIENT: bool = R::CLAMPS_GRADIENT;
 
     #[inline(always)]

@@ -20,8 +20,8 @@ const CASES: u64 = 3000;
 /// A step on two threads makes sure of 57 MiB.
 const MAX_ALLOCATION: usize = 64 << 20;
 
-const DTYPES: [(&str, usize); 6] =
-    [("F16", 2), ("BF16", 2), ("F32", 4), ("F64", 8), ("U8", 1), ("I64", 8)];
+const DTYPES: [(&str, usize); 7] =
+    [("F16", 2), ("BF16", 2), ("F32", 4), ("F64", 8), ("U8", 1), ("I8", 1), ("I64", 8)];
 
 struct Mutator<'a> {
     generator: Generator,

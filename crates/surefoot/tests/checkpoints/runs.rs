@@ -12,7 +12,7 @@ use surefoot::{
     Optimizer, Result, Rounding, Schedule, Tensor, bf16, f16,
 };
 
-use crate::model::{Model, Number};
+use crate::model::{Model, Number, lean};
 
 const SHAPES: &[&[usize]] = &[&[4, 3], &[4]];
 /// A run is saved after the first steps, and its result is taken after the others.
@@ -35,6 +35,7 @@ pub fn all() -> Vec<(&'static str, Box<dyn Run>)> {
     runs.extend([
         ("f64", Training::<f64>::boxed(|| Optimizer::new(rich("nadam")))),
         ("bf16-state", Training::<bf16>::boxed(narrow)),
+        ("8bit-split", Training::<bf16>::boxed(|| Optimizer::new(rich("adamw")).map(lean))),
         ("f16-master-guard", Training::<f16>::boxed(guarded)),
         ("groups-schedule", Training::<f32>::boxed(grouped)),
         ("lbfgs", Box::new(Minimisation::Plain)),

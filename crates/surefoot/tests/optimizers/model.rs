@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use surefoot::{Element, Layer, Optimizer, Param, Report, Result, SparseGrad, bf16, f16};
+use surefoot::{
+    Dtype, Element, Layer, Optimizer, Param, Report, Result, Rounding, SparseGrad, bf16, f16,
+};
 use surefoot_kernels::cpu::cpu;
 use surefoot_kernels::device::Device;
 use surefoot_kernels::tensor::Buffer;
@@ -164,6 +166,15 @@ pub fn run_sparse<T: Number>(
     table.tensor().download(0, &mut bytes).unwrap();
     bytes
 }
+
+/// The set-up that takes the least memory.
+pub fn lean(optimizer: Optimizer) -> Optimizer {
+    optimizer.with_rounding(Rounding::Split).with_state_dtype(Dtype::U8).unwrap()
+}
+
+/// Rows of whole blocks, with a short last block, and shorter than one; and a long vector.
+pub const BLOCK_SHAPES: &[&[usize]] =
+    &[&[70, 256], &[19, 1600], &[131, 131], &[1500, 1], &[200, 3, 3], &[65_600], &[0, 5], &[5, 0]];
 
 /// One step of a lone vector named "w".
 pub fn step<W: Element, G: Element>(

@@ -22,7 +22,8 @@ struct Leg {
     #[serde(default)]
     rounding: Rounding,
     #[serde(default)]
-    bf16_state: bool,
+    /// `bfloat16` or `8bit`.
+    state_dtype: Option<String>,
     #[serde(default)]
     seed: u64,
     /// The factor of each step, from the run's first.
@@ -87,8 +88,11 @@ impl Leg {
     fn optimizer(&self) -> surefoot::Result<Optimizer> {
         let mut optimizer = Optimizer::new(self.algorithm.clone())?
             .with_rounding(self.rounding)
-            .with_state_dtype(if self.bf16_state { Dtype::Bf16 } else { Dtype::F32 })?
             .with_seed(self.seed);
+        if let Some(name) = &self.state_dtype {
+            optimizer =
+                optimizer.with_state_dtype(if name == "8bit" { Dtype::U8 } else { Dtype::Bf16 })?;
+        }
         for (names, algorithm) in &self.groups {
             optimizer.add_group(names, algorithm.clone())?;
         }

@@ -41,12 +41,18 @@ class Place:
     def kept_shape(self, whole: torch.Size) -> torch.Size:
         """What this rank keeps of a tensor that goes to the parameter's owner."""
         is_owner = self.owner == distributed.get_rank()
-        return whole if is_owner else torch.Size([0] * max(self.param.ndim, 1))
+        return whole if is_owner else torch.Size([0] * max(len(whole), 1))
 
     @property
     def gets_direction(self) -> bool:
         """Whether its owner sends out a direction, which each rank applies to its own elements."""
         return self.sharding == "whole_gradient" and None not in (self.owner, self.layout)
+
+    @cached_property
+    def cuts_blocks(self) -> bool:
+        """Whether its shards keep `bfloat16` state in place of 8-bit blocks that they would cut."""
+        layout = self.layout if self.owner is None else None
+        return layout is not None and layout.cuts_blocks(self.param.is_complex())
 
     @property
     def is_cut(self) -> bool:

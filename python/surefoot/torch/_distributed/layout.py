@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
+
+from surefoot import _native
 
 Box = tuple[slice, ...]
 
@@ -44,6 +47,11 @@ class ShardLayout:
                 f"{list(layout.ranks)}, which Surefoot does not support"
             )
         return layout
+
+    def with_shape(self, shape: Sequence[int]) -> ShardLayout:
+        """For state that is cut along the same axes, such as the scales of blocks."""
+        same = torch.Size(shape) == self.shape
+        return self if same else ShardLayout(torch.Size(shape), self.mesh, self.placements)
 
     def reshaped(self, shape: torch.Size) -> ShardLayout:
         """For other state of this tensor: even slices of its longest axis over all the ranks."""
@@ -83,6 +91,16 @@ class ShardLayout:
     def boxes(self) -> dict[int, Box]:
         """Each rank's box, which may be empty."""
         return {rank: self._box(at) for rank, at in self.ranks.items()}
+
+    def cuts_blocks(self, is_complex: bool) -> bool:
+        """Whether a rank has only part of a block of 8-bit state. Those lie along the rows."""
+        is_one_row = (
+            len(self.shape) + is_complex == 1 and self.shape[0] >= _native.SHORTEST_8BIT_VECTOR
+        )
+        if not any(axis > 0 or is_one_row for _, axis in self.cuts):
+            return False
+        starts = (box[-1].start for box in self.boxes.values() if 0 not in lengths(box))
+        return len(self.shape) + is_complex > 2 or any(it % _native.BLOCK for it in starts)
 
     @cached_property
     def own_box(self) -> Box:

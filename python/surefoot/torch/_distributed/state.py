@@ -21,7 +21,7 @@ from surefoot.torch._base import Base
 from surefoot.torch._distributed.assignment import Assignment
 from surefoot.torch._distributed.exchange import OwnedTensor, Transfer
 from surefoot.torch._distributed.layout import ShardLayout, lengths, local
-from surefoot.torch._saved import Agree, SavedSlot
+from surefoot.torch._saved import Agree, SavedEntry, SavedSlot
 
 
 def export_owned(optimizer: Base, assignment: Assignment) -> dict[int, dict[str, Any]]:
@@ -33,6 +33,7 @@ def export_owned(optimizer: Base, assignment: Assignment) -> dict[int, dict[str,
         entry = optimizer.state.get(place.param)
         if place.owner is None or not entry:
             continue
+        options = SavedEntry(place.param, place.name, options, entry).at_saved_width().options
         slots = _native.slots(optimizer._method, options, place.name, place.param, entry)
         shapes = {slot.name: torch.Size(slot.shape) for slot in slots}
         entries[position] = entry = dict(entry)
@@ -116,7 +117,8 @@ def import_slots(
             elif place.owner == distributed.get_rank():
                 copy.copy_(value)
         else:
-            target = None if slot.is_replicated else place.layout
+            layout_of_slot = place.layout and place.layout.with_shape(value.shape)
+            target = None if slot.is_replicated else layout_of_slot
             part = _empty(slot, value.shape if target is None else lengths(target.own_box))
             if isinstance(value, DTensor):
                 transfers.append(partial(_redistribute, value, target, part))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -40,28 +39,39 @@ class _StandIn:
         place, old = self.place, group.state.get(self.place.param, {})
         # Slots were updated in place, so a `DTensor` that wraps one stays.
         entry = {
-            name: old[name] if isinstance(old.get(name), DTensor) else it
-            for name, it in self.entry.items()
+            name: old[name] if _wraps(old.get(name), it) else it for name, it in self.entry.items()
         }
-        if entry.keys() - old.keys():
-            self._complete(entry, old.keys(), group)
+        if new := {name for name, it in entry.items() if _is_new(it, old.get(name))}:
+            self._complete(entry, new, group)
         group.state[place.param] = old
         old.clear()
         old.update(entry)
 
-    def _complete(self, entry: dict[str, Any], old: Container[str], group: NativeGroup) -> None:
+    def _complete(self, entry: dict[str, Any], new: set[str], group: NativeGroup) -> None:
         """Gives an entry the same keys on every rank, and makes `DTensor`s of its new shards."""
         place, plain = self.place, {*group.method.counters}
-        for slot in _native.slots(group.method, group.options, place.name, place.param, entry):
+        slots = _native.slots(group.method, group.options, place.name, place.param, entry)
+        for slot in slots:
             is_owned = place.owner is not None and not (slot.is_of_weight and place.gets_direction)
             if place.owner is not None and slot.name not in entry:
                 shape = (0,) if is_owned else self.weight.shape
                 entry[slot.name] = self.weight.new_zeros(shape, dtype=slot.dtype)
+                new.add(slot.name)
             if is_owned or slot.is_replicated:
                 plain.add(slot.name)
         for name, value in entry.items():
-            if place.layout and isinstance(value, Tensor) and name not in old and name not in plain:
-                entry[name] = place.layout.wrap(value)
+            if place.layout and isinstance(value, Tensor) and name in new and name not in plain:
+                whole = next((it.shape for it in slots if it.name == name), place.layout.shape)
+                entry[name] = place.layout.with_shape(whole).wrap(value)
+
+
+def _wraps(old: object, value: object) -> bool:
+    return isinstance(old, DTensor) and local(old) is value
+
+
+def _is_new(value: object, old: object) -> bool:
+    """Whether a step has added it, or has put it in the place of a shard of another width."""
+    return old is None or (isinstance(old, DTensor) and value is not old)
 
 
 class DistributedStep:
@@ -152,7 +162,7 @@ class DistributedStep:
         if layout is None or not place.is_cut:
             return None
         peers = consensus.peers(layout) if consensus and place.sharding == "all_reduce" else 0
-        return layout.shape, [part.start for part in layout.own_box], peers
+        return layout.shape, [part.start for part in layout.own_box], peers, place.cuts_blocks
 
     def _at_owner(self, own: _StandIn, owner: int, finishing: list[_StandIn]) -> _StandIn:
         """The whole tensors on their owner. Empty ones elsewhere keep the counters in step."""
