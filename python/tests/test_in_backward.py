@@ -123,6 +123,9 @@ def test_what_could_give_a_partial_or_scaled_gradient_is_refused():
     assert_refused(model, lambda: model().backward(create_graph=True), "create_graph")
     assert_refused(model, (scaler.scale(model()) / 4).backward, "GradScaler")
     assert_refused(model, lambda: torch.autograd.backward([scaler.scale(model())]), "GradScaler")
+    with torch.autograd.graph.save_on_cpu():
+        offloaded = scaler.scale(model())
+    assert_refused(model, offloaded.backward, "GradScaler")
     assert_refused(reentrant := checkpointed(True), reentrant().backward, "use_reentrant=False")
 
 
@@ -201,6 +204,19 @@ def test_a_step_has_one_block_and_ends_with_its_backward_pass():
             model().backward()
     optimizer.step()
     assert {int(entry["step"]) for entry in optimizer.state.values()} == {2}
+
+
+def test_a_load_ends_the_step_and_options_are_read_when_backward_starts():
+    optimizer = optim.SGD((model := Tied()).parameters())
+    with optimizer.in_backward():
+        model().backward()
+    optimizer.load_state_dict(optimizer.state_dict())
+    before = copy.deepcopy(list(model.parameters()))
+    with optimizer.in_backward():
+        optimizer.param_groups[0]["lr"] = 0.0
+        model().backward()
+    optimizer.step()
+    assert_same(list(model.parameters()), before)
 
 
 def test_the_report_covers_the_whole_step():

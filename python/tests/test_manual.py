@@ -26,6 +26,7 @@ PAGES = {
     "docs/kfac.md": MODEL,
     "docs/minimisation.md": MODEL,
     "docs/muon.md": MODEL,
+    "docs/precision.md": "",
     "docs/pytorch.md": MODEL,
 }
 

@@ -33,7 +33,8 @@ pub struct Precision {
     /// For half-width weights.
     pub rounding: Rounding,
     /// That of moments, if the user chose one: `F32`, `Bf16`, or `U8` for 8 bits. Narrow moments are
-    /// always rounded stochastically: to nearest, a second moment would never decay.
+    /// always rounded stochastically: to nearest, a second moment would never decay. A
+    /// checkpoint says only whether it is `Bf16`, the one width that a load takes over.
     #[serde(rename = "bf16_state", serialize_with = "is_bf16", deserialize_with = "bf16_if_set")]
     pub state_dtype: Option<Dtype>,
     /// Of stochastic rounding and random probes.
@@ -49,12 +50,13 @@ fn bf16_if_set<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Dtyp
 }
 
 impl Precision {
-    /// What a run goes on with after it has loaded `saved`. A width that was chosen stays, and so do
-    /// split weights, so that a run can change over to less memory.
+    /// What a run goes on with after it has loaded `saved`. A width that was chosen stays, and so
+    /// does a choice for or against split weights, so that a run can change over.
     #[must_use]
     pub fn resuming(self, saved: Self) -> Self {
-        let rounding =
-            if self.rounding == Rounding::Split { self.rounding } else { saved.rounding };
+        let is_chosen = self.rounding != Rounding::default()
+            && [self.rounding, saved.rounding].contains(&Rounding::Split);
+        let rounding = if is_chosen { self.rounding } else { saved.rounding };
         Self { rounding, state_dtype: self.state_dtype.or(saved.state_dtype), ..saved }
     }
 
@@ -89,7 +91,8 @@ impl Precision {
             Unsupported,
             "an f64 weight cannot have bf16 or 8-bit state"
         );
-        // Of a vector that goes whole to one process, the others do not know the length.
+        // A matrix method sends a vector to one rank. The others see it as empty, and must list the
+        // same slots.
         let is_short = match *shape {
             [] => true,
             [len] => len < SHORTEST_8BIT_VECTOR || has_products,

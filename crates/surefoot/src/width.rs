@@ -27,11 +27,11 @@ macro_rules! eight_bit {
 }
 
 /// Methods share these names with PyTorch, and each means the same in all of them. Any other moment
-/// is kept in `bf16`: the noise would drown AdEMAMix's slow average, Sophia's Hessian needs both a
+/// is kept in `bf16`: the noise would drown AdEMAMix's slow average and raise AMSGrad's maximum, Sophia's Hessian needs both a
 /// sign and a square's range, and Rprop's state is no average.
 const MOMENTS: &[EightBit] = eight_bit! {
     Signed: "exp_avg", "momentum_buffer", "exp_avg_diff", "last_grad";
-    Unsigned: "exp_avg_sq", "square_avg", "sum", "exp_inf", "acc_delta", "variance", "max_exp_avg_sq";
+    Unsigned: "exp_avg_sq", "square_avg", "sum", "exp_inf", "acc_delta", "variance";
 };
 
 impl EightBit {
@@ -88,7 +88,7 @@ pub fn recode(
 ) -> Result<()> {
     let shape = to[0].shape().to_vec();
     let scales = Blocks::shape_of_scales(&shape);
-    let is_whole = match &from[..] {
+    let is_well_formed = match &from[..] {
         [wide] => wide.dtype().size() > 1,
         [codes, own] => {
             (codes.dtype().size(), own.dtype(), own.shape()) == (1, Dtype::U8, &scales[..])
@@ -97,7 +97,9 @@ pub fn recode(
         _ => false,
     };
     ensure!(
-        is_whole && from.iter().all(|it| it.place() == to[0].place()) && from[0].shape() == shape,
+        is_well_formed
+            && from.iter().all(|it| it.place() == to[0].place())
+            && from[0].shape() == shape,
         Mismatch,
         "its state is {:?}, which is no moment of shape {shape:?} in any width",
         Vec::from_iter(from.iter().map(|it| format!("{} {:?}", it.dtype(), it.shape())))

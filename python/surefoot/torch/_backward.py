@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from surefoot import _native
+from surefoot.torch._backward_graph import check_graph
 from surefoot.torch._base import Base
 from surefoot.torch._engine import NativeGroup
 from surefoot.torch._ranks import has_begun
@@ -33,7 +34,8 @@ class BackwardStep:
             )
         self._optimizer = optimizer
         self._parts = _native.Parts(optimizer._method, optimizer.param_groups[0])
-        self._alone = _each_alone(groups())
+        self._groups = groups
+        self._alone: dict[Tensor, NativeGroup] = {}
         # What came of each parameter that has been handed to the engine.
         self._outcomes: dict[Tensor, _native.Outcome] = {}
         self._has_had_backward = False
@@ -44,35 +46,38 @@ class BackwardStep:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """The block. If it raises, that is the end of the step."""
-        with ExitStack() as hooks:
-            for param in self._alone:
-                hook = param.register_post_accumulate_grad_hook(self._update)  # type: ignore[no-untyped-call]
-                hooks.enter_context(hook)
-            with self._ending_on_error(), _BeforeBackward(partial(self._check, hooks)):
-                yield
+        with (
+            ExitStack() as hooks,
+            self._ending_on_error(),
+            _BeforeBackward(partial(self._check, hooks)),
+        ):
+            yield
 
-    def finish(self, groups: list[NativeGroup], outcome: _native.Outcome) -> None:
+    def finish(self, outcome: _native.Outcome) -> None:
         """Updates the parameters that still have gradients, and ends the step."""
         with deferred_signals():
             with self._ending_on_error():
                 for param in self._moved():
                     if param.grad is not None:
                         raise self._more_gradient(param)
-                self._run(groups, _native.Outcome())
+                self._run(self._groups(), _native.Outcome())
             self._end(outcome)
         if (warning := outcome.warning) is not None:
             warnings.warn(warning, RuntimeWarning, stacklevel=1)
 
     def _check(self, hooks: ExitStack, losses: list[Tensor], creates_graph: bool) -> None:
-        if self._has_had_backward:
+        if self._has_had_backward or self._optimizer._backward_step is not self:
             raise RuntimeError(
                 "in_backward() takes one backward pass; run the earlier ones before the block"
             )
         if creates_graph:
             raise RuntimeError("in_backward() frees the gradients, so it cannot create_graph")
         roots = [get_gradient_edge(loss).node for loss in losses if loss.requires_grad]
-        self._optimizer._check_graph(roots)
-        self._has_had_backward = True
+        check_graph(roots)
+        self._has_had_backward, self._alone = True, _each_alone(self._groups())
+        for param in self._alone:
+            hook = param.register_post_accumulate_grad_hook(self._update)
+            hooks.enter_context(hook)
         for root in roots:
             hooks.enter_context(root.register_prehook(self._note_graph_task))
 
@@ -97,7 +102,7 @@ class BackwardStep:
 
     def _end(self, outcome: _native.Outcome) -> None:
         optimizer = self._optimizer
-        optimizer._backward_step, self._has_had_backward = None, True
+        optimizer._backward_step = None
         optimizer._engine.finish(outcome, self._parts, optimizer._guarded_groups())
 
     @contextmanager
@@ -156,34 +161,18 @@ class _BeforeBackward(TorchFunctionMode):
 
 def _each_alone(groups: list[NativeGroup]) -> dict[Tensor, NativeGroup]:
     """A group of its own for each parameter that can move before the others."""
-    alone, listings = {}, Counter[Tensor]()
+    alone, sharers = {}, Counter[int]()
     for group in groups:
         names = group.options.get("param_names", ())
         for index, param in enumerate(group.options["params"]):
-            members = {"params": [param], "param_names": names[index : index + 1]}
-            alone[param] = group._replace(
-                options=group.options | members, first=group.first + index
-            )
-            listings[param] += 1
-    shared = _sharing_memory(list(alone))
+            if param.layout is torch.strided and param.is_leaf:
+                members = {"params": [param], "param_names": names[index : index + 1]}
+                options, first = group.options | members, group.first + index
+                alone[param] = group._replace(options=options, first=first)
+                sharers[param.untyped_storage().data_ptr()] += 1
+    # Autograd may still have to read another parameter of the same storage.
     return {
         param: group
         for param, group in alone.items()
-        if param.requires_grad and param.is_leaf and listings[param] == 1 and param not in shared
+        if param.requires_grad and sharers[param.untyped_storage().data_ptr()] == 1
     }
-
-
-def _sharing_memory(params: list[Tensor]) -> set[Tensor]:
-    """Those whose update would change another, which the backward pass may still have to read."""
-    spans = []
-    for param in params:
-        if param.layout is torch.strided and param.numel():
-            last = sum((n - 1) * step for n, step in zip(param.shape, param.stride(), strict=True))
-            spans.append((param.data_ptr(), param.data_ptr() + (last + 1) * param.itemsize, param))
-    shared, reach, furthest = set(), 0, None
-    for start, end, param in sorted(spans, key=lambda span: span[0]):
-        if furthest is not None and start < reach:
-            shared |= {param, furthest}
-        if end > reach:
-            reach, furthest = end, param
-    return shared

@@ -10,7 +10,6 @@ import torch
 from surefoot import _native
 from surefoot._checks import require
 from surefoot._guard import Guard
-from surefoot.torch._backward_graph import GraphCheck
 from surefoot.torch._marks import ALGORITHM
 from surefoot.torch._plain import make_plain
 from surefoot.torch._ranks import Ranks
@@ -55,7 +54,6 @@ class Base(torch.optim.Optimizer):
         self._joined = False
         # The `BackwardStep` that has begun, until `step` ends it.
         self._backward_step: Any = None
-        self._check_graph = GraphCheck()
         # What came of the latest step, and what it put before this optimizer's names.
         self._last_outcome: tuple[_native.Outcome, str] | None = None
         # What came of its earlier parts, if a wrapper took it in several calls.
@@ -101,7 +99,7 @@ class Base(torch.optim.Optimizer):
 
     def _follow_loaded_state(self) -> None:
         """Renews whatever was worked out from the old groups and state."""
-        self._assignment = None
+        self._assignment = self._backward_step = None
 
     def _guarded_groups(self) -> list[dict[str, Any]]:
         groups = self.param_groups

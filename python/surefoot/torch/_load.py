@@ -155,8 +155,11 @@ def _merge(ours: Group, saved: Group) -> Group:
     # The user's own choice of less memory stays, so that a run can change over.
     if ours.get("state_dtype") is not None or saved.get("state_dtype") != "bfloat16":
         group["state_dtype"] = ours.get("state_dtype")
-    if ours.get("rounding") == "split":
-        group["rounding"] = "split"
+    if (
+        "split" in (ours.get("rounding"), saved.get("rounding"))
+        and ours.get("rounding", "stochastic") != "stochastic"
+    ):
+        group["rounding"] = ours["rounding"]
     if group.get("guard") is None:
         group.pop("guard_counters", None)
     else:

@@ -151,7 +151,7 @@ class Optimizer(Base):
                     if self._backward_step is None:
                         self._run("step", outcome)
                     else:
-                        self._backward_step.finish(self._native_groups(), outcome)
+                        self._backward_step.finish(outcome)
                 finally:
                     self._conclude_step(outcome)
         return loss
@@ -163,6 +163,7 @@ class Optimizer(Base):
 
         The result is that of an ordinary step. Earlier backward passes, outside the block,
         accumulate. If the block raises, the error has a note of the parameters that have moved.
+        Clipping after the block, and a step's pre-hooks, come too late to have any effect.
 
         It refuses whatever needs all gradients first: a guard that clips or skips, K-FAC,
         `GradScaler`, reentrant checkpointing and `torch.distributed`.

@@ -43,10 +43,11 @@ impl Stage {
     }
 
     /// Turns to some elements, which cut none of the blocks, and are at most [`TILE`] if any are to be
-    /// copied. Returns their padded count.
+    /// copied. The last block must fit a tile as if it were whole. Returns their padded count.
     pub fn turn_to(&mut self, positions: Range<usize>, blocks: Option<Blocks>) -> usize {
         if let Some(blocks) = blocks {
             let positions = blocks.count(positions.start)..blocks.count(positions.end);
+            assert!((positions.len() - 1) * blocks.row.min(BLOCK) + BLOCK <= TILE);
             self.scales = Selection { isa: self.selection.isa, positions, rows: None };
         }
         (self.selection.positions, self.selection.rows, self.blocks) = (positions, None, blocks);
