@@ -111,6 +111,8 @@ def main() -> None:
             logging_steps=10,
             save_steps=args.save_steps,
             dataloader_pin_memory=False,
+            # Trainer would choose an Apple GPU, for which Surefoot has no kernels.
+            use_cpu=not torch.cuda.is_available(),
         ),
         train_dataset=[{"input_ids": row, "labels": row} for row in sequences],
         processing_class=tokenizer,

@@ -70,6 +70,8 @@ def main() -> None:
     text = torch.frombuffer(bytearray(options.text.read_bytes()), dtype=torch.uint8)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group("nccl" if device == "cuda" else "gloo")
     rank, mesh = distributed.get_rank(), init_device_mesh(device, (distributed.get_world_size(),))
     torch.manual_seed(0)

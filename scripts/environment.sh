@@ -25,11 +25,19 @@ use_package() {
   PIP_QUIET=1 maturin develop --release --locked --quiet
 }
 
-# Puts NVIDIA's run-time compiler on the library path. It needs no GPU.
-use_nvrtc() {
-  local folder=$cache/nvrtc
-  if [[ ! -e $folder/nvidia/cu13/lib/libnvrtc.so.13 ]]; then
-    "$python" -m pip install --quiet --upgrade --target "$folder" "nvidia-cuda-nvrtc>=13,<14"
+# Builds the stand-ins for NVIDIA's libraries, against the headers in the wheels that PyTorch brings.
+# A definition that differs from its header's fails to compile, or gets a name that is never found.
+use_stand_ins() {
+  use_python
+  local site sources=$PWD/crates/surefoot-cuda/tests/stand_ins
+  site=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  local nvidia=$site/nvidia/cu13 folder=${CARGO_TARGET_DIR:-$PWD/target}/stand-ins
+  mkdir -p "$folder"
+  if [[ ! -e $folder/all.so || $(find "$sources" -newer "$folder/all.so") ]]; then
+    c++ -std=c++20 -O2 -shared -fPIC -ffp-contract=off -Wall -Werror -Wl,-Bsymbolic \
+      -isystem "$nvidia/include" -DSHIM="\"$sources/shim.h\"" "$sources"/*.cpp -o "$folder/all.so"
   fi
-  export LD_LIBRARY_PATH=$folder/nvidia/cu13/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+  for name in libcuda.so.1 libcublas.so.13 libcusolver.so.12; do ln -sf all.so "$folder/$name"; done
+  export SUREFOOT_STAND_INS=$folder SUREFOOT_KERNEL_CACHE=$folder/kernels
+  export SUREFOOT_NVIDIA=$nvidia PATH=$PATH:$site/triton/backends/nvidia/bin
 }

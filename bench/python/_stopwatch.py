@@ -20,16 +20,21 @@ class Selection:
 
     pattern: str
     rounds: int
+    small: bool = False
 
     def wants(self, work: str) -> bool:
         return re.search(self.pattern, work, re.IGNORECASE) is not None
 
 
-def selection(description: str | None, rounds: int = 9) -> Selection:
+def selection(description: str | None, rounds: int = 9, has_small: bool = False) -> Selection:
     """Reads the command line that all suites have."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for rows")
     parser.add_argument("--rounds", type=int, default=rounds, help="timed turns per contender")
+    if has_small:
+        parser.add_argument(
+            "--small", action="store_true", help="use sizes that an emulator can take"
+        )
     return Selection(**vars(parser.parse_args()))
 
 

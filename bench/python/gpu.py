@@ -10,12 +10,15 @@ from torch import Tensor, nn
 
 import surefoot.torch as optim
 from _stopwatch import medians, row, selection
-from first_order import GPT2, Make, Shapes, clipped_fused, gpt2_shapes, guarded, plain
+from first_order import Make, Shapes, clipped_fused, gpt2_shapes, guarded, plain
 
 Work = Callable[[], object]
-CHOSEN = selection(__doc__, rounds=5)
-BILLION = gpt2_shapes(width=2048, layers=18)
-BLOCK = [(2304, 768), (768, 768), (3072, 768), (768, 3072)]
+CHOSEN = selection(__doc__, rounds=5, has_small=True)
+WIDTH, LAYERS = (16, 1) if CHOSEN.small else (768, 12)
+# Without the embedding of tokens, if small.
+GPT2 = gpt2_shapes(WIDTH, LAYERS)[CHOSEN.small :]
+BILLION = GPT2 if CHOSEN.small else gpt2_shapes(width=2048, layers=18)
+BLOCK = [(3 * WIDTH, WIDTH), (WIDTH, WIDTH), (4 * WIDTH, WIDTH), (WIDTH, 4 * WIDTH)]
 
 
 def compare(work: str, ours: Work, *peers: tuple[str, Work, float | None], calls: int = 10) -> None:
@@ -49,8 +52,10 @@ def adamw(name: str, shapes: Shapes) -> None:
     fused = stepper(plain(torch.optim.AdamW, fused=True), shapes)
     ours = stepper(plain(optim.AdamW), shapes)
     compare(f"AdamW, {name}", ours, ("torch fused", fused, 1), (*copier(shapes, 28), 0.85))
+    ours = stepper(plain(optim.AdamW, state_dtype="8bit"), shapes, torch.bfloat16)
+    compare(f"AdamW, bf16 with 8-bit state, {name}", ours, ("torch fused, f32", fused, 2))
     del fused, ours
-    peer = ("clip + fused", stepper(clipped_fused, shapes), 1.2)
+    peer = ("clip + fused", stepper(clipped_fused, shapes), 1.3)
     compare(f"AdamW, guarded, {name}", stepper(guarded(), shapes), peer)
     half = partial(stepper, shapes=shapes, dtype=torch.bfloat16)
     ours, peer = (
@@ -67,7 +72,7 @@ def rule(name: str, target: float | None) -> None:
 
 
 def lbfgs() -> None:
-    curvatures = torch.logspace(-6, 0, 2**24, device="cuda")
+    curvatures = torch.logspace(-6, 0, 99 if CHOSEN.small else 2**24, device="cuda")
 
     def iterations(cls: Callable[..., torch.optim.Optimizer]) -> Work:
         x = nn.Parameter(torch.empty_like(curvatures))
@@ -88,18 +93,20 @@ def lbfgs() -> None:
 
 
 def inverse(count: int, n: int, target: float | None) -> None:
-    factors = torch.randn(count, n, n, device="cuda")
+    factors = torch.randn(2 if CHOSEN.small else count, n, n, device="cuda")
     blocks = factors @ factors.mT / n + torch.eye(n, device="cuda")
     peer = ("torch.linalg.inv", partial(torch.linalg.inv, blocks), target)
     compare(f"Block inverse, {count:,} of {n} x {n}", partial(optim.block_inverse, blocks), peer)
 
 
-def muon(tf32: bool) -> None:
-    torch.backends.cuda.matmul.allow_tf32 = tf32
-    peer = ("torch's, in bf16", stepper(plain(torch.optim.Muon), 12 * BLOCK), None)
-    work = f"Muon, GPT-2 small's blocks, {'TF32' if tf32 else 'f32'}"
-    compare(work, stepper(plain(optim.Muon), 12 * BLOCK), peer, calls=3)
-    torch.backends.cuda.matmul.allow_tf32 = False
+def muon() -> None:
+    if not hasattr(torch.optim, "Muon"):
+        return print("| Muon | | this PyTorch has none | | | |")
+    peer = ("torch.optim.Muon", stepper(plain(torch.optim.Muon), LAYERS * BLOCK))
+    for is_half, target in [(True, 1.5), (False, None)]:
+        ours = stepper(plain(optim.Muon, ns_half=is_half), LAYERS * BLOCK)
+        work = f"Muon, GPT-2 small's blocks, {'f16' if is_half else 'f32'}"
+        compare(work, ours, (*peer, target), calls=3)
 
 
 def soap() -> None:
@@ -108,7 +115,7 @@ def soap() -> None:
     import pytorch_optimizer
 
     shapes = [(rows // 2, columns // 2) for rows, columns in BLOCK]
-    peer = ("pytorch_optimizer", stepper(plain(pytorch_optimizer.SOAP), shapes), None)
+    peer = ("pytorch_optimizer", stepper(plain(pytorch_optimizer.SOAP), shapes), 1.3)
     compare("SOAP, one block of width 384", stepper(plain(optim.SOAP), shapes), peer)
 
 
@@ -121,8 +128,7 @@ ROWS: dict[str, Work] = {
     "inverse 8": partial(inverse, 16384, 8, 2),
     "inverse 32": partial(inverse, 4096, 32, 2),
     "inverse 128": partial(inverse, 256, 128, None),
-    "muon": partial(muon, tf32=False),
-    "muon tf32": partial(muon, tf32=True),
+    "muon": muon,
     "soap": soap,
 }
 

@@ -158,12 +158,14 @@ def test_a_killed_rank_is_an_error_and_the_checkpoint_still_loads(tmp_path):
     on_ranks(2, finish, tmp_path, ["shards"], CASES[2:3])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="its loopback interface has no such name")
 def test_the_example_learns_and_resumes_under_torchrun(tmp_path):
     def losses(ranks, steps):
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         command += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", EXAMPLE]
         command += [f"--steps={steps}", f"--checkpoints={tmp_path}"]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK}
+        # On the CPU, since two ranks cannot share one GPU.
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "CUDA_VISIBLE_DEVICES": ""}
         output = subprocess.check_output(command, text=True, env=environment)
         return {int(it[1]): float(it[2]) for it in re.finditer(r"step (\d+): loss (\S+),", output)}
 

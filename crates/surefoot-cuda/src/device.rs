@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering;
 use surefoot_kernels::Result;
 use surefoot_kernels::device::{Batch, Device, DeviceId, Download, Launch};
 
-use crate::queue::Queue;
-use crate::{inverse, margins, product, sweep};
+use crate::queue::{Command, Queue};
+use crate::{inverse, linalg, margins, product, sweep};
 
 // SAFETY: its addresses are the GPU's, and each kernel touches only its job's regions.
 unsafe impl Device for Queue {
@@ -37,30 +37,24 @@ unsafe impl Device for Queue {
         self.gpu.prepare_download(bytes)
     }
 
-    fn largest_inverse(&self) -> usize {
-        inverse::MAX_SIDE
-    }
-
     unsafe fn prepare<'a>(&'a self, batch: Batch<'a>) -> Result<Launch<'a>> {
-        let mut gemms = Vec::new();
-        let launches = self.ready(match batch {
-            Batch::Sweep(_, jobs) => sweep::plan(&jobs),
-            Batch::Margins(jobs) => margins::plan(&jobs),
+        let kernels = |grids: Vec<_>| (grids.into_iter().map(Command::Kernel).collect(), None);
+        let (commands, scratch) = match batch {
+            Batch::Sweep(_, jobs) => kernels(sweep::plan(&jobs)),
+            Batch::Total(jobs) => kernels(sweep::plan_totals(&jobs)),
+            Batch::Margins(jobs) => kernels(margins::plan(&jobs)),
             Batch::Product(jobs) => {
-                self.gpu.prepare_gemm()?;
-                let tf32 = self.tf32.load(Ordering::Relaxed);
-                gemms = jobs
-                    .calls()
-                    .map(|(job, call)| product::gemm(job, call, tf32))
-                    .collect::<Result<_>>()?;
-                product::plan_mirrors(&jobs)
+                (product::plan(&jobs, self.tf32.load(Ordering::Relaxed))?, None)
             }
-            Batch::Inverse(jobs) => inverse::plan(&jobs),
-        })?;
-        // SAFETY: every address comes from the batch's views, for which the caller vouches.
-        Ok(Box::new(move || unsafe {
-            gemms.iter().try_for_each(|gemm| self.gpu.gemm(gemm))?;
-            self.launch(&launches)
+            Batch::Inverse(jobs) => inverse::plan(self, &jobs)?,
+            Batch::Linalg(jobs) => linalg::plan(self, &jobs)?,
+        };
+        let commands = self.ready(commands)?;
+        Ok(Box::new(move || {
+            let _in_use = scratch;
+            // SAFETY: every address comes from that scratch, or from the batch's views, for which the
+            // caller vouches.
+            unsafe { self.run(&commands, || Ok(())) }
         }))
     }
 }

@@ -9,7 +9,6 @@
 
 use surefoot_kernels::dtype::Dtype;
 
-use crate::gpu::Function;
 use crate::source::Source;
 
 /// One launch, while jobs are being added to it.
@@ -19,14 +18,6 @@ pub(crate) struct Grid {
     first_blocks: Vec<u64>,
     record_starts: Vec<u64>,
     records: Vec<u64>,
-}
-
-/// A launch whose kernel is compiled.
-pub(crate) struct Ready {
-    pub function: Function,
-    pub blocks: u32,
-    pub threads: u32,
-    pub table: Vec<u64>,
 }
 
 impl Grid {

@@ -1,7 +1,7 @@
 //! Surefoot's optimizers on NVIDIA GPUs.
 //!
-//! Nothing of CUDA is needed to build this crate. The driver, NVRTC and cuBLAS are loaded when
-//! first needed, and each kernel is compiled on first use.
+//! Nothing of CUDA is needed to build this crate. The driver, NVRTC, cuBLAS and cuSOLVER are
+//! loaded when first needed. Each kernel is compiled on first use, and kept on disk.
 //!
 //! ```no_run
 //! use surefoot::{AdamW, Dtype, Optimizer, Param};
@@ -19,10 +19,9 @@
 //! ```
 
 mod device;
-#[doc(hidden)]
-pub mod gpu;
 mod inverse;
 mod launch;
+mod linalg;
 mod margins;
 mod native;
 mod print;
@@ -33,6 +32,7 @@ mod source;
 mod sweep;
 mod vectors;
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use surefoot_kernels::Result;
@@ -43,16 +43,13 @@ use surefoot_kernels::program::{Runner, block_inverse};
 use surefoot_kernels::region::Region;
 use surefoot_kernels::tensor::Tensor;
 
-#[doc(hidden)]
-pub use native::{Compiled, compile};
-pub use native::{add_library_folder, device_count};
+pub use native::{Allocator, add_library_folder, device_count, prefer_cuda_version};
 
 use queue::Queue;
 
 /// One stream of one GPU. Keep it from step to step, since it holds the compiled kernels.
 ///
-/// A step queues its work on the stream and returns. It waits only for a guard, a decomposition
-/// or K-FAC.
+/// A step queues its work on the stream and returns. `docs/cuda.md` lists the few that wait.
 #[derive(Debug)]
 pub struct Cuda {
     queue: Arc<Queue>,
@@ -68,11 +65,22 @@ impl Cuda {
     /// `stream` must be 0, for the default stream, or a `CUstream` of that context that outlives
     /// this value and every optimizer that has stepped on it.
     pub unsafe fn new(ordinal: usize, stream: usize) -> Result<Self> {
-        Ok(Self::over(ordinal, Arc::new(native::Native::new(ordinal, stream)?)))
+        Ok(Self::over(ordinal, native::Gpu::new(ordinal, stream, None)?))
     }
 
-    #[doc(hidden)]
-    pub fn over(ordinal: usize, gpu: Arc<dyn gpu::Gpu>) -> Self {
+    /// As [`new`](Self::new), with state and scratch from an allocator of your own.
+    ///
+    /// # Safety
+    /// As for `new`.
+    pub unsafe fn with_allocator(
+        ordinal: usize,
+        stream: usize,
+        allocator: impl Allocator + 'static,
+    ) -> Result<Self> {
+        Ok(Self::over(ordinal, native::Gpu::new(ordinal, stream, Some(Box::new(allocator)))?))
+    }
+
+    fn over(ordinal: usize, gpu: native::Gpu) -> Self {
         let queue = Arc::new(Queue::new(ordinal, gpu));
         Self { device: queue.clone(), queue, runner: Mutex::default() }
     }
@@ -80,7 +88,7 @@ impl Cuda {
     /// Lets the matrix methods' `f32` products round their inputs to TF32, which is several times
     /// faster and keeps 10 bits of fraction. It is off at first.
     pub fn allow_tf32(&self, allow: bool) {
-        self.queue.allow_tf32(allow);
+        self.queue.tf32.store(allow, Relaxed);
     }
 
     /// A read-only tensor at a device address. `strides` count elements; `None` means row-major.
@@ -115,8 +123,7 @@ impl Cuda {
     }
 
     /// Inverts each block of a row-major `[count, n, n]` tensor after adding `damping` to its
-    /// diagonal, as `surefoot::linalg::block_inverse` does, and waits to hear of bad blocks. Blocks
-    /// with a side of more than 128 go through the host.
+    /// diagonal, as `surefoot::linalg::block_inverse` does, and waits to hear of bad blocks.
     pub fn block_inverse(&self, out: Tensor<'_>, blocks: Tensor<'_>, damping: f64) -> Result<()> {
         block_inverse(&mut surefoot_kernels::pool::lock(&self.runner), out, blocks, damping)
     }

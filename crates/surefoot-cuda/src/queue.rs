@@ -1,105 +1,131 @@
 //! A GPU stream, with its compiled kernels and the memory for their arguments.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use surefoot_kernels::pool::lock;
 use surefoot_kernels::{Result, error};
 
-use crate::gpu::{Function, Gpu};
-use crate::launch::{Grid, Ready};
+use crate::launch::Grid;
+use crate::native::{Allocation, Decomposition, Function, Gemm, Gpu, Trsm};
 use crate::source::Source;
+
+/// One thing that is to be queued. A kernel is a [`Grid`] until it is [`Ready`].
+pub(crate) enum Command<K = Grid> {
+    Kernel(K),
+    Gemm(Gemm),
+    Trsm(Trsm),
+    Decompose(Decomposition),
+    /// Zeroes so many bytes at an address.
+    Clear(usize, usize),
+}
+
+/// A launch whose kernel is compiled.
+pub(crate) struct Ready {
+    function: Function,
+    blocks: u32,
+    threads: u32,
+    table: Vec<u64>,
+    /// Where the table goes.
+    room: Arc<Allocation>,
+}
 
 #[derive(Debug)]
 pub(crate) struct Queue {
     pub ordinal: usize,
-    pub gpu: Arc<dyn Gpu>,
+    pub gpu: Arc<Gpu>,
     pub tf32: AtomicBool,
     functions: Mutex<HashMap<Source, Function>>,
     /// Every launch's table goes to the same place, which the stream's order makes safe.
-    tables: Mutex<Growing>,
-    /// For the partial sums of [`Vectors`](surefoot_kernels::device::Vectors).
-    pub sums: Mutex<Growing>,
+    tables: Growing,
+    /// For decompositions, and for the partial sums of [`Vectors`](surefoot_kernels::device::Vectors).
+    pub scratch: Growing,
+    /// Keeps another thread's commands from coming between those that share this memory.
+    turn: Mutex<()>,
 }
 
-/// Device memory that is replaced when it is too small.
-#[derive(Debug)]
-pub(crate) struct Growing {
-    gpu: Arc<dyn Gpu>,
-    address: usize,
-    bytes: usize,
-}
+/// Device memory that is replaced when it is too small. The old lives on while it is in use.
+#[derive(Debug, Default)]
+pub(crate) struct Growing(Mutex<Option<Arc<Allocation>>>);
 
 impl Growing {
-    /// The address of at least `bytes`.
-    pub fn reserve(&mut self, bytes: usize) -> Result<usize> {
-        if bytes > self.bytes {
-            let bytes = bytes.next_power_of_two().max(1 << 16);
-            *self = Self { gpu: Arc::clone(&self.gpu), address: self.gpu.allocate(bytes)?, bytes };
+    pub fn reserve(&self, gpu: &Arc<Gpu>, bytes: usize) -> Result<Arc<Allocation>> {
+        // No lock is held while allocating, since a framework's allocator may take one of its own.
+        if let Some(known) = lock(&self.0).clone().filter(|it| it.bytes >= bytes) {
+            return Ok(known);
         }
-        Ok(self.address)
-    }
-}
-
-impl Drop for Growing {
-    fn drop(&mut self) {
-        if self.bytes > 0 {
-            // SAFETY: `reserve` allocated it, and its users hold the lock around this value.
-            unsafe { self.gpu.free(self.address) };
-        }
+        let new = Arc::new(Allocation::new(gpu, (bytes + bytes / 4).max(1 << 16))?);
+        let _old = lock(&self.0).replace(Arc::clone(&new));
+        Ok(new)
     }
 }
 
 impl Queue {
-    pub fn new(ordinal: usize, gpu: Arc<dyn Gpu>) -> Self {
-        let empty = || Mutex::new(Growing { gpu: Arc::clone(&gpu), address: 0, bytes: 0 });
-        Self {
-            ordinal,
-            tf32: false.into(),
-            functions: Mutex::default(),
-            tables: empty(),
-            sums: empty(),
-            gpu,
-        }
+    pub fn new(ordinal: usize, gpu: Gpu) -> Self {
+        let (tf32, functions, tables, scratch, turn) = Default::default();
+        Self { ordinal, gpu: gpu.into(), tf32, functions, tables, scratch, turn }
     }
 
-    pub fn allow_tf32(&self, allow: bool) {
-        self.tf32.store(allow, Ordering::Relaxed);
-    }
-
-    /// Compiles the kernels and finds room for their tables. Grids without blocks are dropped.
-    pub fn ready(&self, grids: impl IntoIterator<Item = Grid>) -> Result<Vec<Ready>> {
-        let ready = |grid: Grid| {
-            let blocks = i32::try_from(grid.blocks());
-            let blocks = blocks
-                .map_err(|_| error!(Unsupported, "the tensors are too large for one launch"))?;
-            let mut functions = lock(&self.functions);
-            let function = match functions.get(&grid.source) {
-                Some(function) => *function,
-                None => {
-                    let function = self.gpu.compile(&grid.source.text(), grid.source.entry())?;
-                    *functions.entry(grid.source.clone()).or_insert(function)
-                }
-            };
-            let (threads, table) = (grid.source.threads(), grid.into_table());
-            lock(&self.tables).reserve(size_of_val(&table[..]))?;
-            Ok(Ready { function, blocks: blocks.cast_unsigned(), threads, table })
+    /// Does all that can be refused: compiles, starts libraries, and finds room for tables. Grids
+    /// without blocks are dropped.
+    pub fn ready(
+        &self,
+        commands: impl IntoIterator<Item = Command>,
+    ) -> Result<Vec<Command<Ready>>> {
+        let is_empty = |it: &Command| matches!(it, Command::Kernel(grid) if grid.blocks() == 0);
+        let ready = |command| match command {
+            Command::Kernel(grid) => self.compiled(grid).map(Command::Kernel),
+            Command::Gemm(gemm) => self.gpu.with_blas(|_| Ok(Command::Gemm(gemm))),
+            Command::Trsm(trsm) => self.gpu.with_blas(|_| Ok(Command::Trsm(trsm))),
+            Command::Decompose(call) => self.gpu.with_solver(|_| Ok(Command::Decompose(call))),
+            Command::Clear(address, bytes) => Ok(Command::Clear(address, bytes)),
         };
-        grids.into_iter().filter(|grid| grid.blocks() > 0).map(ready).collect()
+        commands.into_iter().filter(|it| !is_empty(it)).map(ready).collect()
     }
 
+    fn compiled(&self, grid: Grid) -> Result<Ready> {
+        let blocks = i32::try_from(grid.blocks());
+        let blocks =
+            blocks.map_err(|_| error!(Unsupported, "the tensors are too large for one launch"))?;
+        let known = lock(&self.functions).get(&grid.source).copied();
+        let function = match known {
+            Some(function) => function,
+            None => {
+                let function = self.gpu.compile(&grid.source.text(), grid.source.entry())?;
+                *lock(&self.functions).entry(grid.source.clone()).or_insert(function)
+            }
+        };
+        let (threads, table) = (grid.source.threads(), grid.into_table());
+        let room = self.tables.reserve(&self.gpu, size_of_val(&table[..]))?;
+        Ok(Ready { function, blocks: blocks.cast_unsigned(), threads, table, room })
+    }
+
+    /// Queues the commands, and then does `last` before any others can come.
+    ///
     /// # Safety
-    /// The addresses in the tables must be valid for what their kernels do.
-    pub unsafe fn launch(&self, launches: &[Ready]) -> Result<()> {
-        let tables = lock(&self.tables);
-        for &Ready { function, blocks, threads, ref table } in launches {
-            // SAFETY: `ready` made room for the table, and the caller vouches for its contents.
+    /// The addresses in the commands and their tables must be valid for what is done with them.
+    pub unsafe fn run(
+        &self,
+        commands: &[Command<Ready>],
+        last: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (gpu, _turn) = (&self.gpu, lock(&self.turn));
+        for command in commands {
+            // SAFETY: as for this function. `compiled` made room for the table.
             unsafe {
-                self.gpu.upload(tables.address, bytemuck::cast_slice(table))?;
-                self.gpu.launch(function, blocks, threads, tables.address)?;
+                match command {
+                    Command::Kernel(Ready { function, blocks, threads, table, room }) => {
+                        gpu.upload(room.address, bytemuck::cast_slice(table))?;
+                        gpu.launch(*function, *blocks, *threads, room.address)
+                    }
+                    Command::Gemm(gemm) => gpu.with_blas(|blas| blas.gemm(gemm)),
+                    Command::Trsm(trsm) => gpu.with_blas(|blas| blas.trsm(trsm)),
+                    Command::Decompose(call) => gpu.with_solver(|solver| solver.decompose(call)),
+                    Command::Clear(address, bytes) => gpu.clear(*address, *bytes),
+                }?;
             }
         }
-        Ok(())
+        last()
     }
 }

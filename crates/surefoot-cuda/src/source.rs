@@ -5,7 +5,7 @@ use surefoot_kernels::blocks::BLOCK;
 use surefoot_kernels::codec::Codec;
 use surefoot_kernels::device::{SPAN, SPAN_LANES};
 use surefoot_kernels::dtype::Dtype;
-use surefoot_kernels::linalg::SYMMETRY_TOLERANCE;
+use surefoot_kernels::linalg::{NEGATIVE_TOLERANCE, SIGN_TIE, SYMMETRY_TOLERANCE};
 use surefoot_kernels::order::{BAND, CHUNK, LANES, ROW_LANES};
 
 use crate::print::{self, constants};
@@ -32,6 +32,8 @@ pub(crate) enum Source {
     Mirror(Dtype),
     /// For blocks up to this side, a power of two.
     Inverse(Dtype, usize),
+    /// One of the entries of `linalg.cu`.
+    Linalg(&'static str, Dtype),
     /// One of the entries of `vectors.cu`.
     Vectors(&'static str, Dtype),
 }
@@ -43,7 +45,9 @@ impl Source {
             Source::MergeChunks => "merge_chunks",
             Source::Mirror(_) => "mirror",
             Source::Inverse(..) => "invert",
-            Source::Margins(entry, _) | Source::Vectors(entry, _) => entry,
+            Source::Margins(entry, _) | Source::Linalg(entry, _) | Source::Vectors(entry, _) => {
+                entry
+            }
         }
     }
 
@@ -75,9 +79,10 @@ impl Source {
             Source::Mirror(dtype) => (*dtype, String::new(), include_str!("kernels/mirror.cu")),
             Source::Inverse(dtype, side) => {
                 let sizes = constants([("SIDE", *side), ("TEAM", threads_per_inverse(*side))]);
-                let tolerance =
-                    format!("constexpr Real SYMMETRY_TOLERANCE = {SYMMETRY_TOLERANCE:e};\n");
-                (*dtype, sizes + &tolerance, include_str!("kernels/inverse.cu"))
+                (*dtype, sizes + &tolerances(*dtype), include_str!("kernels/inverse.cu"))
+            }
+            Source::Linalg(_, dtype) => {
+                (*dtype, tolerances(*dtype), include_str!("kernels/linalg.cu"))
             }
             Source::Vectors(_, dtype) => {
                 let (rows, columns) = DOTS_TILE;
@@ -106,4 +111,16 @@ impl Source {
             include_str!("kernels/common.cu")
         )
     }
+}
+
+/// The CPU's, and the codes of `BlockStatus`.
+fn tolerances(dtype: Dtype) -> String {
+    let named = [
+        ("SYMMETRY_TOLERANCE", SYMMETRY_TOLERANCE),
+        ("NEGATIVE_TOLERANCE", NEGATIVE_TOLERANCE),
+        ("SIGN_TIE", SIGN_TIE),
+        ("EPSILON", dtype.limits().epsilon),
+    ];
+    named.map(|(name, value)| format!("constexpr Real {name} = {value:e};\n")).concat()
+        + "enum Status { Done, NotFinite, NotSymmetric, NotPositiveDefinite, STATUSES };\n"
 }

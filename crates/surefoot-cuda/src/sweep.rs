@@ -1,7 +1,7 @@
 //! Plans a batch of sweeps: one launch for each kind of operands, and one to finish the sums.
 
 use surefoot_kernels::blocks::Blocks;
-use surefoot_kernels::device::{Jobs, Rows, SumPlace, SweepJob};
+use surefoot_kernels::device::{Jobs, Rows, SumPlace, SweepJob, TotalJob};
 use surefoot_kernels::layout::Layout;
 use surefoot_kernels::view::Operand;
 
@@ -28,6 +28,15 @@ pub(crate) fn plan(jobs: &Jobs<'_, SweepJob>) -> Vec<Grid> {
     grids
 }
 
+pub(crate) fn plan_totals(jobs: &Jobs<'_, TotalJob>) -> Vec<Grid> {
+    let mut grid = Grid::new(Source::MergeChunks);
+    for (TotalJob { sums, terms, total }, call) in jobs.calls() {
+        let count = sums.len() / total.len();
+        grid.job(1).words([sums.address(call), count, total.address(call), *terms as usize]);
+    }
+    vec![grid]
+}
+
 /// In the order in which `sweep.cu` reads it.
 fn write_record(grid: &mut Grid, job: &SweepJob, call: &[usize], width: usize, is_numbered: bool) {
     let write_layout = |grid: &mut Grid, layout: &Layout| {
@@ -37,7 +46,9 @@ fn write_record(grid: &mut Grid, job: &SweepJob, call: &[usize], width: usize, i
     for &value in [job.scale.unscale, job.scale.clip].iter().chain(&job.coefficients) {
         grid.real(job.kernel.precision, value);
     }
-    grid.words([job.nonfinite.as_ref().map_or(0, |flag| flag.address(call))]);
+    grid.words(
+        [&job.control, &job.nonfinite].map(|it| it.as_ref().map_or(0, |it| it.address(call))),
+    );
     if let Some(numbering) = &job.numbering {
         write_layout(grid.words([numbering.first]), &numbering.layout);
     } else if is_numbered {

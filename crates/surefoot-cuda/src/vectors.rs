@@ -4,10 +4,9 @@ use surefoot_kernels::Result;
 use surefoot_kernels::device::{Extent, SPAN, Vectors, Work};
 use surefoot_kernels::dtype::Dtype;
 use surefoot_kernels::order::CHUNK;
-use surefoot_kernels::pool::lock;
 
 use crate::launch::Grid;
-use crate::queue::Queue;
+use crate::queue::{Command, Queue};
 use crate::source::{DOTS_TILE, Source, THREADS};
 
 impl Queue {
@@ -21,16 +20,15 @@ impl Queue {
         plan: impl FnOnce(usize, usize) -> Grid,
     ) -> Result<()> {
         let (chunks, count) = (extent.len.div_ceil(CHUNK), results.len());
-        let mut scratch = lock(&self.sums);
-        let totals = scratch.reserve((chunks + 1) * size_of_val(results))?;
-        let partials = totals + size_of_val(results);
+        let scratch = self.scratch.reserve(&self.gpu, (chunks + 1) * size_of_val(results))?;
+        let (totals, partials) = (scratch.address, scratch.address + size_of_val(results));
         let mut finish = Grid::new(Source::Vectors("add_chunks", extent.dtype));
         finish.job(count.div_ceil(THREADS)).words([partials, totals, chunks, count, sums]);
         // SAFETY: the scratch has room for the partial results and the totals, and the caller
         // vouches for the vectors.
         unsafe {
-            self.launch(&self.ready([plan(chunks, partials), finish])?)?;
-            self.gpu.download(totals, bytemuck::cast_slice_mut(results))
+            let commands = self.ready([plan(chunks, partials), finish].map(Command::Kernel))?;
+            self.run(&commands, || self.gpu.download(totals, bytemuck::cast_slice_mut(results)))
         }
     }
 }
@@ -88,6 +86,6 @@ impl Queue {
             grid.real(Dtype::F64, coefficient).words([vector]);
         }
         // SAFETY: as for this function.
-        unsafe { self.launch(&self.ready([grid])?) }
+        unsafe { self.run(&self.ready([Command::Kernel(grid)])?, || Ok(())) }
     }
 }

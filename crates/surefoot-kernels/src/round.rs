@@ -150,6 +150,8 @@ fn widen_f16<L: Lane32>(half: L::Word, extra: u32) -> L {
     // This undoes the lifting of a subnormal, and is no smaller than any normal number was.
     let finite = normal.min(normal + normal - normal.lit(F16_MIN_NORMAL)).to_bits();
     let is_special = (unsigned & half.lit(0x0f80_0000)).eq(half.lit(0x0f80_0000));
-    let magnitude = Word::select(is_special, unsigned | half.lit(0x7f80_0000), finite);
+    // A NaN becomes quiet, as it does by the instruction.
+    let quiet = (unsigned & half.lit(0x007f_ffff)).min(half.lit(1)) << 22;
+    let magnitude = Word::select(is_special, unsigned | quiet | half.lit(0x7f80_0000), finite);
     L::from_bits(magnitude | ((half << (16 - extra)) & half.lit(1 << 31)))
 }

@@ -8,6 +8,9 @@ use crate::layout::{Axes, Layout};
 use crate::noise::Key;
 use crate::region::Region;
 
+/// The argument of every program that holds its temporaries.
+pub(crate) const SCRATCH: usize = 0;
+
 /// All or part of an argument of one [`Program`](crate::program::Program). Making one moves no data.
 #[derive(Clone, Debug)]
 pub struct View {
@@ -23,6 +26,11 @@ impl View {
     #[inline]
     pub fn address(&self, call: &[usize]) -> usize {
         call[self.argument as usize] + self.region.address
+    }
+
+    /// Whether it is the program's own temporary.
+    pub fn is_scratch(&self) -> bool {
+        self.argument as usize == SCRATCH
     }
 
     /// Where the other elements are.

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use surefoot::{Error, ErrorKind};
 
 pyo3::import_exception!(numpy.linalg, LinAlgError);
+pyo3::import_exception!(torch.cuda, OutOfMemoryError);
 pyo3::import_exception!(surefoot._checks, UnsupportedError);
 
 /// The exception for an error.
@@ -20,6 +21,9 @@ pub fn raise(error: Error) -> PyErr {
         ErrorKind::Unsupported => UnsupportedError::new_err(message),
         ErrorKind::NonFinite => PyFloatingPointError::new_err(message),
         ErrorKind::Numerical => LinAlgError::new_err(message),
+        ErrorKind::OutOfMemory if message.contains("CUDA out of memory") => {
+            OutOfMemoryError::new_err(message)
+        }
         ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
         ErrorKind::Io => PyOSError::new_err(message),
         _ => PyRuntimeError::new_err(message),

@@ -44,6 +44,8 @@ class Method:
 
 @final
 class Outcome:
+    is_queued: Final[bool]
+    def settle(self) -> str | None: ...
     grad_norm: Final[float | None]
     clip: Final[float | None]
     skipped: Final[bool]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import threading
+import warnings
+from collections import defaultdict
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +12,7 @@ import torch
 from surefoot import _native
 from surefoot._checks import require
 from surefoot._guard import Guard
+from surefoot.torch._cuda import refuse_capture
 from surefoot.torch._marks import ALGORITHM
 from surefoot.torch._plain import make_plain
 from surefoot.torch._ranks import Ranks
@@ -26,6 +29,8 @@ USUAL: dict[str, Any] = {
     "state_dtype": None,
     "seed": 0,
 }
+# Options that the distributed checkpoints of the first release lack, with their defaults.
+_LATER_OPTIONS: dict[str, Any] = {"ns_half": True}
 
 
 class Base(torch.optim.Optimizer):
@@ -37,6 +42,27 @@ class Base(torch.optim.Optimizer):
     _takes_torch_state: ClassVar[bool] = True
     # The arguments of its namesake in `torch.optim`, if its groups are to be just like that one's.
     _torch_arguments: ClassVar[frozenset[str] | None] = None
+
+    # What came of the latest step, and what it put before this optimizer's names.
+    _last_outcome: tuple[_native.Outcome, str] | None = None
+
+    @property
+    def state(self) -> defaultdict[torch.Tensor, Any]:
+        """Each parameter's state. Its counters depend on the last step's verdict, so this may wait
+        for a GPU."""
+        if self._last_outcome is not None and self._last_outcome[0].is_queued:
+            with self._lock:
+                self._settle()
+        try:
+            # Under its own name, which is where PyTorch's `__setstate__` puts it.
+            state: defaultdict[torch.Tensor, Any] = self.__dict__["state"]
+        except KeyError:
+            raise AttributeError("state") from None
+        return state
+
+    @state.setter
+    def state(self, state: defaultdict[torch.Tensor, Any]) -> None:
+        self.__dict__["state"] = state
 
     def _start(self) -> None:
         """Makes what is neither pickled nor saved."""
@@ -54,8 +80,7 @@ class Base(torch.optim.Optimizer):
         self._joined = False
         # The `BackwardStep` that has begun, until `step` ends it.
         self._backward_step: Any = None
-        # What came of the latest step, and what it put before this optimizer's names.
-        self._last_outcome: tuple[_native.Outcome, str] | None = None
+        self._last_outcome = None
         # What came of its earlier parts, if a wrapper took it in several calls.
         self._earlier_outcomes: list[_native.Outcome] = []
 
@@ -84,6 +109,9 @@ class Base(torch.optim.Optimizer):
         Programs build optimizers from `defaults`, and distributed checkpoint fails on any key that
         its files lack.
         """
+        for key, usual in _LATER_OPTIONS.items():
+            if group.get(key) is usual:
+                group.pop(key, None)
         if self._torch_arguments is not None:
             group.pop(ALGORITHM, None)
             for key in USUAL.keys() - self._torch_arguments:
@@ -104,6 +132,20 @@ class Base(torch.optim.Optimizer):
     def _guarded_groups(self) -> list[dict[str, Any]]:
         groups = self.param_groups
         return groups if groups and groups[0].get("guard") is not None else []
+
+    def _settle(self) -> None:
+        """Takes in a GPU's verdict on the last step, which has counted as applied until now. Call
+        this before using a counter."""
+        if warning := self._settle_quietly():
+            warnings.warn(warning, RuntimeWarning, stacklevel=1)
+
+    def _settle_quietly(self) -> str | None:
+        """Leaves any warning to a caller that has work to do first, since a warning can raise."""
+        if self._last_outcome is None or not self._last_outcome[0].is_queued:
+            return None
+        # A wait would fail in a capture, and look like a failure of the device.
+        refuse_capture()
+        return self._last_outcome[0].settle()
 
     def _lacks_scale(self) -> bool:
         """Whether the gradients should have come from a scaled loss, and did not."""

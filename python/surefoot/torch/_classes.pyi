@@ -381,6 +381,8 @@ class Muon(MuonBase):
             2025) instead.
         eps: The least norm that a matrix is divided by.
         ns_steps: The number of iterations.
+        ns_half: On a GPU, iterates in `f16` with sums in `f32`, which takes a fraction of the
+            time.
         adjust_lr_fn: How the learning rate follows the shape: `original`, `match_rms_adamw` or
             `spectral_unclamped`.
         stack_axes: How many leading axes count separate matrices, such as experts.
@@ -397,7 +399,7 @@ class Muon(MuonBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "muon"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, stack_axes: int = 0, output_axis: int = 0, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, ns_half: bool = True, stack_axes: int = 0, output_axis: int = 0, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class SOAP(SoapBase):
     """Adam in a basis that follows the gradient's covariance along each axis. A parameter's first

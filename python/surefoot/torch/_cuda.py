@@ -5,12 +5,29 @@ from pathlib import Path
 
 import torch
 
+from surefoot._checks import UnsupportedError
+
 
 def current(ordinal: int) -> tuple[int, bool]:
     """The handle of a GPU's current stream, and whether products may use TF32."""
+    refuse_capture()
+    return torch._C._cuda_getCurrentRawStream(ordinal), allows_tf32()
+
+
+def refuse_capture() -> None:
     if torch._C._cuda_isCurrentStreamCapturing():
         raise RuntimeError("a step cannot be captured in a CUDA graph")
-    return torch._C._cuda_getCurrentRawStream(ordinal), allows_tf32()
+
+
+def major_version() -> int:
+    """That of the CUDA which PyTorch was built for, and whose libraries it has loaded."""
+    if torch.version.cuda is None:
+        maker = "AMD's ROCm" if torch.version.hip else "another maker's toolkit"
+        raise UnsupportedError(
+            f"this PyTorch is built for {maker}, but Surefoot has kernels only for NVIDIA's GPUs "
+            "and for the CPU; use torch.optim here, or offload the optimizer to the CPU"
+        )
+    return int(torch.version.cuda.partition(".")[0])
 
 
 def allows_tf32() -> bool:
@@ -21,7 +38,7 @@ def allows_tf32() -> bool:
 
 
 def library_folders() -> list[Path]:
-    """Where PyTorch's wheels put NVRTC and cuBLAS. Those beside PyTorch itself come first."""
+    """Where PyTorch's wheels put NVIDIA's libraries. Those beside PyTorch itself come first."""
     own = Path(torch.__file__).parent
     roots = dict.fromkeys([own.parent, *map(Path, sys.path)])
     return [own / "lib", *(it for root in roots for it in sorted(root.glob("nvidia/*/lib")))]

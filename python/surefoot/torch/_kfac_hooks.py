@@ -98,6 +98,9 @@ class KfacBase(WithAdamW):
         self._grad_scaler = None
         # A backward pass and the scaler's scale in it, since asking for that waits for the GPU.
         self._outer_scale = (-1, 1.0)
+        # A `GradScaler`'s scale at the last step. Asking in a backward pass would wait for the GPU,
+        # and the step corrects for a scale that has changed since.
+        self._last_scale = 1.0
         # The gradients as the last pass that was observed left them.
         self._sample: GradientSample | None = None
         self._handles: list[RemovableHandle] = []
@@ -217,8 +220,7 @@ class KfacBase(WithAdamW):
             if layer.sums is None:
                 layer.sums = self._zeros(layer, *wanted)
             if self._outer_scale[0] != layer.backward:
-                scaler = self._grad_scaler
-                self._outer_scale = (layer.backward, 1.0 if scaler is None else scaler.get_scale())
+                self._outer_scale = (layer.backward, self._last_scale)
                 after_backward(self._take_sample)
             sums = layer.sums
             scale = sums.loss_scale * self._outer_scale[1]
@@ -228,6 +230,8 @@ class KfacBase(WithAdamW):
 
     def _take_sample(self) -> None:
         self._sample = GradientSample(it.weight for it in self._layers if it.group is not None)
+        for layer in self._layers:
+            layer.note_gradient()
 
     def _forget(self) -> None:
         self._sample = None
@@ -263,9 +267,10 @@ class KfacBase(WithAdamW):
         # A scaler may join at any step, as after the one that shapes a distributed checkpoint.
         scaler = self._grad_scaler = self._grad_scaler or caller("torch.amp.grad_scaler")
         taken_out = self._outer_scale[1]
+        self._last_scale = 1.0 if scaler is None else scaler.get_scale()
         if self._sample is not None and (multiplier := self._sample.multiplier()):
             return taken_out * multiplier
-        return 1.0 if scaler is None else taken_out / scaler.get_scale()
+        return 1.0 if scaler is None else taken_out / self._last_scale
 
     def _sums_of_all_replicas(self, found: dict[Layer, Sums | None]) -> dict[Layer, Sums | None]:
         """Adds up each layer's sums, by one collective. This rank's own stay as they are."""

@@ -48,6 +48,8 @@ class Layer:
     sums: Sums | None = None
     # The latest backward pass that counted.
     backward: int = -1
+    # The identity and the version of the weight's gradient after that pass.
+    gradient: tuple[int, int] | None = None
 
     @property
     def weight(self) -> Tensor:
@@ -75,6 +77,10 @@ class Layer:
                     f'the layer "{self.name}"'
                 )
 
+    def note_gradient(self) -> None:
+        grad = self.weight.grad
+        self.gradient = None if grad is None else (id(grad), grad._version)
+
     def admit(self, accumulates: bool) -> bool:
         """Whether the running backward pass counts. One by `autograd.grad` counts only if it is the
         first, since after that it is taken to be a diagnostic."""
@@ -82,7 +88,10 @@ class Layer:
         if backward != self.backward:
             grad = self.weight.grad
             # The gradient has been dropped or zeroed without a step, so its sums go too.
-            if self.sums is not None and (grad is None or not grad.any()):
+            # Looking for zeros waits for a GPU, so that is done only if it has been written.
+            if self.sums is not None and (
+                grad is None or ((id(grad), grad._version) != self.gradient and not grad.any())
+            ):
                 self.sums = None
             if self.sums is not None and not accumulates:
                 return False

@@ -40,7 +40,7 @@ class AdagradBase(Optimizer):
 
     def _conclude_step(self, outcome: _native.Outcome) -> None:
         super()._conclude_step(outcome)
-        self._may_have_unused_state &= outcome.skipped
+        self._may_have_unused_state = self._may_have_unused_state and outcome.skipped
 
     def _native_groups(
         self, prefix: str = "", grads: Sequence[Tensor | None] | None = None

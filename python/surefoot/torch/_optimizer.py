@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import torch
@@ -97,6 +97,7 @@ class Optimizer(Base):
 
     def __getstate__(self) -> dict[str, Any]:
         self._ranks.check_copyable()
+        self._settle()
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -109,6 +110,7 @@ class Optimizer(Base):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, which may have its own value of any option but `guard`."""
         with self._lock:
+            self._settle()
             super().add_param_group(param_group)
             group = self.param_groups.pop()
             self._admit(group)
@@ -134,14 +136,16 @@ class Optimizer(Base):
         Args:
             closure: Computes the gradients, and returns the loss for this to return.
         """
-        loss = None
+        loss = warning = None
         if closure is not None:
             require_callable("closure", closure)
             if not self._joined:
+                warning = self._settle_quietly()
                 self._last_outcome = (_native.Outcome(), "")
             with torch.enable_grad():
                 loss = closure()
         with self._lock:
+            warning = None if self._joined else warning or self._settle_quietly()
             if not self.state and is_for_distributed_checkpoint():
                 self._add_placeholders(lambda param: param.grad is not None)
             elif not self._joined:
@@ -154,6 +158,8 @@ class Optimizer(Base):
                         self._backward_step.finish(outcome)
                 finally:
                     self._conclude_step(outcome)
+        if warning:
+            warnings.warn(warning, RuntimeWarning, stacklevel=1)
         return loss
 
     @contextmanager
@@ -171,13 +177,16 @@ class Optimizer(Base):
         with self._lock:
             if self._backward_step is not None:
                 raise RuntimeError("the last in_backward() has yet to be followed by step()")
+            self._settle()
             self._backward_step = step = BackwardStep(self, self._native_groups)
         with step.watching():
             yield
 
     @property
     def last_step(self) -> Report:
-        """The report of the latest step. Without a guard, reading it waits for a GPU."""
+        """The report of the latest step. Reading it waits for a GPU."""
+        with self._lock:
+            self._settle()
         return Report() if self._last_outcome is None else self._report(*self._last_outcome)
 
     @property
@@ -193,6 +202,7 @@ class Optimizer(Base):
     def guard(self, guard: Guard | None) -> None:
         options = plain_guard(guard)
         with self._lock, deferred_signals():
+            self._settle()
             old = next(iter(self._guarded_groups()), {})
             counters: dict[str, float] = {}
             if options is not None:
@@ -218,6 +228,9 @@ class Optimizer(Base):
     def loss_scale(self) -> float:
         """What `scale` multiplies the next loss by: 1, unless the guard has a loss scale."""
         guarded = self._guarded_groups()
+        if guarded and guarded[0]["guard"]["loss_scale"] == "dynamic":
+            with self._lock:
+                self._settle()
         return float(guarded[0]["guard_counters"]["loss_scale"]) if guarded else 1.0
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
@@ -230,6 +243,7 @@ class Optimizer(Base):
     def state_dict(self) -> StateDict:
         """As PyTorch's. Where ranks share out matrices, all of them must call it."""
         with self._lock:
+            self._settle()
             if self._engine.interrupted:
                 raise RuntimeError(
                     "an earlier failure left the state half written; load a checkpoint, into a new "
@@ -300,6 +314,7 @@ class Optimizer(Base):
             self.register_load_state_dict_pre_hook(withhold),
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):
+            self._settle_before_load()
             require("state_dict", state_dict, Mapping, "a dict")
             super().load_state_dict(state_dict)
 
@@ -310,6 +325,7 @@ class Optimizer(Base):
         floating-point tensors and plain values that you have added to a parameter's state.
         """
         with self._lock:
+            self._settle()
             self._prepare_to_save()
             _checkpoint.save(self, path)
 
@@ -321,7 +337,13 @@ class Optimizer(Base):
         call. With a `process_group`, all ranks must make it.
         """
         with self._lock, deferred_signals():
+            self._settle_before_load()
             _checkpoint.load(self, path)
+
+    def _settle_before_load(self) -> None:
+        # A device's failure is what a load mends.
+        with suppress(RuntimeError):
+            self._settle_quietly()
 
     def _native_groups(
         self, prefix: str = "", grads: Sequence[torch.Tensor | None] | None = None
@@ -344,6 +366,8 @@ class Optimizer(Base):
         factor: float = 1.0,
     ) -> None:
         with self._lock:
+            if action != "step":
+                self._settle()
             groups, guarded = self._native_groups("", grads), self._guarded_groups()
             reads_gradients = action in ("step", "hessian_from_gradient")
             lacks_scale = reads_gradients and self._lacks_scale()
@@ -391,5 +415,5 @@ def run(
             )
     else:
         engine.run(outcome, action, groups, guarded, lacks_scale, factor)
-    if (warning := outcome.warning) is not None:
+    if not outcome.is_queued and (warning := outcome.warning) is not None:
         warnings.warn(warning, RuntimeWarning, stacklevel=1)

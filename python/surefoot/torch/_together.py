@@ -46,6 +46,7 @@ def _step_all(optimizers: tuple[Optimizer, ...]) -> None:
     outcome = _native.Outcome()
     prefixes = {optimizer: f"optimizer {index}: " for index, optimizer in enumerate(optimizers)}
     for optimizer, prefix in prefixes.items():
+        optimizer._settle()
         optimizer._last_outcome = (outcome, prefix)
     leaders = [optimizer for optimizer in optimizers if optimizer._guarded_groups()]
     guarded = [group for optimizer in leaders for group in optimizer.param_groups]

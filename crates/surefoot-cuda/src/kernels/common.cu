@@ -20,6 +20,7 @@ INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
 
 template <class T> INLINE T least(T a, T b) { return b < a ? b : a; }
 template <class T> INLINE T most(T a, T b) { return b > a ? b : a; }
+template <class T> INLINE bool is_finite(T x) { return x - x == 0; }
 INLINE u64 ceiling(u64 count, u64 step) { return (count + step - 1) / step; }
 
 template <class T> INLINE T* global(u64 address) {

@@ -10,11 +10,6 @@
 
 constexpr unsigned TEAMS = THREADS / TEAM, ROWS = SIDE * SIDE / TEAM;
 
-// The codes of `BlockStatus`.
-enum Status { Done, NotFinite, NotSymmetric, NotPositiveDefinite, STATUSES };
-
-INLINE bool is_finite(Real x) { return x - x == 0; }
-
 KERNEL invert(u64 table) {
     __shared__ Real all_scales[TEAMS][SIDE];
     // Two columns, so that one pivot's can be written while the last one's is still being read.

@@ -216,6 +216,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sweep(u64 table) {
     Real k[COEFFICIENTS];
 #pragma unroll
     for (unsigned index = 0; index < COEFFICIENTS; ++index) k[index] = job.real();
+    if (const u64 control = job.word()) {
+        const double clip = *global<const double>(control);
+        if (clip < 0) return;
+        k[1] *= (Real)clip;
+    }
     const u64 nonfinite = job.word();
     bool is_finite = true;
     const u64 first_number = NUMBERED ? job.word() : 0;

@@ -41,7 +41,7 @@ impl Download for QueuedDownload {
     unsafe fn start(&mut self, address: usize) -> Result<()> {
         let bytes = self.bytes;
         // SAFETY: the caller vouches for the source, and the buffer was chosen to fit.
-        unsafe { self.pinned().queue_copy(address, bytes) }
+        unsafe { self.pinned().queue_download(address, bytes) }
     }
 
     fn is_done(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::ffi::{CString, c_char, c_int, c_void};
 
-use surefoot_kernels::{Error, ErrorKind, Result, ensure, error};
+use surefoot_kernels::{Error, Result, ensure, error};
 
 use super::library::{bindings, c_text, open};
 
@@ -43,6 +43,11 @@ const NOT_READY: c_int = 600;
 const EVENT_DISABLE_TIMING: u32 = 2;
 const COMPUTE_CAPABILITY: [c_int; 2] = [75, 76];
 
+/// In the words by which programs that search for a batch size know it.
+pub(super) fn out_of_memory(cause: &str) -> Error {
+    error!(OutOfMemory, "CUDA out of memory. {cause}")
+}
+
 impl Driver {
     fn check(&self, doing: &str, status: c_int) -> Result<()> {
         if status == 0 {
@@ -54,20 +59,14 @@ impl Driver {
             (self.cuGetErrorString)(status, &mut text);
             c_text(text)
         };
-        let (kind, advice) = match status {
-            OUT_OF_MEMORY => {
-                (ErrorKind::OutOfMemory, "free some GPU memory, such as a framework's cache")
+        let advice = match status {
+            OUT_OF_MEMORY => return Err(out_of_memory(&format!("The driver failed to {doing}"))),
+            700..=719 => "a kernel of this process has failed, so restart it and load a checkpoint",
+            _ => {
+                "check that `nvidia-smi` works, and that the driver is as new as the CUDA libraries"
             }
-            700..=719 => (
-                ErrorKind::Device,
-                "a kernel of this process has failed, so restart it and load a checkpoint",
-            ),
-            _ => (
-                ErrorKind::Device,
-                "check that `nvidia-smi` works, and that the driver is as new as the CUDA libraries",
-            ),
         };
-        Err(Error::new(kind, format!("CUDA failed to {doing}: {text} (error {status}); {advice}")))
+        Err(error!(Device, "CUDA failed to {doing}: {text} (error {status}); {advice}"))
     }
 
     pub fn device_count(&self) -> Result<usize> {
@@ -134,17 +133,18 @@ impl Stream {
 
     pub fn allocate(&self, bytes: usize) -> Result<usize> {
         let mut address = 0;
-        // SAFETY: the first call writes one address, and the second fills what was allocated.
-        unsafe {
-            self.call(&format!("allocate {bytes} bytes"), |driver| {
-                (driver.cuMemAlloc_v2)(&mut address, bytes)
-            })?;
-            let zeroed = self.call("clear memory", |driver| {
-                (driver.cuMemsetD8Async)(address, 0, bytes, self.handle)
-            });
-            zeroed.inspect_err(|_| self.free(address))?;
-        }
+        // SAFETY: the call writes one address.
+        self.call(&format!("allocate {bytes} bytes"), |driver| unsafe {
+            (driver.cuMemAlloc_v2)(&mut address, bytes)
+        })?;
         Ok(address)
+    }
+
+    pub unsafe fn clear(&self, address: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the bytes.
+        self.call("clear memory", |driver| unsafe {
+            (driver.cuMemsetD8Async)(address, 0, bytes, self.handle)
+        })
     }
 
     pub unsafe fn free(&self, address: usize) {
@@ -154,18 +154,6 @@ impl Stream {
             (driver.cuCtxSynchronize)();
             (driver.cuMemFree_v2)(address)
         });
-    }
-
-    pub unsafe fn upload(&self, address: usize, source: &[u8]) -> Result<()> {
-        // The driver queues a copy from pageable memory without waiting only up to this size.
-        const QUEUED: usize = 1 << 16;
-        let step = if source.len() <= 16 * QUEUED { QUEUED } else { source.len() };
-        source.chunks(step).zip((address..).step_by(step)).try_for_each(|(piece, address)| {
-            // SAFETY: the caller vouches for the target. Pageable memory is read before the call returns.
-            self.call("copy to the GPU", |driver| unsafe {
-                (driver.cuMemcpyHtoDAsync_v2)(address, piece.as_ptr(), piece.len(), self.handle)
-            })
-        })
     }
 
     pub unsafe fn download(&self, address: usize, target: &mut [u8]) -> Result<()> {
@@ -184,11 +172,11 @@ impl Stream {
     }
 
     /// Loads NVRTC's output for the life of the process.
-    pub fn load(&self, cubin: &[u8]) -> Result<Handle> {
+    pub fn load(&self, image: &[u8]) -> Result<Handle> {
         let mut module = 0;
-        // SAFETY: the image is a whole cubin.
+        // SAFETY: the image is a whole cubin, or PTX that ends in a zero.
         self.call("load a kernel", |driver| unsafe {
-            (driver.cuModuleLoadData)(&mut module, cubin.as_ptr())
+            (driver.cuModuleLoadData)(&mut module, image.as_ptr())
         })?;
         Ok(module)
     }
@@ -230,7 +218,7 @@ impl Stream {
     }
 }
 
-/// Pinned host memory, and an event that marks the end of the latest copy into it.
+/// Pinned host memory, and an event that marks the end of the copies that use it.
 pub(super) struct Pinned {
     stream: Stream,
     address: usize,
@@ -264,16 +252,40 @@ impl Pinned {
 
     /// # Safety
     /// The bytes at `address` must be the caller's to read, and no more than the capacity.
-    pub unsafe fn queue_copy(&mut self, address: usize, bytes: usize) -> Result<()> {
+    pub unsafe fn queue_download(&mut self, address: usize, bytes: usize) -> Result<()> {
         let stream = self.stream;
         // SAFETY: as for this function. The memory is read only by `wait`, and freed after a wait.
-        unsafe {
-            stream.call("copy from the GPU", |driver| {
-                (driver.cuMemcpyDtoHAsync_v2)(self.first(), address, bytes, stream.handle)
-            })?;
-            stream
-                .call("record an event", |driver| (driver.cuEventRecord)(self.event, stream.handle))
-        }
+        stream.call("copy from the GPU", |driver| unsafe {
+            (driver.cuMemcpyDtoHAsync_v2)(self.first(), address, bytes, stream.handle)
+        })?;
+        self.record()
+    }
+
+    /// Puts `source` at an offset, and queues a copy from there.
+    ///
+    /// # Safety
+    /// The bytes at `address` must be the caller's to write. Those at the offset must lie within the
+    /// capacity, and be used by no copy that is still to come.
+    pub unsafe fn queue_upload(
+        &mut self,
+        address: usize,
+        offset: usize,
+        source: &[u8],
+    ) -> Result<()> {
+        // SAFETY: as for this function.
+        self.stream.call("copy to the GPU", |driver| unsafe {
+            let staged = self.first().add(offset);
+            staged.copy_from_nonoverlapping(source.as_ptr(), source.len());
+            (driver.cuMemcpyHtoDAsync_v2)(address, staged, source.len(), self.stream.handle)
+        })
+    }
+
+    /// Moves the event behind all that has been queued.
+    pub fn record(&mut self) -> Result<()> {
+        // SAFETY: the event lives as long as `self`.
+        self.stream.call("record an event", |driver| unsafe {
+            (driver.cuEventRecord)(self.event, self.stream.handle)
+        })
     }
 
     /// A failure counts too, since [`wait`](Self::wait) reports it at once.
@@ -302,7 +314,7 @@ impl Drop for Pinned {
         // As in `Stream::free`, a failure leaves nothing to do.
         // SAFETY: no copy outlives the wait, and nothing else has the event or the memory.
         let _ = self.stream.call("free pinned memory", |driver| unsafe {
-            (driver.cuEventSynchronize)(self.event);
+            (driver.cuStreamSynchronize)(self.stream.handle);
             if self.address != 0 {
                 (driver.cuMemFreeHost)(self.address);
             }

@@ -1,7 +1,6 @@
 //! Single operations of the CUDA device, against the CPU's.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use surefoot::{Dtype, Element, Optimizer, Sgd, bf16, f16};
 use surefoot_kernels::codec::Codec;
@@ -15,7 +14,7 @@ use surefoot_kernels::testing::uniform;
 use surefoot_kernels::vector::Real;
 use surefoot_kernels::vectors::Space;
 
-use crate::emulator::emulated;
+use crate::stand_in::emulated;
 use crate::{download, same_on_every_device, upload};
 
 /// Runs one program on buffers, and returns its outputs.
@@ -131,11 +130,11 @@ fn a_symmetric_product_mirrors_its_lower_triangle() {
 
 #[test]
 fn tf32_is_used_only_on_request() {
-    let (cuda, gpu) = emulated(false);
-    let [mut c, mut a] = [(); 2].map(|()| upload(cuda.device(), &[1, 1], &[1.0_f32]));
-    for expected in [0, 1] {
+    let cuda = emulated(false).0;
+    let [mut c, mut a] = [(); 2].map(|()| upload(cuda.device(), &[1, 1], &[1.0001_f32]));
+    for expected in [1.0001 * 1.0001, 1.0] {
         run([&mut c, &mut a], |program, [c, a]| program.product(&c, &a, &a, ProductForm::PLAIN));
-        assert_eq!(gpu.tf32_products.load(Relaxed), expected);
+        assert_eq!(download::<f32>(&c), [expected]);
         cuda.allow_tf32(true);
     }
 }

@@ -2,16 +2,15 @@
 //! need only repeat.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use surefoot::{Layer, Optimizer};
 use surefoot_kernels::cpu::cpu;
 use surefoot_kernels::device::Device;
 
-use crate::emulator::emulated;
 use crate::kfac_cases::options;
 use crate::model::{Number, observed, saved};
-use crate::optimizers::{Placed, guarded};
+use crate::placed::{Placed, guarded};
+use crate::stand_in::emulated;
 
 /// A layer and its bias, a transposed layer, and a gain.
 const SHAPES: &[&[usize]] = &[&[7, 2, 3], &[7], &[6, 6], &[33]];
@@ -75,11 +74,10 @@ fn launches_and_read_backs_of_a_step_do_not_grow_with_the_layers() {
         let ((cuda, gpu), kfac) = (emulated(false), options().kl_clip(Some(1e-4)));
         let mut optimizer = guarded(kfac.block_size(Some(4)));
         let mut model = Placed::<f32>::new(&[cuda.device()], &vec![&[6, 6][..]; layers]);
-        let counts = || [&gpu.launches, &gpu.downloads].map(|count| count.swap(0, Relaxed));
         model.model.show_layers(&mut optimizer, &[cuda.device()]);
-        assert_eq!(counts()[1], 0, "an observation waited for the device");
-        model.step_as_observed(&mut optimizer, &model.model.grads(1)).unwrap();
-        counts()
+        assert_eq!(gpu.get("downloaded_bytes"), 0, "an observation was read back");
+        let step = || drop(model.step_as_observed(&mut optimizer, &model.model.grads(1)).unwrap());
+        gpu.count(["launches", "blocking_downloads"], step)
     });
     // The gradients' statistics, those of the sums, the clip, and the blocks' statuses.
     assert_eq!((many, few[1]), (few, 4));

@@ -1,14 +1,15 @@
-//! The CUDA device without a GPU: its real kernels, launches and arguments, run by an emulator.
+//! The CUDA device without a GPU: all of this crate, on the stand-ins in `../stand_ins`.
 //!
-//! Every kernel that any test launches is also compiled by NVRTC for sm_80 and sm_90, and must not
-//! spill. `scripts/test cuda` runs this.
+//! Every kernel that any test launches is compiled by the real NVRTC, and must not spill.
+//! `scripts/test cuda cuda-driver` runs this.
 
-mod compile;
-mod emulator;
+mod driver;
 mod kernels;
 mod kfac;
 mod lbfgs;
 mod optimizers;
+mod placed;
+mod stand_in;
 
 // The table of optimizers that the CPU's suite goes through.
 #[allow(dead_code)]
@@ -46,7 +47,7 @@ fn same_on_every_device<R: PartialEq>(
     let expected = compute(surefoot_kernels::cpu::cpu());
     for backwards in [false, true] {
         assert!(
-            compute(emulator::emulated(backwards).0.device()) == expected,
+            compute(stand_in::emulated(backwards).0.device()) == expected,
             "{what:?}, backwards: {backwards}"
         );
     }

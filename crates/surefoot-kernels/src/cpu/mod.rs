@@ -98,7 +98,9 @@ unsafe impl Device for Cpu {
                 Batch::Sweep(kernel, jobs) => sweep::run(kernel, &jobs),
                 Batch::Margins(jobs) => margins::run(&jobs),
                 Batch::Product(jobs) => product::run(&jobs),
-                Batch::Inverse(_) => unreachable!("inverses are host tasks here"),
+                Batch::Inverse(_) | Batch::Linalg(_) | Batch::Total(_) => {
+                    unreachable!("a job for a GPU")
+                }
             }
             Ok(())
         }))

@@ -24,8 +24,12 @@ pub enum Batch<'a> {
     Margins(Jobs<'a, MarginsJob>),
     /// Matrix products.
     Product(Jobs<'a, ProductJob>),
-    /// Inverses of positive-definite blocks, no larger than the device takes.
+    /// Inverses of positive-definite blocks. The CPU gets these as tasks of the runner's instead.
     Inverse(Jobs<'a, InverseJob>),
+    /// Other linear algebra, of which the same holds.
+    Linalg(Jobs<'a, LinalgJob>),
+    /// Totals of sums. Only a GPU is asked for these.
+    Total(Jobs<'a, TotalJob>),
 }
 
 /// A job of any kind, and the calls to do it for. A call is the addresses of a program's arguments.
@@ -73,6 +77,9 @@ pub struct SweepJob {
     pub is_salted: bool,
     /// Four bytes, to be made non-zero if the gradient has an element that is not finite.
     pub nonfinite: Option<View>,
+    /// One `f64` that multiplies the scale's `clip`. If it is negative, the sweep does nothing. Only a
+    /// GPU is given one.
+    pub control: Option<View>,
     /// The rows that the gradient has, if it is sparse.
     pub rows: Option<Rows>,
     /// The blocks of its arrays, if any has them. The elements are then in row-major order, any
@@ -169,8 +176,9 @@ pub struct MarginsJob {
 
 /// `out = alpha * left * right + beta * out`, for each matrix of a stack.
 ///
-/// The views have three axes, none of length 0, and one dtype, `F32` or `F64`. In each matrix,
-/// either the rows or the columns are contiguous.
+/// The views have three axes, none of length 0, and one dtype, `F32` or `F64`. A GPU also multiplies
+/// `F16` into that or `F32`, and adds in `f32`. In each matrix, either the rows or the columns are
+/// contiguous.
 #[derive(Debug)]
 pub struct ProductJob {
     /// `[stack, m, n]`.
@@ -212,4 +220,87 @@ pub struct InverseJob {
     pub statuses: View,
     /// Added to each diagonal. Finite, and 0 or more.
     pub damping: f64,
+}
+
+/// The total of some sums.
+#[derive(Debug)]
+pub struct TotalJob {
+    /// Each a [`StoredSum`], side by side.
+    pub sums: View,
+    /// What they add up.
+    pub terms: Terms,
+    /// One more.
+    pub total: View,
+}
+
+/// One routine, for each matrix of some stacks.
+#[derive(Debug)]
+pub struct LinalgJob {
+    /// What is done.
+    pub routine: Routine,
+    /// To what.
+    pub stacks: Vec<Stack>,
+}
+
+/// The operands of a [`Routine`]. They are row-major, and their first axis counts the matrices.
+#[derive(Clone, Debug)]
+pub struct Stack {
+    /// The matrices that are written, in `F32` or `F64`.
+    pub out: Option<View>,
+    /// Those that are only read, in the same dtype.
+    pub input: Option<View>,
+    /// Some `f64` for each matrix.
+    pub numbers: Option<View>,
+    /// For a routine that can fail, an `f64` for each matrix: 0 if it did not. A failure leaves that
+    /// matrix of `out` as it was.
+    pub statuses: Option<View>,
+}
+
+impl Stack {
+    /// Either of its matrices.
+    pub fn matrices(&self) -> &View {
+        self.out.as_ref().or(self.input.as_ref()).expect("a routine takes matrices")
+    }
+}
+
+/// What can be done to a matrix besides a product. The CPU has each in [`linalg`](crate::linalg).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Routine {
+    /// `out` gets the orthonormal factor of the QR of `input`, or of its transpose if it is wide.
+    Qr,
+    /// `out` is a square of orthonormal rows, and `input` their images under a symmetric matrix. The
+    /// images are sorted by falling Rayleigh quotient and orthonormalised, and replace the rows.
+    /// `numbers` gets the row that each came from, which after a failure is itself.
+    SortedQr,
+    /// The rows of `out` get the eigenvectors of the positive-semidefinite `input`, by rising eigenvalue.
+    Eigenvectors,
+    /// `out` gets the [`inverse_root`](crate::linalg::inverse_root) of `input`, scaled so that the
+    /// largest entry of its diagonal is 1.
+    InverseRoot {
+        /// The order of the root.
+        order: u32,
+        /// Relative to the largest eigenvalue.
+        ridge: f64,
+    },
+    /// `numbers` gets an estimate of the spectral norm of the positive-semidefinite `input`, or 0
+    /// after a failure. It is no less than any entry of the diagonal. One column stands for a diagonal.
+    SpectralNorm,
+    /// Multiplies each column of `out` by the inverse of the transpose of the upper triangle `input`.
+    /// A singular triangle gives numbers that are not finite.
+    Solve {
+        /// Each row, in place of each column.
+        by_rows: bool,
+    },
+    /// In `[before, side, after]`, position `i` of the middle axis of `out` gets position `numbers[i]`
+    /// of `input`.
+    Permute,
+    /// Zeroes `out` below its diagonal.
+    UpperTriangle,
+}
+
+impl Routine {
+    /// Whether its stacks have statuses.
+    pub fn can_fail(self) -> bool {
+        !matches!(self, Self::Solve { .. } | Self::Permute | Self::UpperTriangle)
+    }
 }

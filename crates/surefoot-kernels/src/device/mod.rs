@@ -7,7 +7,8 @@ use std::fmt::{self, Debug};
 
 pub(crate) use jobs::JobCalls;
 pub use jobs::{
-    Batch, InverseJob, Jobs, MarginsJob, ProductForm, ProductJob, Rows, SumPlace, SweepJob,
+    Batch, InverseJob, Jobs, LinalgJob, MarginsJob, ProductForm, ProductJob, Routine, Rows, Stack,
+    SumPlace, SweepJob, TotalJob,
 };
 pub use vectors::{Extent, SPAN, SPAN_LANES, Vectors, Work};
 
@@ -63,11 +64,6 @@ pub unsafe trait Device: Vectors + Debug + Send + Sync {
 
     /// Gets what it takes to copy `bytes` (not 0) to the host without waiting.
     fn prepare_download(&self, bytes: usize) -> Result<Box<dyn Download>>;
-
-    /// The largest side of a block that it has a kernel to invert. The host inverts larger ones.
-    fn largest_inverse(&self) -> usize {
-        0
-    }
 
     /// Does all that can be refused, such as compiling and allocating, and writes to no view.
     ///

@@ -16,9 +16,9 @@ use crate::{Result, ensure, error};
 
 /// Magnitudes within this fraction of the largest tie with it in choosing an eigenvector's sign, so
 /// that rounding does not choose between the entries of (1, -1).
-const SIGN_TIE: f64 = 1e-3;
+pub const SIGN_TIE: f64 = 1e-3;
 /// A negative eigenvalue past this fraction of the largest is not the rounding of a zero.
-const NEGATIVE_TOLERANCE: f64 = 1e-3;
+pub const NEGATIVE_TOLERANCE: f64 = 1e-3;
 
 /// Finds the eigenvalues of the symmetric matrix `a`, in ascending order, and its orthonormal
 /// eigenvectors, as the columns of `vectors`. Pass a transposed view to get them as rows.

@@ -26,6 +26,7 @@ pub mod packed;
 mod product;
 mod qr;
 mod rotations;
+pub(crate) mod routines;
 mod tile;
 mod triangular;
 mod tridiagonal;
@@ -39,10 +40,12 @@ pub use copy::copy;
 pub use eigen::{eigh, inverse_root};
 pub(crate) use product::{Outputs, Product, multiply_all};
 pub use product::{matmul, symmetric_matmul};
-pub use qr::{orthonormalize_in_order, qr};
+pub use qr::qr;
 pub use triangular::{solve_lower, solve_upper};
 pub use view::{MatMut, MatRef};
 pub use workspace::Workspace;
+
+pub use eigen::{NEGATIVE_TOLERANCE, SIGN_TIE};
 
 /// A matrix is clearly not symmetric where an element and its mirror image differ by more than this
 /// fraction of their scale. In a positive-definite matrix that scale is `sqrt(a[i][i] * a[j][j])`,

@@ -36,7 +36,7 @@ pub fn qr<T: Real>(
 }
 
 /// The `q` of [`qr`] for the columns of the square `a`, taken in this order.
-pub fn orthonormalize_in_order<T: Real>(
+pub(super) fn orthonormalize_in_order<T: Real>(
     q: MatMut<'_, T>,
     a: MatRef<'_, T>,
     order: &[usize],

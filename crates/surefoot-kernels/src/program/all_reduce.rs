@@ -61,7 +61,7 @@ impl Program {
         self.ops.push(Op::AllReduce(AllReduce { over: Over::Peers(peers), terms: None, outputs }));
     }
 
-    fn among_outputs(&self, view: &View) -> Range<usize> {
+    pub(super) fn among_outputs(&self, view: &View) -> Range<usize> {
         self.check_access(&[(view, true)]);
         assert!(view.argument as usize == OUTPUTS && view.is_dense());
         let first = view.region.address / size_of::<f64>();

@@ -1,4 +1,4 @@
-//! The block inverse on any device: by the device's own kernel, or else on the host.
+//! The block inverse on any device: as a job for a GPU, or else as a task for the host.
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
@@ -23,7 +23,7 @@ impl Program {
         assert_eq!(views.map(|(view, _)| (view.shape(), view.dtype())), needed);
         assert!(views.iter().all(|(view, _)| view.is_dense() && !view.is_empty()));
         assert!(!dtype.is_half() && (0.0..=dtype.limits().max).contains(&damping));
-        if n <= self.largest_inverse {
+        if self.is_on_gpu {
             self.check_access(&views);
             let [out, statuses, blocks] = [out, statuses, blocks].map(View::clone);
             return self.ops.push(Op::Inverse(InverseJob { out, blocks, statuses, damping }));
@@ -44,7 +44,7 @@ unsafe fn invert<T: Real>(
     (count, n): (usize, usize),
     damping: f64,
     workspaces: &mut Workspaces,
-) -> Result<usize> {
+) -> Result<()> {
     let first = |index: usize| std::ptr::with_exposed_provenance_mut::<T>(addresses[index]);
     // SAFETY: as for this function.
     let (out, blocks, codes) = unsafe {
@@ -59,8 +59,7 @@ unsafe fn invert<T: Real>(
     map_pages(bytemuck::cast_slice_mut(out));
     codes.fill(0.0);
     let report = |index: usize, status| codes[index] = f64::from(status as u8);
-    block_inverse_with_status(out, blocks, n, damping, workspaces.of(), report)?;
-    Ok(0)
+    block_inverse_with_status(out, blocks, n, damping, workspaces.of(), report)
 }
 
 /// Maps the pages of an output in bulk. A new one would fault on each, which takes longer than

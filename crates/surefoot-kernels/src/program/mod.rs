@@ -11,6 +11,7 @@
 mod all_reduce;
 mod host;
 mod inverse;
+mod linalg;
 mod nonfinite;
 mod runner;
 mod schedule;
@@ -18,32 +19,34 @@ mod sweep;
 mod workspaces;
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use all_reduce::{Over, Reduction, Transport};
-pub use host::HostWorkspaces;
 pub use inverse::block_inverse;
 pub use nonfinite::NonFiniteGradients;
-pub use runner::{Outcome, Run, Runner};
-pub use workspaces::Decomposition;
+pub use runner::{Outcome, QueuedOutputs, Run, Runner};
 
-use crate::binned::StoredSum;
-use crate::device::{InverseJob, MarginsJob, ProductForm, ProductJob, SweepJob};
+use crate::binned::{StoredSum, Terms};
+use crate::device::{
+    InverseJob, LinalgJob, MarginsJob, ProductForm, ProductJob, SweepJob, TotalJob,
+};
 use crate::dtype::Dtype;
 use crate::formula::GradientScale;
 use crate::layout::{Axes, Layout};
 use crate::noise::Numbering;
 use crate::order::BAND;
 use crate::region::Region;
+use crate::view::SCRATCH;
 pub use crate::view::{Array, Operand, View};
 use all_reduce::AllReduce;
 use host::HostJob;
 
-/// Every program's first arguments, which the runner supplies. The caller's tensors follow.
-const SCRATCH: usize = 0;
+/// The other arguments that the runner supplies. The caller's tensors follow.
 const OUTPUTS: usize = 1;
 const FLAGS: usize = 2;
-const FIRST_TENSOR: usize = 3;
+const CONTROL: usize = 3;
+const FIRST_TENSOR: usize = 4;
 
 const SCRATCH_ALIGNMENT: usize = 256;
 const SUM_LEN: usize = size_of::<StoredSum>() / size_of::<f64>();
@@ -62,14 +65,17 @@ pub struct Program {
     /// Its calls run after all those of earlier rounds, and so may write the same memory as they do.
     /// It must be 0 if the program has an all-reduce.
     pub round: usize,
+    /// Makes sweeps follow the run's [control](Run::control). The program must have nothing else.
+    pub is_controlled: bool,
     id: u64,
     ops: Vec<Op>,
     scratch_bytes: usize,
     outputs: usize,
     /// The arguments that have a flag, in the order of the flags.
     watched: [Option<u32>; 2],
-    /// As in [`Device`](crate::device::Device).
-    largest_inverse: usize,
+    /// The outputs that say which matrices a routine has failed on.
+    statuses: Vec<Range<usize>>,
+    is_on_gpu: bool,
 }
 
 #[expect(clippy::large_enum_variant, reason = "a box would be allocated in every step")]
@@ -78,6 +84,8 @@ enum Op {
     Margins(MarginsJob),
     Product(ProductJob),
     Inverse(InverseJob),
+    Linalg(LinalgJob),
+    Total(TotalJob),
     Host(HostJob),
     AllReduce(AllReduce),
 }
@@ -89,6 +97,8 @@ impl Op {
             Op::Margins(job) => job,
             Op::Product(job) => job,
             Op::Inverse(job) => job,
+            Op::Linalg(job) => job,
+            Op::Total(job) => job,
             Op::Host(job) => job,
             Op::AllReduce(job) => job,
         }
@@ -104,7 +114,7 @@ impl Op {
 
 impl Program {
     /// An empty program, in the memory of `ops`.
-    fn new(mut ops: Vec<Op>, largest_inverse: usize) -> Self {
+    fn new(mut ops: Vec<Op>, is_on_gpu: bool) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         ops.clear();
         Self {
@@ -118,12 +128,19 @@ impl Program {
             scratch_bytes: 0,
             outputs: 0,
             watched: [None; 2],
-            largest_inverse,
+            statuses: Vec::new(),
+            is_on_gpu,
+            is_controlled: false,
         }
     }
 
     fn view(&self, argument: usize, writable: bool, region: Region) -> View {
         View { program: self.id, argument: argument as u32, writable, region }
+    }
+
+    /// Whether its device is one, and so multiplies halves many times as fast as `f32`.
+    pub fn is_on_gpu(&self) -> bool {
+        self.is_on_gpu
     }
 
     /// Has sweeps report whether this gradient has an element that is not finite. Each call must
@@ -163,6 +180,15 @@ impl Program {
     /// A sum among the outputs, where it is a [`StoredSum`].
     pub fn output_sum(&mut self) -> Operand {
         Operand::Sum(self.output(&[SUM_LEN]))
+    }
+
+    /// On a GPU, the total of the [`StoredSum`]s that a row-major view of `f64` holds.
+    pub fn total(&mut self, sums: &View, terms: Terms) -> Operand {
+        self.check_access(&[(sums, false)]);
+        assert!(self.is_on_gpu && sums.is_dense() && sums.dtype() == Dtype::F64);
+        let total = self.scratch(Dtype::F64, &[SUM_LEN]);
+        self.ops.push(Op::Total(TotalJob { sums: sums.clone(), terms, total: total.clone() }));
+        Operand::Sum(total)
     }
 
     /// The sums of squares of each row and each column of `[.., rows, columns]`, in `f64`, shaped
@@ -210,9 +236,14 @@ impl Program {
             let layout = view.layout().broadcast(&[stack, rows, columns]);
             let contiguous = layout.axes().skip(1).any(|(len, stride)| len == 1 || stride == 1);
             assert!(contiguous && !layout.is_empty(), "cannot multiply {layout:?}");
-            assert!(view.dtype() == out.dtype() && !view.dtype().is_half());
             view.with_layout(0, layout)
         });
+        match (left.dtype(), right.dtype(), out.dtype()) {
+            (Dtype::F16, Dtype::F16, Dtype::F16 | Dtype::F32) => {
+                assert!(self.is_on_gpu && !form.symmetric)
+            }
+            (left, right, out) => assert!(left == out && right == out && out.size() >= 4),
+        }
         let [o, l, r] = [&out, &left, &right].map(View::shape);
         assert!(
             o[1] == l[1] && l[2] == r[1] && r[2] == o[2],

@@ -12,11 +12,12 @@ use super::host::{self, HostJob};
 use super::nonfinite::{FLAG_BYTES, Flags, NonFiniteGradients};
 use super::schedule::{self, Part, Phase, ProgramCalls};
 use super::workspaces::Workspaces;
-use super::{FIRST_TENSOR, FLAGS, OUTPUTS, Op, Program, SCRATCH, SCRATCH_ALIGNMENT, View};
+use super::{CONTROL, FIRST_TENSOR, FLAGS, OUTPUTS, Op, Program, SCRATCH, SCRATCH_ALIGNMENT, View};
 use crate::Result;
 use crate::classes::{Classes, recycle};
-use crate::device::{Batch, Device, JobCalls, Jobs, Launch};
+use crate::device::{Batch, Device, DeviceId, Download, JobCalls, Jobs, Launch};
 use crate::dtype::Dtype;
+use crate::layout::Layout;
 use crate::region::Region;
 use crate::tensor::{Buffer, Tensor};
 
@@ -50,11 +51,27 @@ struct Arena {
 pub struct Run<'a> {
     runner: &'a mut Runner,
     names: Vec<&'a str>,
+    /// The address of the control.
+    control: Option<usize>,
+    /// Whether outputs stay on the device.
+    is_queued: bool,
+}
+
+/// The outputs of a run, on their way from its one device.
+pub struct QueuedOutputs {
+    download: Box<dyn Download>,
+}
+
+impl QueuedOutputs {
+    /// All of them, in which each call's start at [`Runner::first_output`]. This waits for the run.
+    pub fn wait(&mut self) -> Result<Vec<f64>> {
+        Ok(bytemuck::pod_collect_to_vec(self.download.wait()?))
+    }
 }
 
 /// What a run gives back.
 pub struct Outcome {
-    /// The total that host tasks reported.
+    /// How many matrices a [routine](Program::linalg) has failed on.
     pub fallbacks: usize,
     /// The [watched](Program::watch) gradients that were not finite.
     pub nonfinite: NonFiniteGradients,
@@ -65,7 +82,7 @@ impl Runner {
     pub fn start(&mut self) -> Run<'_> {
         self.programs.clear();
         self.calls.clear();
-        Run { names: recycle(&mut self.names), runner: self }
+        Run { names: recycle(&mut self.names), runner: self, control: None, is_queued: false }
     }
 
     /// Records one program and runs it once. Returns its outputs.
@@ -85,9 +102,33 @@ impl Runner {
     /// The [outputs](Program::output) of one of the last run's calls, which count in the order in
     /// which they were added.
     pub fn outputs(&self, call: usize) -> &[f64] {
+        &self.outputs[self.first_output(call)..]
+            [..self.programs[self.calls[call].0].program.outputs]
+    }
+
+    /// Where a call's outputs start among those of the last run.
+    pub fn first_output(&self, call: usize) -> usize {
         let (shared, position) = self.calls[call];
         let ProgramCalls { program, first_output, .. } = &self.programs[shared];
-        &self.outputs[first_output + position * program.outputs..][..program.outputs]
+        first_output + position * program.outputs
+    }
+
+    /// The outputs of a [queued](Run::queue) run where they lie, and a copy that is on its way.
+    pub fn queued_outputs(&self) -> Result<(Tensor<'_>, QueuedOutputs)> {
+        let [arena] = self.order[..] else { panic!("the run had several devices") };
+        let Arena { device, address, outputs, .. } = &self.arenas[arena];
+        let region = Region {
+            address: *address,
+            dtype: Dtype::F64,
+            layout: Layout::dense(&[outputs.len()])?,
+        };
+        let mut download = device.prepare_download(region.bytes().len())?;
+        // SAFETY: `place` put that many outputs at the start of the arena, which no run can use
+        // while the runner is borrowed.
+        unsafe {
+            download.start(*address)?;
+            Ok((Tensor::from_raw(device, region, false)?, QueuedOutputs { download }))
+        }
     }
 
     fn arena_of(&mut self, device: &Arc<dyn Device>) -> usize {
@@ -100,7 +141,7 @@ impl Runner {
     }
 
     /// Gives every call's outputs, flags and scratch their addresses.
-    fn place(&mut self, flags: usize) -> Result<()> {
+    fn place(&mut self, flags: usize, control: Option<usize>) -> Result<()> {
         let Self { programs, order, arenas, parts, .. } = self;
         order.clear();
         order.extend(
@@ -132,6 +173,8 @@ impl Runner {
                     call[SCRATCH] += arena.address + header;
                     call[OUTPUTS] = arena.address + output * size_of::<f64>();
                     call[FLAGS] += arena.flags_address();
+                    assert!(control.is_some() || !shared.program.is_controlled);
+                    call[CONTROL] = control.unwrap_or(0);
                 }
             }
         }
@@ -167,7 +210,7 @@ impl Arena {
 enum Prepared<'a> {
     Launch(Launch<'a>),
     /// With the number of its workspaces.
-    Host(&'a dyn Device, Jobs<'a, HostJob>, usize),
+    Host(Jobs<'a, HostJob>, usize),
     AllReduce(usize),
 }
 
@@ -200,7 +243,7 @@ impl<'a> Run<'a> {
         let make = |spare: Option<ProgramCalls>| {
             let memory = spare.map(|it| (it.program.ops, it.tensors, it.addresses));
             let (ops, mut views, mut addresses) = memory.unwrap_or_default();
-            let mut program = Program::new(ops, lead.device().largest_inverse());
+            let mut program = Program::new(ops, lead.place() != DeviceId::Cpu);
             views.clear();
             views.extend((FIRST_TENSOR..).zip(&tensors).map(|(argument, tensor)| {
                 let region = Region { address: 0, ..tensor.region().clone() };
@@ -222,7 +265,7 @@ impl<'a> Run<'a> {
 
         let shared = &mut runner.programs[number];
         runner.calls.push((number, shared.calls()));
-        shared.addresses.extend([0, 0, self.names.len() * FLAG_BYTES]);
+        shared.addresses.extend([0, 0, self.names.len() * FLAG_BYTES, 0]);
         shared.addresses.extend(tensors.iter().map(|tensor| tensor.region().address));
         let watched = shared.program.watched.iter().flatten();
         self.names.extend(watched.map(|_| ""));
@@ -232,6 +275,20 @@ impl<'a> Run<'a> {
     /// Names the latest call's [watched](Program::watch) gradients, in order.
     pub fn name(&mut self, names: impl DoubleEndedIterator<Item = &'a str>) {
         self.names.iter_mut().rev().zip(names.rev()).for_each(|(own, name)| *own = name);
+    }
+
+    /// Gives [controlled](Program::is_controlled) programs their control: one `f64` on their device,
+    /// which multiplies the clip, or which skips them if it is negative.
+    pub fn control(&mut self, control: &'a Buffer) {
+        let (control, arenas) = (control.tensor(), &self.runner.arenas);
+        let is_beside = |it: &ProgramCalls| arenas[it.device].device.id() == control.place();
+        assert!(control.dtype() == Dtype::F64 && self.runner.programs.iter().all(is_beside));
+        self.control = Some(control.region().address);
+    }
+
+    /// Runs the calls, and leaves their outputs for [`Runner::queued_outputs`].
+    pub fn queue(self) -> Result<()> {
+        Self { is_queued: true, ..self }.execute().map(drop)
     }
 
     /// Runs the calls. After an error, their tensors may be half written.
@@ -247,7 +304,7 @@ impl<'a> Run<'a> {
         mut transport: Option<&mut Transport<'_>>,
     ) -> Result<Outcome> {
         let (runner, is_watched) = (self.runner, !self.names.is_empty());
-        runner.place(self.names.len())?;
+        runner.place(self.names.len(), self.control)?;
         let Runner { programs, calls, order, arenas, workspaces, outputs, parts, .. } = runner;
         let mut jobs = recycle(&mut runner.jobs);
         let phases = schedule::phases(programs, parts, &mut jobs).into_iter().map(|phase| {
@@ -260,9 +317,11 @@ impl<'a> Run<'a> {
                 Op::Margins(_) => Batch::Margins(Jobs::new(jobs)),
                 Op::Product(_) => Batch::Product(Jobs::new(jobs)),
                 Op::Inverse(_) => Batch::Inverse(Jobs::new(jobs)),
+                Op::Linalg(_) => Batch::Linalg(Jobs::new(jobs)),
+                Op::Total(_) => Batch::Total(Jobs::new(jobs)),
                 _ => {
-                    let count = host::reserve(device, &Jobs::new(jobs), workspaces)?;
-                    return Ok(Prepared::Host(device, Jobs::new(jobs), count));
+                    let count = host::reserve(&Jobs::new(jobs), workspaces)?;
+                    return Ok(Prepared::Host(Jobs::new(jobs), count));
                 }
             };
             // SAFETY: calls hold their written tensors exclusively, have scratch of their own
@@ -270,7 +329,7 @@ impl<'a> Run<'a> {
             unsafe { device.prepare(batch) }.map(Prepared::Launch)
         });
         let phases = phases.collect::<Result<Vec<_>>>()?;
-        let (is_run, mut fallbacks) = (go_ahead()?, 0);
+        let is_run = go_ahead()?;
 
         let in_use = || order.iter().map(|&at| &arenas[at]).filter(|_| is_run);
         let with_outputs = || in_use().filter(|arena| !arena.outputs.is_empty());
@@ -288,9 +347,9 @@ impl<'a> Run<'a> {
         for phase in phases.into_iter().filter(|_| is_run) {
             match phase {
                 Prepared::Launch(launch) => launch()?,
-                Prepared::Host(device, jobs, count) => {
+                Prepared::Host(jobs, count) => {
                     // SAFETY: as for the batches.
-                    fallbacks += unsafe { host::run(device, &jobs, &mut workspaces[..count]) }?;
+                    unsafe { host::run(&jobs, &mut workspaces[..count]) }?
                 }
                 Prepared::AllReduce(round) => {
                     fetch(outputs)?;
@@ -310,7 +369,10 @@ impl<'a> Run<'a> {
                 }
             }
         }
-        fetch(outputs)?;
+        if !self.is_queued {
+            fetch(outputs)?;
+        }
+        let fallbacks = programs.iter().map(|shared| shared.failures(outputs)).sum();
         runner.jobs = recycle(&mut jobs);
 
         let flagged = arenas

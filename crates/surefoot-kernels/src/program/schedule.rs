@@ -33,6 +33,14 @@ impl ProgramCalls {
     pub fn calls(&self) -> usize {
         self.addresses.len() / self.arguments()
     }
+
+    /// How many of its calls' statuses, among the outputs of the run, are not 0.
+    pub fn failures(&self, outputs: &[f64]) -> usize {
+        let Program { outputs: each, statuses, .. } = &self.program;
+        let places = statuses.iter().cloned().flatten();
+        let places = places.flat_map(|at| (0..self.calls()).map(move |call| call * each + at));
+        places.filter(|at| outputs[self.first_output + at] != 0.0).count()
+    }
 }
 
 /// Some calls of one program, and how far through it they are.

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::nonfinite::FLAG_BYTES;
-use super::{FLAGS, Op, Operand, Program, SUM_LEN, View};
+use super::{CONTROL, FLAGS, Op, Operand, Program, SUM_LEN, View};
 use crate::blocks::Blocks;
 use crate::codec::Codec;
 use crate::device::{Rows, SweepJob};
@@ -39,6 +39,11 @@ impl Program {
             numbering: None,
             is_salted: self.is_salted,
             nonfinite: None,
+            control: self.is_controlled.then(|| {
+                assert!(self.is_on_gpu);
+                let layout = Layout::dense(&[]).expect("one element");
+                self.view(CONTROL, false, Region { address: 0, dtype: Dtype::F64, layout })
+            }),
             rows: None,
             blocks: None,
         };

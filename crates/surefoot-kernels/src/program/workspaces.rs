@@ -2,14 +2,14 @@
 
 use std::any::Any;
 
+use crate::Result;
 use crate::dtype::Dtype;
 use crate::linalg::Workspace;
 use crate::vector::Real;
-use crate::{Result, error};
 
 /// A decomposition that needs a [`Workspace`].
 #[derive(Clone, Copy, Debug)]
-pub enum Decomposition {
+pub(super) enum Decomposition {
     /// The QR of a matrix with these rows and columns.
     Qr(usize, usize),
     /// The eigendecomposition or an inverse root of a matrix with this side.
@@ -40,8 +40,6 @@ impl Decomposition {
 pub(super) struct Workspaces {
     single: Workspace<f32>,
     double: Workspace<f64>,
-    /// The host's copy of a task's views, if they are on a GPU.
-    pub copies: Vec<u64>,
 }
 
 impl Workspaces {
@@ -55,14 +53,5 @@ impl Workspaces {
             Dtype::F64 => decomposition.reserve(&mut self.double),
             _ => decomposition.reserve(&mut self.single),
         }
-    }
-
-    pub fn reserve_copies(&mut self, words: usize) -> Result<()> {
-        if self.copies.len() < words {
-            let refusal =
-                |()| error!(OutOfMemory, "cannot allocate {} bytes on the host", 8 * words);
-            self.copies = bytemuck::try_zeroed_vec(words).map_err(refusal)?;
-        }
-        Ok(())
     }
 }

@@ -1,16 +1,21 @@
 //! One native call per step: reads the groups, runs the engine without the GIL, and records the result.
 
+use std::sync::Arc;
+
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
-use surefoot::engine::{self, Action, GuardState, Observation, Reduction, Request, StepPlan};
-use surefoot::{GradStats, Result};
+use surefoot::engine::{
+    self, Action, GuardState, Observation, QueuedStep, Reduction, Request, StepPlan,
+};
+use surefoot::{GradStats, Report, Result};
 use surefoot_kernels::ensure;
 
-use super::group::Groups;
-use super::outcome::Outcome;
+use super::counters;
+use super::group::{Entry, Groups};
+use super::outcome::{Outcome, Settle};
 use super::sparse::lend_gradient;
 use super::tensor::Reader;
 use crate::error::{raise, raise_in};
@@ -90,6 +95,7 @@ impl Engine {
         // SAFETY: the plan ends with this call, and `all_reduce` gets none of its tensors.
         unsafe { groups.lend(&reader, &mut plan) }?;
 
+        let object = engine.clone();
         let (engine, mut exception) = (&mut engine.try_borrow_mut()?.0, None);
         let parts = parts.as_mut().map(|parts| &mut parts.0);
         let result = py.detach(|| {
@@ -114,16 +120,23 @@ impl Engine {
                 None => engine.run(plan, request),
             }
         });
-        let is_applied = result.as_ref().map(|report| !report.skipped()).map_err(Clone::clone);
+        let is_applied = result.as_ref().map(Report::counts_as_applied).map_err(Clone::clone);
+        let _paused = PausedCollector::new(py);
+        let guard_counters =
+            if result.is_ok() { keep_counters(py, guard, &guarded)? } else { None };
+        let queued = result.as_ref().ok().and_then(Report::queued).cloned();
+        if let Some((step, guard_counters)) = queued.zip(guard_counters) {
+            let (engine, entries) = (object.unbind(), groups.entries());
+            let guard_counters = guard_counters.unbind();
+            outcome.settle_by(Box::new(Settlement { engine, step, entries, guard_counters }));
+        }
         outcome.set(result);
         let is_applied = is_applied.map_err(|error| exception.unwrap_or_else(|| raise(error)))?;
-
-        let _paused = PausedCollector::new(py);
         if is_applied {
             groups.commit(&reader)?;
             reader.finish_writing()?;
         }
-        keep_counters(py, guard, &guarded)
+        Ok(())
     }
 
     /// Ends a step that was [`run`](Self::run) in parts, and fills in `outcome`.
@@ -136,7 +149,7 @@ impl Engine {
     ) -> PyResult<()> {
         let mut guard = guard_of(guarded.first())?;
         outcome.set(Ok(self.0.finish_parts(std::mem::take(&mut parts.0), guard.as_mut())));
-        keep_counters(py, guard, &guarded)
+        keep_counters(py, guard, &guarded).map(drop)
     }
 
     /// Raises what `run` would raise whatever the gradients hold, and changes nothing.
@@ -226,6 +239,32 @@ fn parse_action(name: &str, factor: f64) -> PyResult<Action> {
     })
 }
 
+/// What is left to do of a step that a GPU judges by itself.
+struct Settlement {
+    engine: Py<Engine>,
+    step: Arc<QueuedStep>,
+    entries: Vec<Entry>,
+    /// The step's own dict. It is updated in place, since a wrapper may have copied the groups.
+    guard_counters: Py<PyDict>,
+}
+
+impl Settle for Settlement {
+    fn settle(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| _ = self.step.outcome());
+        let (reader, _paused) = (Reader::new(py)?, PausedCollector::new(py));
+        let (report, guard) =
+            self.engine.try_borrow_mut(py)?.0.settle(&self.step).map_err(raise)?;
+        let entries = self.entries.iter().zip(&self.step.earlier_counters);
+        for (Entry { dict, algorithm, dtype }, earlier) in entries.filter(|_| report.skipped()) {
+            let place = counters::read(&reader, dict.bind(py), algorithm, "")?.1;
+            counters::write(&reader, dict.bind(py), (algorithm, *dtype), (earlier, place))?;
+        }
+        self.guard_counters
+            .bind(py)
+            .update(SavedCounters::of(guard).into_pyobject(py)?.as_mapping())
+    }
+}
+
 /// Refuses gradients that lack the loss scale, unless they are zero, which is the same at any scale.
 fn check_zero(
     engine: &mut engine::Engine,
@@ -239,14 +278,16 @@ fn check_zero(
     Ok(())
 }
 
-fn keep_counters(
-    py: Python<'_>,
+/// Gives the groups one new dict of the guard's counters, and returns that.
+fn keep_counters<'py>(
+    py: Python<'py>,
     guard: Option<GuardState>,
     groups: &[Bound<'_, PyDict>],
-) -> PyResult<()> {
-    let Some(guard) = guard else { return Ok(()) };
+) -> PyResult<Option<Bound<'py, PyDict>>> {
+    let Some(guard) = guard else { return Ok(None) };
     let counters = SavedCounters::of(&guard).into_pyobject(py)?;
-    groups.iter().try_for_each(|group| group.set_item(intern!(py, "guard_counters"), &counters))
+    groups.iter().try_for_each(|group| group.set_item(intern!(py, "guard_counters"), &counters))?;
+    Ok(Some(counters))
 }
 
 impl Agreement {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::Write;
 use std::ops::Range;
+use std::sync::Arc;
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -76,6 +77,13 @@ struct Member<'py> {
     writes_direction: bool,
     cuts_blocks: bool,
     layer: Option<Box<Layer<'py>>>,
+}
+
+/// A parameter's entry in the state, with what it takes to write its counters.
+pub struct Entry {
+    pub dict: Py<PyDict>,
+    pub algorithm: Arc<Algorithm>,
+    pub dtype: Dtype,
 }
 
 /// The parameters of one call. Their state changes only on [`commit`](Self::commit).
@@ -328,6 +336,18 @@ impl<'py> Groups<'py> {
             .into_iter()
             .try_for_each(|(weight, bias, sums)| plan.add_layer(weight, bias, sums))
             .map_err(raise)
+    }
+
+    /// Each parameter's entry, in the order of the plan.
+    pub fn entries(&self) -> Vec<Entry> {
+        let algorithms =
+            Vec::from_iter(self.groups.iter().map(|it| Arc::new(it.algorithm.clone())));
+        let entry = |it: &Member<'py>| Entry {
+            dict: it.entry.clone().unbind(),
+            algorithm: Arc::clone(&algorithms[it.group]),
+            dtype: it.dtype,
+        };
+        self.members.iter().map(entry).collect()
     }
 
     /// Records an action that was applied. No Python code runs, since no tensor is hashed.

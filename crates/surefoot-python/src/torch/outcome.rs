@@ -1,22 +1,35 @@
 //! What came of an action, kept where no signal can come between the action and its record.
 
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use pyo3::prelude::*;
 use surefoot::{Error, ErrorKind, Report};
+use surefoot_kernels::pool::lock;
+
+/// Takes a GPU's verdict into the guard's counters, and after a skip puts the others back.
+pub trait Settle: Send {
+    fn settle(&self, py: Python<'_>) -> PyResult<()>;
+}
 
 /// Until the engine fills it in, it says that nothing has changed.
 #[pyclass(frozen, module = "surefoot._native")]
 #[derive(Default)]
-pub struct Outcome(OnceLock<Result<Report, Error>>);
+pub struct Outcome {
+    result: OnceLock<Result<Report, Error>>,
+    unsettled: Mutex<Option<Box<dyn Settle>>>,
+}
 
 impl Outcome {
     pub fn set(&self, result: Result<Report, Error>) {
-        assert!(self.0.set(result).is_ok(), "an outcome is that of one action");
+        assert!(self.result.set(result).is_ok(), "an outcome is that of one action");
+    }
+
+    pub fn settle_by(&self, settlement: Box<dyn Settle>) {
+        *lock(&self.unsettled) = Some(settlement);
     }
 
     fn report(&self) -> Option<&Report> {
-        self.0.get()?.as_ref().ok()
+        self.result.get()?.as_ref().ok()
     }
 }
 
@@ -25,6 +38,18 @@ impl Outcome {
     #[new]
     fn new() -> Self {
         Self::default()
+    }
+
+    /// Whether a GPU reaches the verdict by itself, so that reading it waits.
+    #[getter]
+    fn is_queued(&self) -> bool {
+        self.report().is_some_and(|report| report.queued().is_some())
+    }
+
+    /// Takes in such a verdict, unless that has been done. Returns the warning that is then due.
+    fn settle(&self, py: Python<'_>) -> PyResult<Option<&str>> {
+        let settlement = lock(&self.unsettled).take();
+        settlement.map_or(Ok(None), |it| it.settle(py).map(|()| self.warning()))
     }
 
     #[getter]
@@ -45,13 +70,13 @@ impl Outcome {
     /// Whether the gradients were judged, so that the action was applied, skipped or refused for them.
     #[getter]
     fn is_judged(&self) -> bool {
-        self.0.get().is_some_and(|it| it.as_ref().err().is_none_or(is_nonfinite))
+        self.result.get().is_some_and(|it| it.as_ref().err().is_none_or(is_nonfinite))
     }
 
     /// It waits for a GPU.
     #[getter]
     fn nonfinite(&self, py: Python<'_>) -> &[String] {
-        match self.0.get() {
+        match self.result.get() {
             Some(Ok(report)) if report.is_complete() => report.nonfinite(),
             Some(Ok(report)) => py.detach(|| report.nonfinite()),
             Some(Err(error)) if is_nonfinite(error) => error.parameters(),

@@ -320,8 +320,10 @@ impl<'py> Reader<'py> {
         object: &Bound<'py, PyAny>,
     ) -> PyResult<Option<(Region, DeviceId)>> {
         self.check_type(name, part, object)?;
-        // SAFETY: `check_type` has accepted it.
-        let found = self.torch.libtorch.as_ref().and_then(|it| unsafe { it.locate(object) });
+        // A subclass may say other things of itself.
+        let libtorch = self.torch.libtorch.as_ref().filter(|_| self.is_plain(object));
+        // SAFETY: it is a plain tensor.
+        let found = libtorch.and_then(|it| unsafe { it.locate(object) });
         let found = found.map_or_else(|| self.ask(name, part, object), |it| Ok(Some(it)))?;
         let Some(Location { region, device, storage: (size, offset) }) = found else {
             return Ok(None);

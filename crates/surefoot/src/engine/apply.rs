@@ -7,6 +7,7 @@ use surefoot_kernels::Result;
 use surefoot_kernels::classes::recycle;
 use surefoot_kernels::formula::GradientScale;
 use surefoot_kernels::program::{Outcome, Program, Run, Runner, View};
+use surefoot_kernels::tensor::Buffer;
 
 use super::class::Class;
 use super::layers;
@@ -20,6 +21,7 @@ pub(super) fn run(
     plan: &mut StepPlan<'_>,
     runner: &mut Runner,
     (scale, lr_scale): (GradientScale<f64>, f64),
+    control: Option<&Buffer>,
     launch: impl FnOnce(Run<'_>) -> Result<Outcome>,
 ) -> Result<Outcome> {
     layers::agree(plan, scale);
@@ -63,6 +65,7 @@ pub(super) fn run(
             let without_rows = param.is_sparse.then(|| take_rows(program, class, views));
             let views = without_rows.as_deref().unwrap_or(views);
             set_up(program, class, views, scale);
+            program.is_controlled = control.is_some();
             record(program, class, &mut clock, views);
             next_counters.push(clock.counters);
         });
@@ -71,6 +74,7 @@ pub(super) fn run(
         }
     }
     *lent = recycle(&mut each);
+    control.inspect(|control| run.control(control));
     launch(run)
 }
 

@@ -140,6 +140,11 @@ impl Class {
                 == (setup.precision, setup.shard, setup.layer, setup.writes_direction)
     }
 
+    /// Whether its step is nothing but sweeps, with no sum over other processes.
+    pub fn has_only_sweeps(&self) -> bool {
+        !self.has_products && self.storage.shard.is_none() && self.applied.method().ignores_shape()
+    }
+
     /// The clock of a member. `new_slots` has a bit for each slot that was made for this action.
     pub fn clock(&self, new_slots: u32, lr_scale: f64) -> Clock {
         let own = self.storage.slots.iter().enumerate().filter(|(_, slot)| !slot.is_of_weight());

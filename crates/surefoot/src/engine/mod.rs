@@ -24,6 +24,7 @@ pub use crate::kfac::{Form, Observation, Sums};
 pub use crate::method::{Action, Shard, Sharding};
 pub use crate::param::Gradient;
 pub use crate::precision::{Precision, SHORTEST_8BIT_VECTOR};
+pub use crate::report::QueuedStep;
 pub use crate::state::{Counters, SlotSpec, WEIGHT_SLOTS};
 pub use crate::width::{eight_bit_slots, is_other_width, recode};
 pub use class::{Setup, kfac_options, slot_specs};
@@ -37,7 +38,8 @@ pub mod saved {
     pub use crate::checkpoint::fit::*;
 }
 
-use crate::guard::{BadSteps, Inspector};
+use crate::guard::{BadSteps, Control, Inspector};
+use crate::report::Warning;
 use crate::{GradStats, Report, Tensor};
 
 /// What steps keep from one to the next, other than the parameters' state.
@@ -47,9 +49,10 @@ pub struct Engine {
     plan: StepPlan<'static>,
     runner: Runner,
     inspector: Inspector,
+    control: Control,
     interrupted: bool,
     bad_steps: BadSteps,
-    warned: Vec<step::Warning>,
+    warned: Vec<Warning>,
 }
 
 impl Engine {
@@ -63,13 +66,26 @@ impl Engine {
         self.plan = plan.renewed(Action::Step);
     }
 
-    /// Applies a plan's action to all of its parameters, or to none.
+    /// Applies a plan's action to all of its parameters, or to none. The report may be of a
+    /// [`QueuedStep`].
     pub fn run(&mut self, mut plan: StepPlan<'_>, request: Request<'_>) -> Result<Report> {
         let mut step = self.begin(plan.action, request)?;
-        let outcome = step.measure(&mut plan).and_then(|()| step.apply(&mut plan));
-        let report = outcome.map(|()| step.finish());
+        let report = step.queue(&mut plan).transpose().unwrap_or_else(|| {
+            step.measure(&mut plan)?;
+            step.apply(&mut plan)?;
+            Ok(step.finish())
+        });
         self.keep(plan);
         report
+    }
+
+    /// Waits for a step's verdict. Gives the report, and the guard as the step has left it.
+    pub fn settle<'s>(&mut self, step: &'s QueuedStep) -> Result<(&'s Report, &'s GuardState)> {
+        let (report, guard) = step.outcome();
+        self.warned.extend(report.warning().map(|_| Warning::SkippedStep));
+        // Nobody knows whether it was applied.
+        self.interrupted |= guard.is_err();
+        Ok((report, guard.as_ref().map_err(Clone::clone)?))
     }
 
     /// Refuses a plan that [`run`](Self::run) would refuse whatever its gradients hold, and gets

@@ -1,16 +1,21 @@
 //! The phases of an action: begin, measure, apply and finish. Only `apply` writes.
 
+use std::sync::Arc;
+
+use surefoot_kernels::device::DeviceId;
 use surefoot_kernels::float_mode::DefaultFloatMode;
 use surefoot_kernels::formula::GradientScale;
 use surefoot_kernels::program::{NonFiniteGradients, Transport};
 use surefoot_kernels::{Result, error};
 
+use super::class::Class;
 use super::plan::StepPlan;
 use super::{Engine, apply, headroom, layers};
 use crate::guard::{GuardState, MAX_BAD_STEPS, Verdict};
 use crate::method::Action;
 use crate::options::POSITIVE;
-use crate::{GradStats, Report};
+use crate::report::{QueuedStep, Warning};
+use crate::{Dtype, GradStats, Report};
 
 /// What an action is given besides its parameters.
 #[derive(Default)]
@@ -23,14 +28,6 @@ pub struct Request<'a> {
     pub transport: Option<&'a mut Transport<'a>>,
     /// Multiplies every learning rate.
     pub lr_scale: Option<f64>,
-}
-
-/// The kinds of warning. An engine gives each once.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Warning {
-    Zeroed,
-    SkippedStep,
-    SkippedEstimate,
 }
 
 /// Whether the caller has supplied the state that only it can, once that is due.
@@ -55,6 +52,8 @@ pub struct Step<'e, 'r> {
     /// The guard as it will be afterwards.
     next_guard: Option<GuardState>,
     is_measured: bool,
+    /// Whether the verdict is in the engine's control.
+    is_controlled: bool,
     _mode: DefaultFloatMode,
 }
 
@@ -72,7 +71,16 @@ impl Engine {
 impl<'e, 'r> Step<'e, 'r> {
     pub(super) fn new(engine: &'e mut Engine, action: Action, request: Request<'r>) -> Self {
         let (report, _mode) = (Report::new(None, None), DefaultFloatMode::enter());
-        Self { engine, action, request, report, next_guard: None, is_measured: false, _mode }
+        Self {
+            engine,
+            action,
+            request,
+            report,
+            next_guard: None,
+            is_measured: false,
+            is_controlled: false,
+            _mode,
+        }
     }
 
     /// Decides whether the action goes ahead, and under which clip. Where that takes a look at the
@@ -186,15 +194,59 @@ impl<'e, 'r> Step<'e, 'r> {
         (self.report.nonfinite, self.report.fallbacks) = (nonfinite, fallbacks);
     }
 
+    /// Takes a whole guarded step without waiting for the verdict, if a GPU can reach that by itself.
+    pub(super) fn queue(&mut self, plan: &mut StepPlan<'_>) -> Result<Option<Report>> {
+        let guard = self
+            .request
+            .guard
+            .as_deref()
+            .filter(|_| self.action == Action::Step && self.request.stats.is_none());
+        let Some((guard, options)) = guard.and_then(|it| Some((it, it.if_it_cannot_refuse()?)))
+        else {
+            return Ok(None);
+        };
+        let place = plan.tensors.first().map_or(DeviceId::Cpu, |it| it.place());
+        // New slots would have to be dropped after a skip, and an `f64` norm can overflow.
+        let can_queue = place != DeviceId::Cpu
+            && plan.classes.iter().all(Class::has_only_sweeps)
+            && plan
+                .params
+                .iter()
+                .all(|param| param.new_slots == 0 && plan.classes[param.class].counters.step > 0)
+            && plan.tensors.iter().all(|it| it.place() == place)
+            && plan.gradients().all(|(_, grad)| grad.dtype() != Dtype::F64);
+        if !can_queue {
+            return Ok(None);
+        }
+        let (guard, options) = (guard.clone(), options.clone());
+        self.check_supply(plan)?;
+        self.check(plan)?;
+        let Engine { inspector, control, warned, .. } = &mut *self.engine;
+        let (sums, stats) = inspector.queue(plan.gradients(), guard.loss_scale())?;
+        control.judge(&options, sums)?;
+        let warns = !guard.is_finding_scale() && !warned.contains(&Warning::SkippedStep);
+        let counters = plan.params.iter().map(|param| param.counters.clone()).collect();
+        self.is_controlled = true;
+        self.run(plan, false)?;
+        let mut report = Report::new(None, None);
+        report.queued = Some(Arc::new(QueuedStep::new(stats, guard, warns, counters)));
+        Ok(Some(report))
+    }
+
     /// Compiles and allocates for a plan, and then runs it unless this is a rehearsal.
     fn run(&mut self, plan: &mut StepPlan<'_>, is_rehearsal: bool) -> Result<()> {
         plan.check_overlap()?;
         let clip = self.report.clip().unwrap_or(1.0);
         let scale = GradientScale { unscale: 1.0 / self.loss_scale(), clip };
-        let (Engine { runner, interrupted, .. }, has_products) =
+        let (Engine { runner, interrupted, control, .. }, has_products) =
             (&mut *self.engine, plan.has_products());
-        let outcome =
-            apply::run(plan, runner, (scale, self.request.lr_scale.unwrap_or(1.0)), |run| {
+        let control = control.buffer().filter(|_| self.is_controlled);
+        let outcome = apply::run(
+            plan,
+            runner,
+            (scale, self.request.lr_scale.unwrap_or(1.0)),
+            control,
+            |run| {
                 let go_ahead = || {
                     has_products.then(headroom::check).transpose()?;
                     // The first write comes next, so whatever cuts the run short leaves this set.
@@ -202,7 +254,8 @@ impl<'e, 'r> Step<'e, 'r> {
                     Ok(!is_rehearsal)
                 };
                 run.execute_if(go_ahead, self.request.transport.as_deref_mut())
-            })?;
+            },
+        )?;
         *interrupted = false;
         if !is_rehearsal {
             apply::commit(plan, runner, &mut self.report);
@@ -270,15 +323,6 @@ impl<'e, 'r> Step<'e, 'r> {
             return None;
         }
         self.engine.warned.push(kind);
-        let what = match kind {
-            Warning::Zeroed => {
-                "the gradient has elements that are not finite, which count as 0; a guard would skip \
-                 such a step whole"
-            }
-            Warning::SkippedStep => "the gradient is not finite, so the step was skipped",
-            Warning::SkippedEstimate => "the Hessian's estimate is not finite, so it was skipped",
-        };
-        let subject = name.map_or(String::new(), |name| format!("parameter {name:?}: "));
-        Some(format!("{subject}{what}. Only each step's report will tell of later ones."))
+        Some(kind.text(name))
     }
 }

@@ -1,5 +1,6 @@
 //! The gradient guard: one look at all gradients, and one verdict on the step.
 
+mod control;
 mod loss_scale;
 mod state;
 mod stats;
@@ -7,11 +8,12 @@ mod unguarded;
 
 use surefoot_kernels::{Result, ensure};
 
+pub(crate) use control::Control;
 pub use loss_scale::DynamicLossScale;
 pub(crate) use state::Verdict;
 pub use state::{GuardCounters, GuardState};
 pub use stats::GradStats;
-pub(crate) use stats::Inspector;
+pub(crate) use stats::{Inspector, QueuedStats};
 pub(crate) use unguarded::BadSteps;
 
 use crate::options::Range;

@@ -96,6 +96,12 @@ impl GuardState {
         self.options.nonfinite == NonFinite::Raise
     }
 
+    /// The options, if the next step cannot be refused, so that its verdict can be read later.
+    pub(crate) fn if_it_cannot_refuse(&self) -> Option<&Guard> {
+        (!self.raises() && self.counters.skipped_in_a_row < self.options.max_skips)
+            .then_some(&self.options)
+    }
+
     /// Whether what becomes of one gradient never depends on the others.
     pub(crate) fn judges_each_alone(&self) -> bool {
         self.raises() && self.options.max_norm.is_none()

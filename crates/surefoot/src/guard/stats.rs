@@ -5,7 +5,7 @@ use surefoot_kernels::classes::recycle;
 use surefoot_kernels::float_mode::DefaultFloatMode;
 use surefoot_kernels::formula::Formula;
 use surefoot_kernels::lane::Lane;
-use surefoot_kernels::program::Runner;
+use surefoot_kernels::program::{QueuedOutputs, Run, Runner};
 use surefoot_kernels::{Error, Result, ensure, error, fields};
 
 use super::loss_scale::SCALE;
@@ -50,42 +50,92 @@ impl Inspector {
         loss_scale: f64,
     ) -> Result<GradStats> {
         let _mode = DefaultFloatMode::enter();
-        SCALE.check("the loss scale", &loss_scale)?;
-        let (mut listed, mut run) = (recycle(&mut self.grads), self.runner.start());
+        let mut listed = recycle(&mut self.grads);
         listed.extend(grads);
-        for (_, grad) in &mut listed {
-            run.call(0, [grad], |program, views| {
-                let x = Measured { grad: (&views[0]).into(), squares: program.output_sum() };
-                program.sweep::<Measure>(
-                    views[0].dtype(),
-                    Unscale { unscale: 1.0 / loss_scale },
-                    x,
-                );
-            });
-        }
-        run.execute()?;
-        let mut stats = GradStats { tensors: listed.len() as u64, ..GradStats::default() };
+        record(&mut self.runner, &mut listed, loss_scale)?.execute()?;
+        let mut stats = GradStats::default();
         for (call, (name, grad)) in listed.iter().enumerate() {
-            let stored: &StoredSum = self.runner.outputs(call).try_into().expect("one sum");
-            let which = usize::from(grad.dtype() == Dtype::F64);
-            let sum = BinnedSum::load(TERMS[which], stored);
-            // They may have come from a GPU, and a verdict must not rest on garbage.
-            ensure!(
-                (0.0..=grad.dtype().limits().max).contains(&sum.largest()) && sum.root() >= 0.0,
-                Device,
-                "the device returned impossible statistics for {name:?}: {stored:?}"
-            );
-            stats.squares[which] = stats.squares[which].merged(sum.finite_part());
-            stats.elements += grad.region().layout.len() as u64;
-            stats.nonfinite.extend((!sum.is_finite()).then(|| (*name).to_owned()));
+            stats.add(name, grad.dtype(), grad.region().layout.len(), self.runner.outputs(call))?;
         }
-        stats.nonfinite_count = stats.nonfinite.len() as u64;
         self.grads = recycle(&mut listed);
+        Ok(stats)
+    }
+
+    /// The same pass without waiting for it, over gradients on one GPU that are not `f64`. Also
+    /// gives their squares' sums where they lie.
+    pub fn queue<'a>(
+        &mut self,
+        grads: impl IntoIterator<Item = (&'a str, Tensor<'a>)>,
+        loss_scale: f64,
+    ) -> Result<(Tensor<'_>, QueuedStats)> {
+        let mut listed = Vec::from_iter(grads);
+        record(&mut self.runner, &mut listed, loss_scale)?.queue()?;
+        let describe = |(call, (name, grad)): (usize, &(&str, Tensor<'_>))| {
+            (
+                (*name).to_owned(),
+                grad.dtype(),
+                grad.region().layout.len(),
+                self.runner.first_output(call),
+            )
+        };
+        let (tensors, (sums, outputs)) =
+            (listed.iter().enumerate().map(describe).collect(), self.runner.queued_outputs()?);
+        Ok((sums, QueuedStats { tensors, outputs }))
+    }
+}
+
+fn record<'r>(
+    runner: &'r mut Runner,
+    grads: &'r mut [(&str, Tensor<'_>)],
+    loss_scale: f64,
+) -> Result<Run<'r>> {
+    SCALE.check("the loss scale", &loss_scale)?;
+    let mut run = runner.start();
+    for (_, grad) in grads {
+        run.call(0, [grad], |program, views| {
+            let x = Measured { grad: (&views[0]).into(), squares: program.output_sum() };
+            program.sweep::<Measure>(views[0].dtype(), Unscale { unscale: 1.0 / loss_scale }, x);
+        });
+    }
+    Ok(run)
+}
+
+/// Statistics that are on their way from a GPU.
+pub(crate) struct QueuedStats {
+    /// Each gradient's name, dtype and length, and where its sum is among the outputs.
+    tensors: Vec<(String, Dtype, usize, usize)>,
+    outputs: QueuedOutputs,
+}
+
+impl QueuedStats {
+    pub fn wait(&mut self) -> Result<GradStats> {
+        let (outputs, mut stats) = (self.outputs.wait()?, GradStats::default());
+        for (name, dtype, len, first) in &self.tensors {
+            stats.add(name, *dtype, *len, &outputs[*first..])?;
+        }
         Ok(stats)
     }
 }
 
 impl GradStats {
+    /// Takes in one gradient, whose sum of squares the outputs start with.
+    fn add(&mut self, name: &str, dtype: Dtype, len: usize, outputs: &[f64]) -> Result<()> {
+        let (stored, which) =
+            (outputs.first_chunk().expect("one sum"), usize::from(dtype == Dtype::F64));
+        let sum = BinnedSum::load(TERMS[which], stored);
+        // They may have come from a GPU, and a verdict must not rest on garbage.
+        ensure!(
+            (0.0..=dtype.limits().max).contains(&sum.largest()) && sum.root() >= 0.0,
+            Device,
+            "the device returned impossible statistics for {name:?}: {stored:?}"
+        );
+        self.squares[which] = self.squares[which].merged(sum.finite_part());
+        (self.elements, self.tensors) = (self.elements + len as u64, self.tensors + 1);
+        self.nonfinite.extend((!sum.is_finite()).then(|| name.to_owned()));
+        self.nonfinite_count += u64::from(!sum.is_finite());
+        Ok(())
+    }
+
     /// The Euclidean norm, or infinity if any entry is not finite.
     pub fn norm(&self) -> f64 {
         if self.is_finite() { self.finite_norm() } else { f64::INFINITY }

@@ -7,6 +7,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
+use surefoot_kernels::device::Stack as Matrices;
 use surefoot_kernels::layout::Axes;
 
 use crate::method::{Recorder, Sharding, SlotList};
@@ -176,26 +177,17 @@ impl Factors {
         let columns = if self.is_diagonal { 1 } else { self.side };
         packed.narrow(0, self.entries.clone()).reshape(&[self.count, self.side, columns])
     }
-
-    /// The factor of one block.
-    fn single(&self, block: usize) -> Self {
-        let part = |range: &Range<usize>| {
-            let len = range.len() / self.count;
-            range.start + block * len..range.start + (block + 1) * len
-        };
-        Self { count: 1, elements: part(&self.elements), entries: part(&self.entries), ..*self }
-    }
 }
 
 impl Blocking {
     /// The factors, a stack at a time, in their packed order.
-    pub fn factors(&self) -> impl Iterator<Item = &Factors> {
+    pub fn factors(&self) -> impl Iterator<Item = &Factors> + Clone {
         self.axes.iter().flatten()
     }
 
-    /// The factors one at a time, in their packed order.
-    pub fn singles(&self) -> impl Iterator<Item = Factors> {
-        self.factors().flat_map(|factors| (0..factors.count).map(|block| factors.single(block)))
+    /// The factors in two packed slots, for a routine that writes the first from the second.
+    pub fn pairs(&self, out: &View, input: &View) -> impl Iterator<Item = Matrices> {
+        self.factors().map(|factors| Matrices::new(factors.of(out), factors.of(input)))
     }
 
     /// The arithmetic is SOAP's with a refresh every ten steps. The others' grows in the same way.

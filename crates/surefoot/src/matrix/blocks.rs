@@ -4,7 +4,7 @@ use surefoot_kernels::layout::Axes;
 
 use super::blocking::{Blocking, Factors, Stack};
 use super::prelude::*;
-use super::sweeps::{fill, flush, multiply, squared_norms};
+use super::sweeps::{divide, fill, flush, multiply, squared_norms};
 
 /// As many elements as the weight has. Each operation writes them to a spare buffer, which then
 /// changes places with the first, so two buffers serve a whole step.
@@ -115,6 +115,40 @@ impl<'a> Blocks<'a> {
             axis_first = copy;
         }
         axis_first.reshape(&[count, side, before * after])
+    }
+
+    /// Multiplies each block along each axis by the inverse of the transpose of its upper triangle.
+    pub fn solve(&mut self, program: &mut Program, triangles: &View) {
+        for factors in self.blocking.factors() {
+            let &Factors { count, before, side, after, .. } = factors;
+            let (x, triangle) = (around(&self.data, factors), factors.of(triangles));
+            if factors.is_diagonal {
+                divide(program, &x, &triangle.reshape(&[count, 1, side, 1]));
+                continue;
+            }
+            let (unfolded, by_rows) = (self.unfolded(program, factors), after == 1);
+            let stored = if by_rows { unfolded.t() } else { unfolded.clone() };
+            program.linalg(Routine::Solve { by_rows }, [Matrices::new(stored, triangle)]);
+            if before > 1 && after > 1 {
+                program.copy(
+                    x,
+                    unfolded.reshape(&[count, side, before, after]).permute(&[0, 2, 1, 3]),
+                );
+            }
+        }
+    }
+
+    /// Reorders each block along each preconditioned axis. There is an order for each stack of factors.
+    pub fn permute(&mut self, program: &mut Program, orders: &[View]) {
+        let mut orders = orders.iter();
+        for axis in &self.blocking.axes {
+            let stacks = axis.iter().zip(&mut orders).map(|(factors, order)| {
+                Matrices::new(around(&self.spare, factors), around(&self.data, factors))
+                    .with_numbers(order)
+            });
+            program.linalg(Routine::Permute, stacks);
+            self.swap();
+        }
     }
 
     /// Moves each factor in `packed` to `beta` times itself plus `1 - beta` times `X X'`, where `X`

@@ -14,15 +14,11 @@
 //! Unlike in `kron-torch`, refreshes follow a fixed rhythm, the probe is uniform, and the factors
 //! start at the scale of the first gradient. The damping keeps them bounded where gradients vanish.
 
-use surefoot_kernels::linalg::{matmul, solve_lower};
-
 use super::blocking::{Blocking, Factors, Policy};
 use super::blocks::{Blocks, Factor, diagonals, set_identities};
-use super::newton_schulz::largest_magnitude;
 use super::prelude::*;
-use super::refresh::{each_factor, fallbacks, is_due, largest_on_diagonal, scale};
-use super::sweeps::{flush, load_gradient, multiply};
-use crate::slices::{dot, zeros};
+use super::refresh::is_due;
+use super::sweeps::{add, divide, flush, load_gradient, multiply};
 
 /// The damping, as a fraction of the momentum's root mean square: about the root of `f32`'s epsilon.
 const RELATIVE_DAMPING: f64 = 1.0 / 8192.0;
@@ -157,7 +153,8 @@ impl Kron {
         x.multiply(program, triangles, Factor::Plain);
         x.average_grams(program, &of_momentum, 0.0);
         program.sweep::<Probe>(dtype, (), Probed { to: x.flat().into(), noise });
-        in_precision!(dtype, balance_and_solve(program, blocking, [triangles, x.flat()]));
+        balance(program, blocking, triangles);
+        x.solve(program, triangles);
         x.average_grams(program, &of_probe, 0.0);
 
         let (changes, sums) = (of_momentum, of_probe);
@@ -166,10 +163,7 @@ impl Kron {
             (),
             Grams { first: (&changes).into(), second: (&sums).into() },
         );
-        in_precision!(
-            dtype,
-            find_changes(program, blocking, self.precondition_lr, &sums, &changes)
-        );
+        find_changes(program, blocking, self.precondition_lr, &sums, &changes);
         flush(program, &changes);
         let changed = sums;
         for factors in blocking.factors() {
@@ -215,106 +209,48 @@ fn product(
     }
 }
 
-/// Multiplies the probe along each axis by the inverse of its factor's transpose.
-fn balance_and_solve<T: Real>(program: &mut Program, blocking: &Blocking, updated: [&View; 2]) {
-    let mut singles: Vec<Factors> = blocking.singles().collect();
-    singles.sort_by_key(|factor| factor.elements.start);
-    let axes = blocking.axes.len();
-    program.on_host::<T, 0, 2>([], updated, Vec::new(), move |[], [triangles, probe], _| {
-        singles.chunks(axes).for_each(|factors| balance(factors, triangles));
-        for factor in &singles {
-            let block = &mut probe[factor.elements.clone()];
-            if solve(block, factor, &triangles[factor.entries.clone()]).is_err() {
-                // `find_changes` then leaves this block's factors alone, and counts them.
-                block.fill(T::from_double(f64::NAN));
-            }
-        }
-        Ok(0)
-    });
-}
-
 /// Only the product of a block's factors matters, so their scales could drift apart until one
-/// overflowed. This evens them out by powers of two, which changes no result.
-fn balance<T: Real>(factors: &[Factors], triangles: &mut [T]) {
-    let exponent = |factor: &Factors, triangles: &[T]| {
-        libm::frexp(largest_on_diagonal(factor, &triangles[factor.entries.clone()]).1).1
-    };
-    let mut excess = factors.iter().map(|factor| exponent(factor, triangles)).sum::<i32>();
-    for (index, factor) in factors.iter().enumerate() {
-        let share = excess / (factors.len() - index) as i32;
-        let shift = share - exponent(factor, triangles);
-        if shift != 0 {
-            scale(&mut triangles[factor.entries.clone()], libm::ldexp(1.0, shift));
-        }
-        excess -= share;
+/// overflowed. This evens out each with the first by a power of two, which changes no result.
+fn balance(program: &mut Program, blocking: &Blocking, triangles: &View) {
+    let (firsts, others) = blocking.axes.split_first().expect("every axis has a factor");
+    for pair in others.iter().flat_map(|axis| firsts.iter().zip(axis)) {
+        let [first, other] = [pair.0, pair.1].map(|factors| {
+            let diagonal = program.dense(&diagonals(factors, triangles));
+            program.margins(&diagonal.reshape(&[factors.count, 1, factors.side])).0
+        });
+        let x = Balanced { first: (&first).into(), other: (&other).into() };
+        program.sweep::<Balance>(Dtype::F64, (), x);
+        divide(program, &pair.0.of(triangles), &first);
+        divide(program, &pair.1.of(triangles), &other);
     }
 }
 
-fn solve<T: Real>(block: &mut [T], factor: &Factors, entries: &[T]) -> Result<()> {
-    let &Factors { before, side, after, .. } = factor;
-    if factor.is_diagonal {
-        for (run, entry) in block.chunks_mut(after).zip(entries.iter().cycle()) {
-            scale(run, 1.0 / entry.to_double());
-        }
-        return Ok(());
-    }
-    let lower = MatRef::new(entries, side, side)?.t();
-    if after == 1 {
-        return solve_lower(MatMut::new(block, before, side)?.t(), lower);
-    }
-    block
-        .chunks_mut(side * after)
-        .try_for_each(|slab| solve_lower(MatMut::new(slab, side, after)?, lower))
-}
-
-/// Turns each difference `D` in `changes` into `I - rate / |sum| * triu(D)`, or `I` if it must.
-fn find_changes<T: Real>(
+/// Turns each difference `D` in `changes` into `I - rate / |sum| * triu(D)`, or `I` if it must. No
+/// entry of the sum's diagonal exceeds the norm's estimate, so the triangle's diagonal stays positive.
+fn find_changes(
     program: &mut Program,
     blocking: &Blocking,
     rate: f64,
     sums: &View,
     changes: &View,
 ) {
-    let blocking = blocking.clone();
-    program.on_host::<T, 1, 1>([sums], [changes], Vec::new(), move |[sums], [changes], room| {
-        let outcomes = each_factor(&blocking, changes, room, |factor, change, _| {
-            let norm = norm_from_below(factor, &sums[factor.entries.clone()]);
-            match norm {
-                Ok(norm) => scale(change, -rate / norm),
-                Err(_) => change.fill(T::default()),
-            }
-            let width = change.len() / factor.side;
-            for (index, row) in change.chunks_mut(width).enumerate() {
-                let diagonal = index.min(width - 1);
-                row[..diagonal].fill(T::default());
-                row[diagonal] = T::from_double(1.0 + row[diagonal].to_double());
-            }
-            norm
-        });
-        Ok(fallbacks(&outcomes))
-    });
-}
-
-/// Estimates the spectral norm of a positive-semidefinite factor by three steps of the power method.
-/// Starting at the largest entry of the diagonal makes the estimate at least that entry, which keeps
-/// the triangle's diagonal positive.
-fn norm_from_below<T: Real>(factor: &Factors, sum: &[T]) -> Result<f64> {
-    let (n, (row, mut norm)) = (factor.side, largest_on_diagonal(factor, sum));
-    if factor.is_diagonal {
-        norm = largest_magnitude(sum).unwrap_or(f64::NAN);
-    } else {
-        let (mut x, mut y) = (sum[row * n..][..n].to_vec(), zeros(n)?);
-        for _ in 0..2 {
-            let length = dot(&x, &x).sqrt();
-            scale(&mut x, 1.0 / length);
-            let (left, right) = (MatRef::new(&x, 1, n)?, MatRef::new(sum, n, n)?);
-            matmul(MatMut::new(&mut y, 1, n)?, T::from_double(1.0), left, right, T::default())?;
-            std::mem::swap(&mut x, &mut y);
-        }
-        norm = if norm > 0.0 { dot(&x, &x).sqrt() } else { norm };
+    let norms =
+        Vec::from_iter(blocking.factors().map(|it| program.scratch(Dtype::F64, &[it.count, 1])));
+    let stacks = blocking.factors().zip(&norms);
+    let measured =
+        stacks.clone().map(|(it, norm)| Matrices::new(None, it.of(sums)).with_numbers(norm));
+    program.linalg(Routine::SpectralNorm, measured);
+    for (factors, norm) in stacks {
+        let norm = norm.reshape(&[factors.count, 1, 1]).into();
+        program.sweep::<Change>(
+            Dtype::F64,
+            Rate { rate },
+            Changed { change: factors.of(changes).into(), norm },
+        );
+        add(program, &diagonals(factors, changes), 1.0);
     }
-    ensure!(norm.is_normal(), Numerical, "the norm is {norm}");
-    Ok(norm)
+    let matrices = blocking.factors().filter(|it| !it.is_diagonal);
+    program.linalg(Routine::UpperTriangle, matrices.map(|it| Matrices::new(it.of(changes), None)));
 }
 
 fields! {
@@ -322,11 +258,14 @@ fields! {
     #[derive(Clone, Copy)]
     struct Level { len, eps }
     struct Limit { norm }
+    struct Rate { rate }
 
     struct Averaged { momentum_buffer, value: Moment, square: SumOfSquares }
     struct Started { diagonal: Write, square: Read }
     struct Damped { to: Write, momentum: Read, noise: Read, square: Read }
     struct Probed { to: Write, noise: Read }
+    struct Balanced { first: Update, other: Update }
+    struct Changed { change: Update, norm: Read }
     struct Grams { first: Update, second: Update }
     struct Measured { value: Read, square: SumOfSquares }
     struct Limited { direction: Update, square: Read }
@@ -367,6 +306,20 @@ formulas! {
 
     fn Compare<L>(_: (), x: Grams<L>) {
         (x.first, x.second) = (x.first - x.second, x.first + x.second);
+    }
+
+    /// Takes two squared norms, and gives what to divide each factor by.
+    fn Balance<L>(_: (), x: Balanced<L>) {
+        let (one, ratio) = (x.first.lit(1.0), (x.first.sqrt() / x.other.sqrt()).sqrt());
+        // Veltkamp's splitting, which leaves just the leading bit.
+        let spread = ratio * one.lit((1_u64 << 52) as f64 + 1.0);
+        let power = spread - (spread - ratio);
+        x.first = L::select(power.gt(one.lit(0.0)), power, one);
+        x.other = one / x.first;
+    }
+
+    fn Change<L>(k: Rate<L>, x: Changed<L>) {
+        x.change = (x.change * (-k.rate / x.norm)).zero_unless(x.norm.is_set());
     }
 
     fn Measure<L>(_: (), x: Measured<L>) {

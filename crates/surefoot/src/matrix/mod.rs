@@ -2,17 +2,7 @@
 //!
 //! The equations use the notation of [`rules`](crate::rules), with capitals for matrices and `'`
 //! for the transpose. Muon and Stiefel see a weight through [`unfolding`]. SOAP, Shampoo and Kron
-//! share the geometry of [`blocking`], the products of [`blocks`] and the host work of [`refresh`].
-
-/// Calls a function that is generic over `Real` with the type that a dtype is computed in.
-macro_rules! in_precision {
-    ($dtype:expr, $function:ident($($argument:expr),*)) => {
-        match $dtype {
-            $crate::Dtype::F64 => $function::<f64>($($argument),*),
-            _ => $function::<f32>($($argument),*),
-        }
-    };
-}
+//! share the geometry of [`blocking`], the products of [`blocks`] and the rhythm of [`refresh`].
 
 mod blocking;
 mod blocks;
@@ -35,10 +25,8 @@ pub use stiefel::Stiefel;
 
 /// What a matrix method's file needs.
 mod prelude {
-    pub(super) use surefoot_kernels::device::ProductForm;
-    pub(super) use surefoot_kernels::linalg::{MatMut, MatRef, Workspace};
-    pub(super) use surefoot_kernels::program::{Decomposition, Program, View};
-    pub(super) use surefoot_kernels::vector::Real;
+    pub(super) use surefoot_kernels::device::{ProductForm, Routine, Stack as Matrices};
+    pub(super) use surefoot_kernels::program::{Program, View};
 
     pub(super) use crate::rules::prelude::*;
 }

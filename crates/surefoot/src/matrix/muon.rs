@@ -62,6 +62,8 @@ options! {
         eps: f64 = 1e-7, NON_NEGATIVE;
         /// The number of iterations.
         ns_steps: usize = 5, STEPS;
+        /// On a GPU, iterates in `f16` with sums in `f32`, which takes a fraction of the time.
+        ns_half: bool = true;
         /// How the learning rate follows the shape: `original`, `match_rms_adamw` or `spectral_unclamped`.
         adjust_lr_fn: LrAdjustment = LrAdjustment::Original;
         /// How many leading axes count separate matrices, such as experts.
@@ -130,7 +132,8 @@ impl Method for Muon {
         };
         let iteration = NewtonSchulz::new().steps(self.ns_steps).coefficients(self.ns_coefficients);
         let iteration = iteration.polar_express(self.polar_express);
-        let direction = iteration.record(step.program, &matrices, self.eps, adjustment);
+        let direction =
+            iteration.record(step.program, &matrices, (self.eps, adjustment), self.ns_half);
         step.finish_along(&unfolding.as_weight(&direction));
     }
 }

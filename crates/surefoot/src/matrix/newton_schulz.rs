@@ -17,13 +17,17 @@
 //! For an n x kn matrix, five iterations then cost (6k + 14) n^3 operations, against (20k + 10) n^3
 //! as usually written. `R` has the square of `X`'s condition number, and its rounding errors grow
 //! with every iteration, so runs are short and each starts from a new `R`.
+//!
+//! In half width even two in a run would be unstable, so there each iteration is a run. That width is
+//! `f16`: no entry is far above 1, and it has eight times the precision of `bf16`.
 
 use std::mem::swap;
 
 use surefoot_kernels::error;
 use surefoot_kernels::float_mode::DefaultFloatMode;
-use surefoot_kernels::linalg::copy;
+use surefoot_kernels::linalg::{MatMut, MatRef, copy};
 use surefoot_kernels::program::Runner;
+use surefoot_kernels::vector::Real;
 
 use super::prelude::*;
 use super::sweeps::{add, multiply, ratio_of_roots, squared_norms};
@@ -104,40 +108,52 @@ impl NewtonSchulz {
     }
 
     /// Orthogonalises a row-major stack of matrices, counting a norm below `eps` as `eps`. The
-    /// stack is overwritten. The result is row-major, and multiplied by `gain`.
+    /// stack is overwritten. The result is row-major, and multiplied by `gain`. With `may_narrow`, a GPU
+    /// iterates on `f32` matrices in half width.
     pub(super) fn record(
         &self,
         program: &mut Program,
         matrices: &View,
-        eps: f64,
-        gain: f64,
+        (eps, gain): (f64, f64),
+        may_narrow: bool,
     ) -> View {
         let &[stack, rows, columns] = matrices.shape() else { unreachable!("a stack") };
         let (dtype, side) = (matrices.dtype(), rows.min(columns));
-        let (mut x, mut next) = (program.scratch(dtype, matrices.shape()), matrices.clone());
+        // Other coefficients may leave the range of `f16`.
+        let is_usual = self.steps > 0 && (self.polar_express || self.coefficients == MUON);
+        let is_narrow = may_narrow && is_usual && program.is_on_gpu() && dtype == Dtype::F32;
+        let (width, symmetric) = if is_narrow { (Dtype::F16, false) } else { (dtype, true) };
+        let mut x = program.scratch(width, matrices.shape());
+        let mut next =
+            if is_narrow { program.scratch(width, matrices.shape()) } else { matrices.clone() };
         let squares = squared_norms(program, matrices);
         let above = if self.steps == 0 { gain * gain } else { 1.0 };
         let scale = ratio_of_roots(program, dtype, (Operand::Absent, above), &squares, eps);
         multiply(program, &x, matrices, &scale);
 
         // Near a square, runs of one iteration cost no more, and are more accurate.
-        let is_oblong = 4 * rows.max(columns) >= 5 * side;
+        let has_runs = !is_narrow && 4 * rows.max(columns) >= 5 * side;
         let wide = |x: &View| if rows > columns { x.t() } else { x.clone() };
         let [r, mut p, mut q, mut spare] =
-            [(); 4].map(|()| program.scratch(dtype, &[stack, side, side]));
+            [(); 4].map(|()| program.scratch(width, &[stack, side, side]));
         let mut start = 0;
         while start < self.steps {
-            let len = match (is_oblong, start) {
+            let len = match (has_runs, start) {
                 (false, _) => 1,
                 (true, 0) => 2,
                 (true, _) => 3,
             };
             let end = self.steps.min(start + len);
-            program.product(&r, &wide(&x), &wide(&x).t(), ProductForm::SYMMETRIC);
+            program.product(
+                &r,
+                &wide(&x),
+                &wide(&x).t(),
+                ProductForm { symmetric, ..ProductForm::PLAIN },
+            );
             for iteration in start..end {
                 let (a, b, c) = self.polynomial(iteration);
                 program.copy(&p, &r);
-                program.product(&p, &r, &r, ProductForm { alpha: c, beta: b, symmetric: true });
+                program.product(&p, &r, &r, ProductForm { alpha: c, beta: b, symmetric });
                 add(program, &p.diagonal(), a);
                 if iteration + 1 < end {
                     program.product(&spare, &p, &r, ProductForm::SYMMETRIC);
@@ -152,6 +168,9 @@ impl NewtonSchulz {
             }
             let (left, right) = if rows > columns { (&x, &q) } else { (&q, &x) };
             let alpha = if end == self.steps { gain } else { 1.0 };
+            if is_narrow && end == self.steps {
+                next = matrices.clone();
+            }
             program.product(&next, left, right, ProductForm { alpha, ..ProductForm::PLAIN });
             swap(&mut x, &mut next);
             start = end;
@@ -200,7 +219,7 @@ pub fn orthogonalize<T: Real>(
         Runner::default().run_once([matrix], |program, [matrix]| {
             let input = program.scratch(T::DTYPE, matrix.shape());
             program.copy(&input, matrix);
-            let result = iteration.record(program, &input, 0.0, 1.0);
+            let result = iteration.record(program, &input, (0.0, 1.0), false);
             program.copy(matrix, result);
         })?;
         ensure!(largest_magnitude(&x).is_some(), Numerical, "the iteration overflows");
@@ -209,7 +228,7 @@ pub fn orthogonalize<T: Real>(
 }
 
 /// `None` if a value is not finite.
-pub(super) fn largest_magnitude<T: Real>(values: &[T]) -> Option<f64> {
+fn largest_magnitude<T: Real>(values: &[T]) -> Option<f64> {
     let mut magnitudes = values.iter().map(|value| value.to_double().abs());
     magnitudes.try_fold(0.0, |largest, value| value.is_finite().then(|| value.max(largest)))
 }

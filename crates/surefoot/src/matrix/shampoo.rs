@@ -12,12 +12,11 @@
 //! Grafting cancels the roots' scale, so they are stored with a largest entry of 1.
 
 use serde::{Deserialize, Serialize};
-use surefoot_kernels::linalg::inverse_root;
 
-use super::blocking::{Blocking, Policy};
+use super::blocking::Policy;
 use super::blocks::{Blocks, Factor, set_identities};
 use super::prelude::*;
-use super::refresh::{decompositions, each_factor, fallbacks, is_due, largest_on_diagonal, scale};
+use super::refresh::is_due;
 use super::sweeps::{adapt, flush, load_gradient, ratio_of_roots};
 
 /// The method whose step length [`Shampoo`] takes, and whose step a tensor without factors takes.
@@ -130,9 +129,10 @@ impl Method for Shampoo {
             }
             let t = step.clock.counters.step;
             if is_first || is_due(t, self.precondition_frequency, self.precondition_warmup) {
-                in_precision!(
-                    dtype,
-                    find_roots(program, &blocking, self.matrix_eps, covariances, roots)
+                let (order, ridge) = (2 * blocking.axes.len() as u32, self.matrix_eps);
+                program.linalg(
+                    Routine::InverseRoot { order, ridge },
+                    blocking.pairs(roots, covariances),
                 );
                 flush(program, roots);
             }
@@ -150,30 +150,4 @@ impl Method for Shampoo {
         }
         step.finish_along(&x.whole());
     }
-}
-
-fn find_roots<T: Real>(
-    program: &mut Program,
-    blocking: &Blocking,
-    ridge: f64,
-    covariances: &View,
-    roots: &View,
-) {
-    let (blocking, order) = (blocking.clone(), 2 * blocking.axes.len() as u32);
-    let work = decompositions(&blocking, Decomposition::Eigh);
-    program.on_host::<T, 1, 1>(
-        [covariances],
-        [roots],
-        work,
-        move |[covariances], [roots], room| {
-            let outcomes = each_factor(&blocking, roots, room, |factor, root, workspace| {
-                let n = factor.side;
-                let covariance = MatRef::new(&covariances[factor.entries.clone()], n, n)?;
-                inverse_root(MatMut::new(root, n, n)?, covariance, order, ridge, workspace)?;
-                scale(root, 1.0 / largest_on_diagonal(factor, root).1);
-                Ok(())
-            });
-            Ok(fallbacks(&outcomes))
-        },
-    );
 }

@@ -14,14 +14,11 @@
 //! The authors rotate `M` at every step. Here it is kept rotated and turned only by a refresh, which
 //! with the symmetry of `L` and `R` saves three eighths of the arithmetic.
 
-use surefoot_kernels::linalg::{eigh, orthonormalize_in_order};
-
-use super::blocking::{Blocking, Factors, Policy};
+use super::blocking::{Blocking, Policy};
 use super::blocks::{Blocks, Factor, set_identities};
 use super::prelude::*;
-use super::refresh::{decompositions, each_factor, fallbacks, is_due};
+use super::refresh::is_due;
 use super::sweeps::{adapt, clamp_average, fill, flush, load_gradient};
-use crate::slices::{dot, zeros};
 
 options! {
     /// Adam in a basis that follows the gradient's covariance along each axis. A parameter's first
@@ -110,7 +107,7 @@ impl Method for Soap {
             x.average_grams(program, covariances, self.shampoo_beta.unwrap_or(self.betas.1));
             if step.clock.is_first {
                 set_identities(program, &blocking, bases);
-                in_precision!(bases.dtype(), find_bases(program, &blocking, covariances, bases));
+                program.linalg(Routine::Eigenvectors, blocking.pairs(bases, covariances));
                 flush(program, bases);
             } else {
                 x.multiply(program, bases, Factor::Plain);
@@ -142,29 +139,6 @@ impl Method for Soap {
     }
 }
 
-fn find_bases<T: Real>(
-    program: &mut Program,
-    blocking: &Blocking,
-    covariances: &View,
-    bases: &View,
-) {
-    let (work, blocking) = (decompositions(blocking, Decomposition::Eigh), blocking.clone());
-    program.on_host::<T, 1, 1>(
-        [covariances],
-        [bases],
-        work,
-        move |[covariances], [bases], room| {
-            let outcomes = each_factor(&blocking, bases, room, |factor, basis, workspace| {
-                let n = factor.side;
-                let covariance = MatRef::new(&covariances[factor.entries.clone()], n, n)?;
-                let rows = MatMut::new(basis, n, n)?.t();
-                eigh(&mut zeros(n)?, rows, covariance, workspace)
-            });
-            Ok(fallbacks(&outcomes))
-        },
-    );
-}
-
 /// Turns the bases, and both moments with them. `average` is spare.
 fn refresh<'a>(
     step: &mut Recorder<'_>,
@@ -188,7 +162,12 @@ fn refresh<'a>(
             [&images, bases, covariances].map(|packed| factors.of(packed));
         program.product(&image, &basis, &covariance, ProductForm::PLAIN);
     }
-    in_precision!(bases.dtype(), turn_bases(program, blocking, &images, [bases, square.flat()]));
+    let orders = Vec::from_iter(
+        blocking.factors().map(|it| program.scratch(Dtype::F64, &[it.count, it.side])),
+    );
+    let stacks = blocking.pairs(bases, &images).zip(&orders);
+    program.linalg(Routine::SortedQr, stacks.map(|(stack, order)| stack.with_numbers(order)));
+    square.permute(program, &orders);
     flush(program, bases);
 
     average.multiply(program, bases, Factor::Plain);
@@ -196,62 +175,5 @@ fn refresh<'a>(
     for (mut blocks, slot) in [(average, exp_avg), (square, exp_avg_sq)] {
         blocks.join(program);
         program.copy(slot, blocks.whole());
-    }
-}
-
-fn turn_bases<T: Real>(
-    program: &mut Program,
-    blocking: &Blocking,
-    images: &View,
-    updated: [&View; 2],
-) {
-    let (work, blocking) =
-        (decompositions(blocking, |n| Decomposition::Qr(n, n)), blocking.clone());
-    program.on_host::<T, 1, 2>([images], updated, work, move |[images], [bases, square], room| {
-        let outcomes = each_factor(&blocking, bases, room, |factor, basis, workspace| {
-            turn(basis, &images[factor.entries.clone()], factor.side, workspace)
-        });
-        for (factor, order) in &outcomes {
-            if let Some(order) = order {
-                reorder(&mut square[factor.elements.clone()], factor, order);
-            }
-        }
-        Ok(fallbacks(&outcomes))
-    });
-}
-
-/// Replaces the rows of `basis` with their `image`, sorted and orthonormalised. Returns the old row
-/// that each new one came from.
-fn turn<T: Real>(
-    basis: &mut [T],
-    image: &[T],
-    n: usize,
-    workspace: &mut Workspace<T>,
-) -> Result<Vec<usize>> {
-    let estimates: Vec<f64> =
-        basis.chunks(n).zip(image.chunks(n)).map(|(row, image)| dot(row, image)).collect();
-    let mut order: Vec<usize> = (0..n).collect();
-    order.sort_by(|&i, &j| estimates[j].total_cmp(&estimates[i]));
-    let (basis, image) = (MatMut::new(basis, n, n)?, MatRef::new(image, n, n)?);
-    orthonormalize_in_order(basis.t(), image.t(), &order, workspace)?;
-    Ok(order)
-}
-
-/// Moves position `order[i]` of the factor's axis to position `i`, in place.
-fn reorder<T>(block: &mut [T], &Factors { side, after, .. }: &Factors, order: &[usize]) {
-    let swaps = (0..side).filter_map(|target| {
-        // An earlier swap may have sent the source on, to where that swap's own source was.
-        let mut trail = std::iter::successors(Some(order[target]), |&source| Some(order[source]));
-        trail
-            .find(|&source| source >= target)
-            .filter(|&source| source > target)
-            .map(|source| (target, source))
-    });
-    let swaps: Vec<_> = swaps.collect();
-    for slab in block.chunks_mut(side * after) {
-        for &(target, source) in &swaps {
-            let (front, back) = slab.split_at_mut(source * after);
-            front[target * after..][..after].swap_with_slice(&mut back[..after]);
-        }
     }
 }

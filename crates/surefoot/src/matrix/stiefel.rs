@@ -10,11 +10,6 @@
 //! This is `geoopt`'s Riemannian SGD under the Euclidean metric. It projects the gradient and
 //! transports the momentum separately; both are the same linear map, so here their sum is projected.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
-use surefoot_kernels::linalg::qr;
-use surefoot_kernels::pool;
-
 use super::prelude::*;
 use super::sweeps::flush;
 use super::unfolding::Unfolding;
@@ -82,7 +77,7 @@ impl Method for Stiefel {
         step.program.copy(&as_weight, weight.clone());
         if step.clock.is_first {
             step.program.copy(&m, &w);
-            in_precision!(dtype, orthonormalize(step.program, &w, &m));
+            step.program.linalg(Routine::Qr, [Matrices::new(w.clone(), m.clone())]);
         }
         let x = Summed { sum: (&as_buffer).into(), buffer: buffer.clone(), grad: step.grad() };
         step.sweep::<Sum>(Rate { rate: self.momentum }, x);
@@ -117,28 +112,9 @@ impl Method for Stiefel {
             Rate { rate: lr },
             Left { point: (&m).into(), weight: (&w).into() },
         );
-        in_precision!(dtype, orthonormalize(program, &w, &m));
+        program.linalg(Routine::Qr, [Matrices::new(w, m)]);
         program.copy(weight, as_weight);
     }
-}
-
-/// Replaces each matrix of `out` with the orthonormal factor of one in `points`, if that has one.
-fn orthonormalize<T: Real>(program: &mut Program, out: &View, points: &View) {
-    let &[stack, rows, columns] = out.shape() else { unreachable!("a stack") };
-    let work = vec![Decomposition::Qr(rows.max(columns), rows.min(columns)); stack];
-    program.on_host::<T, 1, 1>([points], [out], work, move |[points], [out], room| {
-        let factor = |out: &mut [T], point: &[T], workspace: &mut Workspace<T>| {
-            let (q, a) = (MatMut::new(out, rows, columns)?, MatRef::new(point, rows, columns)?);
-            let (q, a) = if rows < columns { (q.t(), a.t()) } else { (q, a) };
-            qr(q, None, a, workspace)
-        };
-        let failed = AtomicUsize::new(0);
-        let matrices = out.chunks_mut(rows * columns).zip(points.chunks(rows * columns));
-        pool::for_each_with(room, matrices, |workspace, (out, point)| {
-            failed.fetch_add(factor(out, point, workspace).is_err().into(), Relaxed);
-        });
-        Ok(failed.into_inner())
-    });
 }
 
 fields! {

@@ -21,6 +21,11 @@ pub(crate) fn multiply(program: &mut Program, to: &View, from: &View, by: &View)
     program.sweep::<Multiply>(to.dtype(), (), x);
 }
 
+/// `x /= by`, where `by` is broadcast. The reciprocal is an `f64`, so that it cannot overflow.
+pub(super) fn divide(program: &mut Program, x: &View, by: &View) {
+    program.sweep::<DivideInPlace>(Dtype::F64, (), Scaled { value: x.into(), by: by.into() });
+}
+
 /// Keeps each average within this multiple of the root of its mean square.
 pub(super) fn clamp_average(program: &mut Program, average: &View, square: &View, value: f64) {
     let x = Clamped { average: average.into(), square: square.into() };
@@ -76,6 +81,7 @@ fields! {
     struct Filled { to: Write }
     struct Loaded { to: Write, grad: Gradient }
     struct Multiplied { to: Write, from: Read, by: Read }
+    struct Scaled { value: Update, by: Read }
     struct Clamped { average: Moment, square: Read }
     struct Ratio { to: Write, above: Read, below: Read }
 }
@@ -92,6 +98,10 @@ formulas! {
 
     fn Multiply<L>(_: (), x: Multiplied<L>) {
         x.to = x.from * x.by;
+    }
+
+    fn DivideInPlace<L>(_: (), x: Scaled<L>) {
+        x.value = x.value * (x.by.lit(1.0) / x.by);
     }
 
     fn Clamp<L>(k: Value<L>, x: Clamped<L>) {

@@ -36,6 +36,7 @@ impl Optimizer {
     /// Begins a step that takes its parameters a few at a time, so that each gradient can be freed
     /// before the next is computed. K-FAC is refused, and so is a guard that clips or skips.
     pub fn in_backward(&mut self) -> Result<InBackward<'_>> {
+        self.settle()?;
         check_parts(self.groups.iter().map(|group| &group.algorithm), self.guard.as_ref())?;
         Ok(InBackward { optimizer: self, parts: Parts::default(), moved: HashSet::new() })
     }

@@ -6,11 +6,12 @@ mod persist;
 mod store;
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use surefoot_kernels::classes::recycle;
 use surefoot_kernels::{ErrorKind, Result, ensure, error, settings};
 
-use crate::engine::{Action, Engine, GuardState, Precision, Request, Setup, StepPlan};
+use crate::engine::{Action, Engine, GuardState, Precision, QueuedStep, Request, Setup, StepPlan};
 use crate::options::{NON_NEGATIVE, RATE};
 use crate::{Algorithm, Dtype, GradStats, Guard, Param, Report, Rounding, Schedule, Tensor};
 pub use in_backward::InBackward;
@@ -35,6 +36,8 @@ pub struct Optimizer {
     store: Store,
     layers: Layers,
     engine: Engine,
+    /// The last step, if it has been counted as applied while a GPU may yet have skipped it.
+    queued: Option<Arc<QueuedStep>>,
     /// Memory for the list of a step's parameters.
     params: Vec<Param<'static>>,
 }
@@ -68,6 +71,7 @@ impl Optimizer {
             store: Store::default(),
             layers: Layers::default(),
             engine: Engine::default(),
+            queued: None,
             params: Vec::new(),
         })
     }
@@ -120,6 +124,7 @@ impl Optimizer {
     /// takes over the last one's counters, and its loss scale if that has the same options.
     pub fn set_guard(&mut self, guard: Guard) -> Result<()> {
         let new = GuardState::new(guard)?;
+        self.settle()?;
         self.guard = Some(self.guard.as_ref().map_or(new.clone(), |old| new.succeeding(old)));
         Ok(())
     }
@@ -227,22 +232,49 @@ impl Optimizer {
 
     /// What the next step multiplies learning rates by: the scale times the schedule's factor.
     pub fn lr_factor(&self) -> f64 {
-        self.lr_scale * self.schedule.as_ref().map_or(1.0, |schedule| schedule.factor(self.steps))
+        self.lr_scale * self.schedule.as_ref().map_or(1.0, |schedule| schedule.factor(self.steps()))
     }
 
     /// The number of steps that were applied, and so neither skipped nor refused.
     pub fn steps(&self) -> u64 {
-        self.steps
+        self.steps - u64::from(self.skipped_on_gpu().is_some())
     }
 
     /// The number of steps that the guard has skipped.
     pub fn skipped_steps(&self) -> u64 {
-        self.guard.as_ref().map_or(0, |guard| guard.counters().skipped)
+        self.settled_guard().map_or(0, |guard| guard.counters().skipped)
     }
 
     /// What to multiply the next loss by before its backward pass: 1, unless the guard scales.
     pub fn loss_scale(&self) -> f64 {
-        self.guard.as_ref().map_or(1.0, GuardState::loss_scale)
+        let guard = self.guard.as_ref();
+        let can_have_changed = guard.is_some_and(GuardState::has_dynamic_scale);
+        (if can_have_changed { self.settled_guard() } else { guard })
+            .map_or(1.0, GuardState::loss_scale)
+    }
+
+    /// The guard after any queued step, for which this waits.
+    fn settled_guard(&self) -> Option<&GuardState> {
+        self.queued.as_ref().and_then(|step| step.outcome().1.as_ref().ok()).or(self.guard.as_ref())
+    }
+
+    /// Any queued step that has been skipped, for which this waits.
+    fn skipped_on_gpu(&self) -> Option<&QueuedStep> {
+        self.queued.as_deref().filter(|step| step.outcome().0.skipped())
+    }
+
+    /// Takes in the verdict on any queued step.
+    fn settle(&mut self) -> Result<()> {
+        let Some(step) = self.queued.take() else { return Ok(()) };
+        let (report, guard) = self.engine.settle(&step)?;
+        self.guard = Some(guard.clone());
+        report.warning().inspect(|warning| log::warn!("{warning}"));
+        if report.skipped() {
+            self.steps -= 1;
+            let states = self.store.states.values_mut().zip(&step.earlier_counters);
+            states.for_each(|(state, earlier)| state.counters.clone_from(earlier));
+        }
+        Ok(())
     }
 
     /// Updates every weight, or none. An error leaves weights and optimizer as they were, unless a
@@ -322,10 +354,11 @@ impl Optimizer {
 
     /// Counts an action that has ended, and logs its warning.
     fn conclude(&mut self, action: Action, report: Report) -> Report {
-        if let Some(warning) = report.warning() {
+        self.queued = report.queued().cloned();
+        if let Some(warning) = self.queued.is_none().then(|| report.warning()).flatten() {
             log::warn!("{warning}");
         }
-        self.steps += u64::from(action == Action::Step && !report.skipped());
+        self.steps += u64::from(action == Action::Step && report.counts_as_applied());
         report
     }
 
@@ -337,11 +370,12 @@ impl Optimizer {
         stats: Option<&GradStats>,
         run: impl FnOnce(&mut Engine, StepPlan<'_>, Request<'_>) -> Result<Report>,
     ) -> Result<Report> {
+        self.settle()?;
         let mut listed = recycle(&mut self.params);
         listed.extend(params);
         let count = listed.len();
         let result = self.lend_and_run(&mut listed, action, stats, run);
-        self.store.settle(count, result.as_ref().is_ok_and(|report| !report.skipped()));
+        self.store.settle(count, result.as_ref().is_ok_and(Report::counts_as_applied));
         self.params = recycle(&mut listed);
         result
     }

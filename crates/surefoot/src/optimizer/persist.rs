@@ -27,6 +27,7 @@ impl Optimizer {
     /// As [`save`](Self::save), with tensors and metadata of your own in the same file.
     pub fn save_with(&self, path: impl AsRef<Path>, attachments: Attachments<'_>) -> Result<()> {
         self.engine.check_whole()?;
+        self.queued.as_ref().map(|step| step.outcome().1.clone()).transpose()?;
         let slots = self.store.states.iter().flat_map(|(name, state)| {
             state.slots.iter().map(move |slot| (&**name, &*slot.name, slot.buffer.tensor()))
         });
@@ -43,18 +44,20 @@ impl Optimizer {
                 .zip(group.base_rates.into_iter().flatten())
                 .collect(),
         });
+        let mut earlier = self.skipped_on_gpu().into_iter().flat_map(|step| &step.earlier_counters);
         let parameters =
             self.store.states.iter().map(|(name, State { counters, slots, user_values, .. })| {
+                let counters = earlier.next().unwrap_or(counters);
                 let slots = slots.iter().map(|slot| slot.name.to_string()).collect();
                 let (counters, user_values) = (counters.clone(), user_values.clone());
                 (name.clone(), SavedParameter { counters, slots, user_values })
             });
         Contents {
             groups: groups.collect(),
-            steps: self.steps,
+            steps: self.steps(),
             lr_scale: self.lr_scale,
-            schedule_factor: self.schedule.as_ref().map(|schedule| schedule.factor(self.steps)),
-            guard: self.guard.as_ref().map(SavedGuard::of),
+            schedule_factor: self.schedule.as_ref().map(|schedule| schedule.factor(self.steps())),
+            guard: self.settled_guard().map(SavedGuard::of),
             parameters: parameters.collect(),
             weights: Default::default(),
         }
@@ -73,6 +76,8 @@ impl Optimizer {
     /// chose for the state, to which the next step converts it. A checkpoint that is
     /// refused changes nothing.
     pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        // A device's failure is what a checkpoint mends.
+        self.settle().ok();
         let saved = SavedOptimizer::new(checkpoint)?;
         let (own, theirs) = (&self.store.states, &saved.contents.parameters);
         ensure!(

@@ -1,6 +1,7 @@
 use surefoot::linalg::{Workspace, block_inverse, cholesky, eigh, inverse_root, qr};
-use surefoot::{ErrorKind, Result, Tensor};
-use surefoot_kernels::program::{Decomposition, Runner};
+use surefoot::{Dtype, ErrorKind, Result, Tensor};
+use surefoot_kernels::device::{Routine, Stack};
+use surefoot_kernels::program::Runner;
 
 use crate::dense::Dense;
 
@@ -34,31 +35,20 @@ fn a_reserved_workspace_does_not_grow() {
     }
 }
 
-/// Runs a task that writes 1 to the weight, and then one that asks for room for `eigh`.
+/// Writes 1 to the weight, and then decomposes a matrix.
 fn write_then_decompose(weight: &mut [f64; 1], side: usize) -> Result<()> {
-    let weight = Tensor::from_mut_slice(&[1], weight)?;
-    let outputs = Runner::default().run_once([weight], |program, [weight]| {
-        program.on_host::<f64, 0, 1>([], [weight], Vec::new(), |[], [weight], _| {
-            weight[0] = 1.0;
-            Ok(0)
-        });
-        program.on_host::<f64, 0, 0>(
-            [],
-            [],
-            vec![Decomposition::Eigh(side)],
-            move |[], [], room| {
-                let mut wanted = Workspace::<f64>::new();
-                wanted.reserve_eigh(side)?;
-                assert_eq!(format!("{room:?}"), format!("{:?}", [wanted]));
-                Ok(0)
-            },
-        );
+    let tensors = [Tensor::from_mut_slice(&[1], weight)?, Tensor::from_slice(&[1], &[1.0_f64])?];
+    let outputs = Runner::default().run_once(tensors, |program, [weight, one]| {
+        program.copy(weight, one);
+        let [out, input] = [(); 2].map(|()| program.scratch(Dtype::F64, &[1, side, side]));
+        program.copy(&input, one);
+        program.linalg(Routine::Eigenvectors, [Stack::new(out, input)]);
     });
     outputs.map(drop)
 }
 
 #[test]
-fn a_step_has_its_workspaces_before_its_first_write() {
+fn a_step_has_its_memory_before_its_first_write() {
     let mut weight = [0.0];
     let error = write_then_decompose(&mut weight, 1 << 28).unwrap_err();
     assert_eq!((error.kind(), weight), (ErrorKind::OutOfMemory, [0.0]));

@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 from torch.distributed.tensor import DTensor
 
 from surefoot.torch._base import Base
-from surefoot.torch._distributed.exchange import Exchange
+from surefoot.torch._distributed.exchange import Exchange, collective_device
 from surefoot.torch._distributed.layout import ShardLayout, local
 
 if TYPE_CHECKING:
@@ -99,13 +99,13 @@ class Assignment:
                 f"the parameters lie on the ranks {widest} alone, so pass the ranks that step "
                 "together as process_group, and partitioned=True if the others hold other layers"
             )
-        if self._layouts:
-            device = torch.device(self._layouts[0].mesh.device_type)
-        else:
-            # Under ZeRO a rank may have no parameters.
-            zero = self._ranks.zero
-            device = zero._default_device if zero else self.places[0].param.device
-        exchange = Exchange(group or distributed.distributed_c10d._get_default_group(), device)
+        group = group or distributed.distributed_c10d._get_default_group()
+        # Under ZeRO a rank may have no parameters.
+        params = [local(it.param).device for it in self.places]
+        zero = self._ranks.zero
+        exchange = Exchange(
+            group, collective_device(group, [*params, *([zero._default_device] if zero else [])])
+        )
         if not set(widest) <= set(exchange.ranks):
             raise ValueError(f"process_group must include the parameters' ranks, {widest}")
         return exchange

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -42,6 +43,7 @@ class Exchange:
         self.rank = distributed.get_rank()
         self.ranks: list[int] = distributed.get_process_group_ranks(group)
         self._kept: dict[object, Tensor] = {}
+        self._has_connected = False
 
     def scratch(self, purpose: object, size: int, device: torch.device) -> Tensor:
         """Bytes that are good until the next call with this purpose.
@@ -59,7 +61,9 @@ class Exchange:
     def all_gather_object(self, own: _Value) -> dict[int, _Value]:
         """Each rank's value. It is pickled, so this is not for every step."""
         everyone: list[Any] = [None] * len(self.ranks)
-        distributed.all_gather_object(everyone, own, self.group)
+        # NCCL sends objects from the current GPU, which is the first unless the program has set it.
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            distributed.all_gather_object(everyone, own, self.group)
         return dict(zip(self.ranks, everyone, strict=True))
 
     def gathering(self, tensors: Sequence[OwnedTensor]) -> Transfer:
@@ -118,6 +122,10 @@ class Exchange:
         outgoing, incoming = messages("out", sent), messages("in", filled)
 
         def transfer() -> None:
+            # NCCL connects a group on its first call, which all of its ranks must make.
+            if not self._has_connected:
+                distributed.all_reduce(torch.zeros(1, device=self.device), group=self.group)
+                self._has_connected = True
             for rank, message in outgoing.items():
                 _copy(_views(message, sent[rank]), sent[rank])
             operations = [
@@ -149,3 +157,14 @@ def _views(buffer: Tensor, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
 def _copy(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
+
+
+def collective_device(group: distributed.ProcessGroup, devices: list[torch.device]) -> torch.device:
+    """Where a group's messages must be. The parameters' `devices` may include an offloading CPU."""
+    gpus = [device for device in devices if device.type == "cuda"]
+    # Gloo takes a GPU's tensors only for some calls.
+    if "nccl" not in distributed.get_backend_config(group):
+        return torch.device("cpu")
+    return group.bound_device_id or (
+        gpus[0] if gpus else torch.device("cuda", torch.cuda.current_device())
+    )

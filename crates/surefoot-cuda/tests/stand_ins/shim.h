@@ -3,6 +3,7 @@
 // Each warp runs as far as it can before the next starts, and each thread likewise within its warp.
 // So a missing barrier reads stale memory in at least one of the two orders.
 
+#include <pthread.h>
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -15,6 +16,8 @@
 #define sqrtf __builtin_sqrtf
 #define fabs __builtin_fabs
 #define fabsf __builtin_fabsf
+#define exp2 __builtin_exp2
+#define log2 __builtin_log2
 #define fma __builtin_fma
 #define fmaf __builtin_fmaf
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
@@ -24,6 +27,7 @@
 
 // Device addresses carry a bit that makes them invalid on the host, and host addresses lack it.
 static void* __cvta_global_to_generic(unsigned long long address) {
+    if (!address) return nullptr;
     if (address >> 62 != 1) __builtin_trap();
     return (void*)(address ^ 1ull << 62);
 }
@@ -85,6 +89,9 @@ template <class T> static T __shfl_xor_sync(unsigned, T value, unsigned mask) {
 }
 
 extern "C" void emulate(void (*kernel)(unsigned long long), unsigned blocks, unsigned threads, unsigned long long table, bool backwards) {
+    // The fibers and shared memory are static.
+    static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&turn);
     shim::kernel = kernel;
     shim::argument = table;
     for (unsigned block = 0; block < blocks; ++block) {
@@ -97,4 +104,5 @@ extern "C" void emulate(void (*kernel)(unsigned long long), unsigned blocks, uns
             }
         }
     }
+    pthread_mutex_unlock(&turn);
 }
