@@ -25,7 +25,8 @@ PARSER.add_argument("pattern", nargs="?", default="", help="a part of the names 
 PARSER.add_argument("--small", action="store_true", help="use sizes that an emulator can take")
 CHOSEN = PARSER.parse_args()
 
-NOT_ELEMENT_WISE = ("Muon", "SOAP", "Shampoo", "Kron", "Stiefel", "KFAC")
+MATRIX_METHODS = ("Muon", "NorMuon", "SOAPMuon", "SOAP", "Shampoo", "Kron", "Stiefel")
+NOT_ELEMENT_WISE = (*MATRIX_METHODS, "KFAC")
 ELEMENT_WISE: list[Make] = [
     partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True),
     partial(optim.Adam, amsgrad=True, weight_decay=0.1),
@@ -33,7 +34,7 @@ ELEMENT_WISE: list[Make] = [
     partial(optim.QHAdamW, nus=(0.7, 0.9)),
     *(getattr(optim, name) for name in optim._classes.__all__ if name not in NOT_ELEMENT_WISE),
 ]
-MATRIX: list[Make] = [optim.Muon, optim.SOAP, optim.Shampoo, optim.Kron, optim.Stiefel]
+MATRIX: list[Make] = [getattr(optim, name) for name in MATRIX_METHODS]
 PRECISIONS: list[tuple[torch.dtype, dict[str, Any]]] = [
     (torch.float32, {}),
     (torch.float64, {}),

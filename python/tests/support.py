@@ -12,7 +12,7 @@ import surefoot.torch as optim
 
 SHAPES = [(5, 7), (11,), (2, 3, 4), ()]
 
-MATRIX_METHODS = ("Muon", "SOAP", "Shampoo", "Kron", "Stiefel", "KFAC")
+MATRIX_METHODS = ("Muon", "NorMuon", "SOAPMuon", "SOAP", "Shampoo", "Kron", "Stiefel", "KFAC")
 RICH_OPTIONS = {
     "SGD": {"momentum": 0.9, "dampening": 0.1},
     "Adam": {"amsgrad": True},

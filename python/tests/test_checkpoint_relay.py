@@ -17,6 +17,8 @@ SHAPES = {"embedding": (6, 4), "conv": (3, 2, 2, 2), "fc.weight": (4, 5), "fc.bi
 REFRESHING = {"precondition_frequency": 3, "precondition_warmup": 0}
 METHODS = FAMILY | {
     optim.Muon: {},
+    optim.NorMuon: {"cautious_weight_decay": True},
+    optim.SOAPMuon: {},
     optim.SOAP: REFRESHING,
     optim.Shampoo: REFRESHING | {"block_size": 3},
     optim.Kron: REFRESHING,

@@ -30,7 +30,7 @@ from support import FAMILY, assert_same, maker, randoms, weights
 from surefoot import Guard
 
 STEPS = range(5)
-MATRIX = [optim.Muon, soap, optim.Shampoo, optim.Kron, optim.Stiefel]
+MATRIX = [optim.Muon, soap, optim.Shampoo, optim.Kron, optim.Stiefel, optim.NorMuon, optim.SOAPMuon]
 CLIP = Guard(max_norm=0.5)
 
 

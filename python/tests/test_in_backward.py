@@ -16,7 +16,15 @@ from surefoot import Guard
 
 METHODS = [
     *(pytest.param(maker(cls), id=cls.__name__) for cls in FAMILY),
-    *(optim.Muon, optim.SOAP, optim.Shampoo, optim.Kron, optim.Stiefel),
+    *(
+        optim.Muon,
+        optim.NorMuon,
+        optim.SOAPMuon,
+        optim.SOAP,
+        optim.Shampoo,
+        optim.Kron,
+        optim.Stiefel,
+    ),
 ]
 TOKENS = torch.arange(12).view(3, 4) % 7
 

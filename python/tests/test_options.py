@@ -21,7 +21,8 @@ SHARED = [cls for cls in FAMILY if hasattr(torch.optim, cls.__name__)]
 def test_defaults_are_those_of_rust(cls):
     optimizer = cls(weights())
     in_rust = json.loads(optimizer._method.defaults())
-    assert json.loads(json.dumps({name: optimizer.defaults[name] for name in in_rust})) == in_rust
+    defaults = {"cautious_weight_decay": False} | optimizer.defaults
+    assert json.loads(json.dumps({name: defaults[name] for name in in_rust})) == in_rust
 
 
 @pytest.mark.parametrize("cls", SHARED)

@@ -28,7 +28,7 @@ impl Method {
         let defaults = Algorithm::named(name).map_err(raise)?;
         let options =
             defaults.schema().options.iter().map(|&[name, kind, _]| (name, kind == "bool"));
-        let options = options.chain([("maximize", true)]);
+        let options = options.chain([("cautious_weight_decay", true), ("maximize", true)]);
         let options =
             options.map(|(name, is_flag)| (name, PyString::intern(py, name).unbind(), is_flag));
         Ok(Self { options: options.collect(), defaults })

@@ -3,11 +3,11 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use surefoot_kernels::{Result, error};
+use surefoot_kernels::{Result, ensure, error};
 
 use crate::kfac;
 use crate::method::{Fallback, Method, Sharding};
-use crate::options::{Options, Schema};
+use crate::options::{Common, Options, Schema};
 
 /// An algorithm with its options. Every options struct, such as [`AdamW`](crate::AdamW), converts into one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -100,6 +100,8 @@ registry! {
     "lamb" => Lamb in rules::lamb,
     "adafactor" => Adafactor in rules::adafactor,
     "muon" => Muon in matrix or fallback,
+    "normuon" => NorMuon in matrix or fallback,
+    "soap_muon" => SoapMuon in matrix or fallback,
     "soap" => Soap in matrix,
     "shampoo" => Shampoo in matrix,
     "kron" => Kron in matrix,
@@ -188,6 +190,13 @@ impl Algorithm {
     pub fn validated(self) -> Result<Self> {
         let checked = self.method().check_ranges().and_then(|()| self.method().validate());
         checked.map_err(|cause| error!(InvalidOption, "{}: {cause}", self.name()))?;
+        let Common { weight_decay, cautious_weight_decay, .. } = self.method().common();
+        ensure!(
+            !cautious_weight_decay || weight_decay == 0.0 || self.method().has_decoupled_decay(),
+            InvalidOption,
+            "{}: cautious_weight_decay needs a decoupled decay, such as AdamW's",
+            self.name()
+        );
         Ok(self)
     }
 

@@ -19,6 +19,7 @@ pub(crate) trait Options {
 pub(crate) struct Common {
     pub lr: f64,
     pub weight_decay: f64,
+    pub cautious_weight_decay: bool,
     pub maximize: bool,
 }
 
@@ -28,7 +29,7 @@ pub struct Schema {
     pub signature: &'static str,
     /// The documentation, in Markdown.
     pub doc: &'static str,
-    /// The name, the Rust type and the documentation of each option but `maximize`.
+    /// The name, the Rust type and the documentation of each option but the two that all have.
     pub options: &'static [[&'static str; 3]],
 }
 
@@ -37,7 +38,7 @@ pub struct Schema {
 ///
 /// Each line is `name: type = default, range;`, where the range is one of this module's constants
 /// and may be left out. After `#[into]`, a type has a builder that converts its argument. Every
-/// struct must have `lr`, and gets `maximize`.
+/// struct must have `lr`, and gets `cautious_weight_decay` and `maximize`.
 macro_rules! options {
     (@decay weight_decay $value:expr) => { $value };
     (@decay $other:ident $value:expr) => { 0.0 };
@@ -55,13 +56,14 @@ macro_rules! options {
         #[must_use]
         pub struct $name {
             $(pub(crate) $field: $type,)+
+            pub(crate) cautious_weight_decay: bool,
             pub(crate) maximize: bool,
         }
 
         impl $name {
             /// The default options.
             pub fn new() -> Self {
-                Self { $($field: $default,)+ maximize: false }
+                Self { $($field: $default,)+ cautious_weight_decay: false, maximize: false }
             }
 
             $(
@@ -71,6 +73,12 @@ macro_rules! options {
                     Self { $field: $field$(.$into())?, ..self }
                 }
             )+
+
+            /// Decays an element only where the step shrinks it too (Chen et al. 2025). The
+            /// algorithm's decay must be decoupled.
+            pub fn cautious_weight_decay(self, cautious_weight_decay: bool) -> Self {
+                Self { cautious_weight_decay, ..self }
+            }
 
             /// Climbs the gradient instead of descending it.
             pub fn maximize(self, maximize: bool) -> Self {
@@ -91,14 +99,15 @@ macro_rules! options {
             }
 
             fn common(&self) -> $crate::options::Common {
-                let &Self { lr, maximize, .. } = self;
+                let &Self { lr, cautious_weight_decay, maximize, .. } = self;
                 let weight_decay = 0.0 $(+ $crate::options::options!(@decay $field self.$field))+;
-                $crate::options::Common { lr, weight_decay, maximize }
+                $crate::options::Common { lr, weight_decay, cautious_weight_decay, maximize }
             }
 
             fn set(&mut self, name: &str, value: serde_json::Value) -> serde_json::Result<()> {
                 match name {
                     $(stringify!($field) => self.$field = serde_json::from_value(value)?,)+
+                    "cautious_weight_decay" => self.cautious_weight_decay = serde_json::from_value(value)?,
                     "maximize" => self.maximize = serde_json::from_value(value)?,
                     _ => return Err(serde::de::Error::custom("there is no such option")),
                 }
@@ -180,6 +189,12 @@ impl Numbers for usize {
 impl<T: Numbers> Numbers for Option<T> {
     fn outside(&self, range: &Range) -> Option<f64> {
         self.as_ref()?.outside(range)
+    }
+}
+
+impl<T: Numbers> Numbers for Vec<T> {
+    fn outside(&self, range: &Range) -> Option<f64> {
+        self.iter().find_map(|value| value.outside(range))
     }
 }
 

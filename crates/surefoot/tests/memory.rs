@@ -55,6 +55,7 @@ fn memory_is_what_the_job_needs() {
 fn later_step(name: &str, is_guarded: bool, tensors: usize) -> usize {
     let mut algorithm = Algorithm::named(name).unwrap();
     algorithm.set("precondition_warmup", 0.into()).ok();
+    algorithm.set("precondition_frequency", 10.into()).ok();
     let is_matrix_method = algorithm.sharding(&[4, 4]).needs_whole_tensor();
     let mut optimizer = Optimizer::new(algorithm).unwrap();
     if is_guarded {

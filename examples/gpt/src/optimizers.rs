@@ -4,14 +4,32 @@ use clap::ValueEnum;
 use clap::builder::PossibleValue;
 use surefoot::{
     AdEMAMix, Adafactor, Adagrad, Adam, AdamW, AdamWScheduleFree, Adan, Algorithm, Guard, Kfac,
-    Kron, Lamb, Layer, Lion, LrAdjustment, Mars, Muon, NAdam, NAdamW, NonFinite, Optimizer,
-    QHAdamW, RAdam, Result, RmsProp, Schedule, Sgd, Shampoo, Soap, Sophia, Stiefel,
+    Kron, Lamb, Layer, Lion, LrAdjustment, Mars, Muon, NAdam, NAdamW, NonFinite, NorMuon,
+    Optimizer, QHAdamW, RAdam, Result, RmsProp, Schedule, Sgd, Shampoo, Soap, SoapMuon, Sophia,
+    Stiefel,
 };
 
 use crate::model::{Kind, Parameter};
 
 /// A short run needs a shorter memory than the usual 0.999.
 const BETAS: (f64, f64) = (0.9, 0.99);
+
+/// The options that suit both of Muon's relatives here.
+macro_rules! tuned {
+    ($algorithm:ident, $lr:expr, $parameter:expr) => {
+        $algorithm::new()
+            .lr($lr)
+            .adjust_lr_fn(LrAdjustment::MatchRmsAdamw)
+            .momentum(0.9)
+            .polar_express(true)
+            .splits(splits($parameter))
+            .use_muon(is_hidden($parameter))
+            .adamw_lr(0.5 * $lr)
+            .adamw_betas((0.7, BETAS.1))
+            .weight_decay(decay($parameter))
+            .cautious_weight_decay(true)
+    };
+}
 
 #[rustfmt::skip]
 const CHOICES: &[Choice] = &[
@@ -34,6 +52,9 @@ const CHOICES: &[Choice] = &[
     Choice::new("adafactor", 3e-2, |lr, _| Adafactor::new().lr(lr).into()),
     // Under this adjustment one rate suits both the hidden matrices and AdamW's part.
     Choice::new("muon", 1e-2, |lr, p| Muon::new().lr(lr).adjust_lr_fn(LrAdjustment::MatchRmsAdamw).use_muon(is_hidden(p)).adamw_lr(lr).adamw_betas(BETAS).weight_decay(decay(p)).into()),
+    Choice::new("normuon", 2e-2, |lr, p| tuned!(NorMuon, lr, p).into()),
+    // Factors for the long side of a feed-forward layer would cost more time than they save steps.
+    Choice::new("soap-muon", 2e-2, |lr, p| tuned!(SoapMuon, lr, p).max_precondition_dim(128).into()),
     Choice::new("soap", 1.2e-2, |lr, p| Soap::new().lr(lr).weight_decay(decay(p)).into()),
     Choice::new("shampoo", 6e-3, |lr, p| Shampoo::new().lr(lr).weight_decay(decay(p)).into()),
     Choice::new("kron", 2e-3, |lr, p| Kron::new().lr(lr).weight_decay(decay(p)).into()),
@@ -44,6 +65,11 @@ const CHOICES: &[Choice] = &[
 
 fn is_hidden(parameter: &Parameter) -> bool {
     matches!(parameter.kind, Kind::Hidden)
+}
+
+/// Query, key and value are three matrices in one weight.
+fn splits(parameter: &Parameter) -> Option<Vec<usize>> {
+    parameter.name.ends_with("qkv").then(|| vec![parameter.shape[0] / 3; 3])
 }
 
 fn decay(parameter: &Parameter) -> f64 {

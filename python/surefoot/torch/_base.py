@@ -30,7 +30,7 @@ USUAL: dict[str, Any] = {
     "seed": 0,
 }
 # Options that the distributed checkpoints of the first release lack, with their defaults.
-_LATER_OPTIONS: dict[str, Any] = {"ns_half": True}
+_LATER_OPTIONS: dict[str, Any] = {"cautious_weight_decay": False, "ns_half": True, "splits": None}
 
 
 class Base(torch.optim.Optimizer):

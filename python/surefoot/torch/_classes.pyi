@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import torch
@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 from surefoot._guard import Guard
 from surefoot.torch._kfac_hooks import KfacBase
 from surefoot.torch._muon import MuonBase
+from surefoot.torch._muon import MuonRelative
 from surefoot.torch._namesakes import AdagradBase
 from surefoot.torch._namesakes import AdamBase
 from surefoot.torch._namesakes import SgdBase
@@ -18,7 +19,7 @@ from surefoot.torch._preconditioned import SoapBase
 from surefoot.torch._schedule_free import ScheduleFreeBase
 from surefoot.torch._sophia import SophiaBase
 
-__all__ = ["ASGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Adamax", "Adan", "KFAC", "Kron", "Lamb", "Lion", "MARS", "Muon", "NAdam", "NAdamW", "QHAdamW", "RAdam", "RMSprop", "Rprop", "SGD", "SOAP", "Shampoo", "Sophia", "SparseAdam", "Stiefel"]
+__all__ = ["ASGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Adamax", "Adan", "KFAC", "Kron", "Lamb", "Lion", "MARS", "Muon", "NAdam", "NAdamW", "NorMuon", "QHAdamW", "RAdam", "RMSprop", "Rprop", "SGD", "SOAP", "SOAPMuon", "Shampoo", "Sophia", "SparseAdam", "Stiefel"]
 
 class SGD(SgdBase):
     """Stochastic gradient descent, with PyTorch's options and defaults.
@@ -33,7 +34,7 @@ class SGD(SgdBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "sgd"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.0, dampening: float = 0.0, weight_decay: float | Tensor = 0.0, nesterov: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.0, dampening: float = 0.0, weight_decay: float | Tensor = 0.0, nesterov: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Adam(AdamBase):
     """Adam (Kingma and Ba 2015), with PyTorch's options and defaults.
@@ -49,7 +50,7 @@ class Adam(AdamBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adam"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, amsgrad: bool = False, *, decoupled_weight_decay: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, amsgrad: bool = False, *, decoupled_weight_decay: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class AdamW(Adam):
     """Adam with decoupled weight decay (Loshchilov and Hutter 2019), with PyTorch's options and
@@ -65,7 +66,7 @@ class AdamW(Adam):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adamw"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, amsgrad: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, amsgrad: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Adamax(Optimizer):
     """Adamax, with PyTorch's options and defaults.
@@ -79,7 +80,7 @@ class Adamax(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adamax"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.002, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.002, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class NAdam(Optimizer):
     """Adam with Nesterov momentum, with PyTorch's options and defaults.
@@ -95,7 +96,7 @@ class NAdam(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "nadam"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.002, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum_decay: float = 0.004, decoupled_weight_decay: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.002, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum_decay: float = 0.004, decoupled_weight_decay: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class NAdamW(Optimizer):
     """AdamW with Nesterov momentum. Unlike `NAdam`, it has no momentum schedule.
@@ -109,7 +110,7 @@ class NAdamW(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "nadamw"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class RAdam(Optimizer):
     """Rectified Adam, which needs no warm-up, with PyTorch's options and defaults.
@@ -124,7 +125,7 @@ class RAdam(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "radam"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, decoupled_weight_decay: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, decoupled_weight_decay: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class QHAdamW(Optimizer):
     """AdamW that mixes the plain gradient into both averages. With the default `nus` it is AdamW.
@@ -140,7 +141,7 @@ class QHAdamW(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "qhadamw"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), nus: tuple[float, float] = (1.0, 1.0), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), nus: tuple[float, float] = (1.0, 1.0), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class RMSprop(Optimizer):
     """RMSprop, with PyTorch's options and defaults.
@@ -156,7 +157,7 @@ class RMSprop(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "rmsprop"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, alpha: float = 0.99, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum: float = 0.0, centered: bool = False, capturable: bool = False, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, fused: bool | None = None) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, alpha: float = 0.99, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum: float = 0.0, centered: bool = False, capturable: bool = False, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, fused: bool | None = None) -> None: ...
 
 class Adagrad(AdagradBase):
     """Adagrad, with PyTorch's options and defaults.
@@ -173,7 +174,7 @@ class Adagrad(AdagradBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adagrad"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lr_decay: float = 0.0, weight_decay: float | Tensor = 0.0, initial_accumulator_value: float = 0.0, eps: float = 1e-10, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lr_decay: float = 0.0, weight_decay: float | Tensor = 0.0, initial_accumulator_value: float = 0.0, eps: float = 1e-10, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Adadelta(Optimizer):
     """Adadelta (Zeiler 2012), with PyTorch's options and defaults.
@@ -187,7 +188,7 @@ class Adadelta(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adadelta"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 1.0, rho: float = 0.9, eps: float = 1e-06, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 1.0, rho: float = 0.9, eps: float = 1e-06, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class ASGD(Optimizer):
     """SGD with a falling rate and an average of the weights, with PyTorch's options and defaults.
@@ -203,7 +204,7 @@ class ASGD(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "asgd"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lambd: float = 0.0001, alpha: float = 0.75, t0: float = 1000000.0, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, capturable: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, fused: bool | None = None) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lambd: float = 0.0001, alpha: float = 0.75, t0: float = 1000000.0, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, capturable: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, fused: bool | None = None) -> None: ...
 
 class Rprop(Optimizer):
     """Rprop (Riedmiller and Braun 1993), with PyTorch's options and defaults. It needs gradients
@@ -218,7 +219,7 @@ class Rprop(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "rprop"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, etas: tuple[float, float] = (0.5, 1.2), step_sizes: tuple[float, float] = (1e-06, 50.0), *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, etas: tuple[float, float] = (0.5, 1.2), step_sizes: tuple[float, float] = (1e-06, 50.0), *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class SparseAdam(SparseAdamBase):
     """Adam on just the rows that a sparse gradient lists, with PyTorch's options and defaults. A
@@ -232,7 +233,7 @@ class SparseAdam(SparseAdamBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "sparse_adam"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, maximize: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, maximize: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Lion(Optimizer):
     """Lion (Chen et al. 2023): the sign of a momentum. It wants a rate 3 to 10 times lower than
@@ -246,7 +247,7 @@ class Lion(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "lion"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99), weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99), weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Sophia(SophiaBase):
     """Sophia (Liu et al. 2024): momentum over `rho` times the Hessian's diagonal, clipped to 1.
@@ -264,7 +265,7 @@ class Sophia(SophiaBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "sophia"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float | Tensor, float | Tensor] = (0.965, 0.99), rho: float = 0.04, eps: float = 1e-15, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float | Tensor, float | Tensor] = (0.965, 0.99), rho: float = 0.04, eps: float = 1e-15, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class MARS(Optimizer):
     """MARS-AdamW (Yuan et al. 2025): AdamW on gradients whose variance is reduced by the previous
@@ -280,7 +281,7 @@ class MARS(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "mars"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.99), gamma: float = 0.025, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.99), gamma: float = 0.025, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Adan(Optimizer):
     """Adaptive Nesterov momentum (Xie et al. 2022), with Optax's options and defaults. Each beta
@@ -297,7 +298,7 @@ class Adan(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adan"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.98, 0.92, 0.99), eps: float = 1e-08, eps_root: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.98, 0.92, 0.99), eps: float = 1e-08, eps_root: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class AdEMAMix(Optimizer):
     """AdamW that also remembers very old gradients (Pagliardini et al. 2024).
@@ -314,7 +315,7 @@ class AdEMAMix(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "ademamix"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999), alpha: float = 5.0, t_alpha_beta3: int | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999), alpha: float = 5.0, t_alpha_beta3: int | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class AdamWScheduleFree(ScheduleFreeBase):
     """AdamW that averages its iterates in place of decaying its rate (Defazio et al. 2024).
@@ -335,7 +336,7 @@ class AdamWScheduleFree(ScheduleFreeBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adamw_schedule_free"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0025, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, warmup_steps: int = 0, r: float = 0.0, weight_lr_power: float = 2.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0025, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, warmup_steps: int = 0, r: float = 0.0, weight_lr_power: float = 2.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Lamb(Optimizer):
     """Layer-wise adaptive moments (You et al. 2020), for very large batches, as in Optax.
@@ -349,7 +350,7 @@ class Lamb(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "lamb"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-06, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-06, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Adafactor(Optimizer):
     """Adafactor, with PyTorch's options and defaults. A matrix's state is one row and one column.
@@ -365,7 +366,7 @@ class Adafactor(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adafactor"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, beta2_decay: float = -0.8, eps: tuple[float | None, float] = (None, 0.001), d: float = 1.0, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, beta2_decay: float = -0.8, eps: tuple[float | None, float] = (None, 0.001), d: float = 1.0, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Muon(MuonBase):
     """Orthogonalised momentum for matrices and convolutions, and AdamW for vectors.
@@ -388,6 +389,7 @@ class Muon(MuonBase):
         stack_axes: How many leading axes count separate matrices, such as experts.
         output_axis: Which of the remaining axes holds the outputs, from the end if negative.
             The others are flattened into the inputs.
+        splits: Cuts the outputs of a fused weight into these lengths, each a matrix of its own.
         use_muon: If this is off, every tensor goes to AdamW.
         adamw_lr: AdamW's learning rate. Schedules scale it as they do `lr`.
         adamw_betas: AdamW's decay rates.
@@ -399,7 +401,84 @@ class Muon(MuonBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "muon"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, ns_half: bool = True, stack_axes: int = 0, output_axis: int = 0, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, ns_half: bool = True, stack_axes: int = 0, output_axis: int = 0, splits: Sequence[int] | None = None, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class NorMuon(MuonRelative):
+    """`Muon`, with each output's step divided by its running root mean square (Li et
+    al. 2025). That takes one more number for each output.
+
+    Args:
+        lr: The learning rate of the matrices.
+        weight_decay: Each step shrinks a weight by this times its learning rate, under AdamW
+            too.
+        momentum: The decay rate of the average of the gradient.
+        nesterov: Looks one step ahead in that average.
+        ns_coefficients: Each iteration takes a singular value `s` to `a s + b s^3 + c s^5`.
+        polar_express: Takes each iteration's coefficients from Polar Express (Amsel et al.
+            2025) instead.
+        eps: The least norm that a matrix is divided by.
+        ns_steps: The number of iterations.
+        ns_half: On a GPU, iterates in `f16` with sums in `f32`, which takes a fraction of the
+            time.
+        adjust_lr_fn: How the learning rate follows the shape: `original`, `match_rms_adamw` or
+            `spectral_unclamped`.
+        stack_axes: How many leading axes count separate matrices, such as experts.
+        output_axis: Which of the remaining axes holds the outputs, from the end if negative.
+            The others are flattened into the inputs.
+        splits: Cuts the outputs of a fused weight into these lengths, each a matrix of its own.
+        use_muon: If this is off, every tensor goes to AdamW.
+        adamw_lr: AdamW's learning rate. Schedules scale it as they do `lr`.
+        adamw_betas: AdamW's decay rates.
+        adamw_eps: Added to AdamW's denominator.
+        beta2: The decay rate of each output's mean square.
+
+    It has the conventions of `Muon`. `for_model` sorts a model's parameters for you.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    """
+    _algorithm = "normuon"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, ns_half: bool = True, stack_axes: int = 0, output_axis: int = 0, splits: Sequence[int] | None = None, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, beta2: float = 0.95, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class SOAPMuon(MuonRelative):
+    """`Muon`, with the momentum first preconditioned as in `Soap`. It
+    needs fewer steps than Muon, and more time for each.
+
+    Args:
+        lr: The learning rate of the matrices.
+        weight_decay: Each step shrinks a weight by this times its learning rate, under AdamW
+            too.
+        momentum: The decay rate of the average of the gradient.
+        nesterov: Looks one step ahead in that average.
+        ns_coefficients: Each iteration takes a singular value `s` to `a s + b s^3 + c s^5`.
+        polar_express: Takes each iteration's coefficients from Polar Express (Amsel et al.
+            2025) instead.
+        eps: The least norm that a matrix is divided by.
+        ns_steps: The number of iterations.
+        ns_half: On a GPU, iterates in `f16` with sums in `f32`, which takes a fraction of the
+            time.
+        adjust_lr_fn: How the learning rate follows the shape: `original`, `match_rms_adamw` or
+            `spectral_unclamped`.
+        stack_axes: How many leading axes count separate matrices, such as experts.
+        output_axis: Which of the remaining axes holds the outputs, from the end if negative.
+            The others are flattened into the inputs.
+        splits: Cuts the outputs of a fused weight into these lengths, each a matrix of its own.
+        use_muon: If this is off, every tensor goes to AdamW.
+        adamw_lr: AdamW's learning rate. Schedules scale it as they do `lr`.
+        adamw_betas: AdamW's decay rates.
+        adamw_eps: Added to AdamW's denominator.
+        beta2: The decay rate of the covariances, and of the rotated momentum's square.
+        soap_eps: Added to the root of that square.
+        precondition_frequency: The number of steps from one refresh of the bases to the next.
+        max_precondition_dim: A longer side is not rotated. Under `None`, the limit is 8 times
+            the other side, but from 256 to 10,000, so that the cost follows the weight's size.
+        block_size: Cuts the rotated sides into blocks of at most this length.
+
+    It has the conventions of `Muon`. `for_model` sorts a model's parameters for you.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    """
+    _algorithm = "soap_muon"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.9, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, ns_half: bool = True, stack_axes: int = 0, output_axis: int = 0, splits: Sequence[int] | None = None, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, beta2: float = 0.9, soap_eps: float = 1e-08, precondition_frequency: int = 5, max_precondition_dim: int | None = None, block_size: int | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class SOAP(SoapBase):
     """Adam in a basis that follows the gradient's covariance along each axis. A parameter's first
@@ -419,13 +498,15 @@ class SOAP(SoapBase):
         block_size: Cuts the rotated axes into blocks of at most this length.
         merge_dims: Merges a tensor's short axes, other than the first.
         precondition_1d: Rotates vectors too.
+        splits: Cuts the first axis of a fused weight into these lengths, each a matrix of its
+            own.
 
     As in the authors' code, a `shampoo_beta` of -1 means the default.
 
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "soap"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.95), shampoo_beta: float | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.01, *, precondition_frequency: int = 10, precondition_warmup: int = 0, max_precondition_dim: int | None = None, block_size: int | None = None, merge_dims: bool = False, precondition_1d: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.95), shampoo_beta: float | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.01, *, precondition_frequency: int = 10, precondition_warmup: int = 0, max_precondition_dim: int | None = None, block_size: int | None = None, merge_dims: bool = False, precondition_1d: bool = False, splits: Sequence[int] | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Shampoo(Preconditioned):
     """Preconditions each axis by an inverse root of the gradient's covariance, and takes the length
@@ -449,11 +530,13 @@ class Shampoo(Preconditioned):
         block_size: Cuts the preconditioned axes into blocks of at most this length.
         merge_dims: Merges a tensor's short axes, other than the first.
         precondition_1d: Preconditions vectors too.
+        splits: Cuts the first axis of a fused weight into these lengths, each a matrix of its
+            own.
 
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "shampoo"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, grafting: str = 'adam', matrix_eps: float = 1e-06, precondition_frequency: int = 10, precondition_warmup: int = 10, max_precondition_dim: int | None = None, block_size: int | None = 1024, merge_dims: bool = True, precondition_1d: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, grafting: str = 'adam', matrix_eps: float = 1e-06, precondition_frequency: int = 10, precondition_warmup: int = 10, max_precondition_dim: int | None = None, block_size: int | None = 1024, merge_dims: bool = True, precondition_1d: bool = False, splits: Sequence[int] | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Kron(Preconditioned):
     """PSGD-Kron: learns a triangular factor for each axis, so that the momentum comes out white. It
@@ -475,11 +558,13 @@ class Kron(Preconditioned):
             length.
         merge_dims: Merges a tensor's short axes, other than the first.
         precondition_1d: Gives vectors a triangular factor rather than a diagonal one.
+        splits: Cuts the first axis of a fused weight into these lengths, each a matrix of its
+            own.
 
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "kron"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.9, weight_decay: float | Tensor = 0.0, *, eps: float = 1e-09, precondition_lr: float = 0.1, precondition_frequency: int = 10, precondition_warmup: int = 500, max_precondition_dim: int | None = None, block_size: int | None = None, merge_dims: bool = True, precondition_1d: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.9, weight_decay: float | Tensor = 0.0, *, eps: float = 1e-09, precondition_lr: float = 0.1, precondition_frequency: int = 10, precondition_warmup: int = 500, max_precondition_dim: int | None = None, block_size: int | None = None, merge_dims: bool = True, precondition_1d: bool = False, splits: Sequence[int] | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Stiefel(Optimizer):
     """SGD that keeps each matrix orthonormal, and plain SGD for vectors. The first step begins by
@@ -494,7 +579,7 @@ class Stiefel(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "stiefel"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, momentum: float = 0.0, weight_decay: float | Tensor = 0.0, *, stack_axes: int = 0, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, momentum: float = 0.0, weight_decay: float | Tensor = 0.0, *, stack_axes: int = 0, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class KFAC(KfacBase):
     """The natural gradient, with each layer's curvature taken as a Kronecker product of two
@@ -543,4 +628,4 @@ class KFAC(KfacBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "kfac"
-    def __init__(self, model: nn.Module, lr: float | Tensor = 0.1, damping: float = 0.003, momentum: float = 0.9, weight_decay: float | Tensor = 0.0, *, kl_clip: float | None = 0.01, factor_decay: float = 0.95, factor_frequency: int = 1, precondition_frequency: int = 10, precondition_warmup: int = 10, block_size: int | None = 1024, adamw_lr: float = 0.001, adamw_betas: tuple[float, float] = (0.9, 0.999), adamw_eps: float = 1e-08, params: ParamsT | None = None, exclude: Iterable[nn.Module] = (), grad_scaler: torch.amp.GradScaler | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, model: nn.Module, lr: float | Tensor = 0.1, damping: float = 0.003, momentum: float = 0.9, weight_decay: float | Tensor = 0.0, *, kl_clip: float | None = 0.01, factor_decay: float = 0.95, factor_frequency: int = 1, precondition_frequency: int = 10, precondition_warmup: int = 10, block_size: int | None = 1024, adamw_lr: float = 0.001, adamw_betas: tuple[float, float] = (0.9, 0.999), adamw_eps: float = 1e-08, params: ParamsT | None = None, exclude: Iterable[nn.Module] = (), grad_scaler: torch.amp.GradScaler | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...

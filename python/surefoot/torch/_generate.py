@@ -14,7 +14,7 @@ import torch
 
 from surefoot import _native
 from surefoot.torch._kfac_hooks import KfacBase
-from surefoot.torch._muon import MuonBase
+from surefoot.torch._muon import MuonBase, MuonRelative
 from surefoot.torch._namesakes import AdagradBase, AdamBase, SgdBase, SparseAdamBase
 from surefoot.torch._optimizer import Optimizer
 from surefoot.torch._preconditioned import Preconditioned, SoapBase
@@ -29,8 +29,10 @@ _BASES: dict[str, type[Optimizer]] = {
     "adamw_schedule_free": ScheduleFreeBase,
     "kfac": KfacBase,
     "muon": MuonBase,
+    "normuon": MuonRelative,
     "sgd": SgdBase,
     "soap": SoapBase,
+    "soap_muon": MuonRelative,
     "sophia": SophiaBase,
     "sparse_adam": SparseAdamBase,
 }
@@ -38,8 +40,10 @@ _BASES: dict[str, type[Optimizer]] = {
 _CONSTANTS = {"adamw": ["decoupled_weight_decay=True"]}
 # Rust's spellings in order, each with Python's.
 _TYPES = {
+    r"\s*([<>])\s*": r"\1",
     r"\b[A-Z]\w+\b(?!<)": "str",
-    r"Option<(\w+)>": r"\1 | None",
+    r"Vec<(\w+)>": r"Sequence[\1]",
+    r"Option<(.+)>": r"\1 | None",
     r"\((.*)\)": r"tuple[\1]",
     r"\b(u64|usize|isize)\b": "int",
     "f64": "float",
@@ -47,7 +51,7 @@ _TYPES = {
 _SHARED_KEYWORDS = "The other keywords, such as `guard`, are those of its base class `Optimizer`."
 _MAY_BE_TENSORS = ("lr", "betas", "weight_decay")
 _IMPORTS = """\
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import torch

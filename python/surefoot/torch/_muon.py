@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from torch import nn
 
 from surefoot.torch._engine import Group
+from surefoot.torch._fused import find_splits
 from surefoot.torch._marks import ALGORITHM, NO_DECAY, RATIO, has_mark, mark
+from surefoot.torch._preconditioned import Preconditioned
 from surefoot.torch._routed import Routed
 from surefoot.torch._routing import Role, route, summarise
 
@@ -31,22 +33,28 @@ class MuonBase(Routed):
     If a group with `use_muon=False` is given its own `lr`, `betas` or `eps`, they are AdamW's.
     """
 
+    # More groups would keep the scheduler of a saved Muon run from loading.
+    _splits_by_default: ClassVar[bool] = False
+
     @classmethod
     def for_model(
         cls,
         model: nn.Module,
         *,
         head: nn.Module | Sequence[nn.Module] | None = None,
+        split_fused: bool | None = None,
         **options: Any,
     ) -> Self:
-        """A `Muon` for all of a model, in up to four groups that all have Muon's rate as `lr`.
+        """An optimizer for all of a model, in a few groups that all have Muon's rate as `lr`.
 
         The weights of hidden layers that mix channels are orthogonalised, and the rest go to AdamW.
         Gains and biases do not decay. Print the optimizer to see what went where.
 
         Args:
             head: The output layer, or a list of them, in place of those that are found.
-            options: The arguments of `Muon`. Without an `lr`, the rates default to `lr=0.02` and
+            split_fused: Treats fused weights, such as query, key and value in one, as separate
+                matrices. By default `NorMuon` and `SOAPMuon` do, and `Muon` does not.
+            options: The arguments of the class. Without an `lr`, the rates default to `lr=0.02` and
                 `adamw_lr=3e-3`, or to `lr=adamw_lr` under `"match_rms_adamw"`.
 
         >>> from surefoot.torch import Muon
@@ -60,10 +68,15 @@ class MuonBase(Routed):
             adamw_lr = options.setdefault("adamw_lr", _ADAMW_LR)
             options["lr"] = adamw_lr if _matches_adamw(options) else _LR
         named = list(model.named_parameters())
-        groups = [
-            kind | {"params": [(name, param) for name, param in named if roles[name] in members]}
-            for members, kind in _GROUPS
-        ]
+        split_fused = cls._splits_by_default if split_fused is None else split_fused
+        groups = []
+        for members, kind in _GROUPS:
+            by_splits: dict[tuple[int, ...] | None, list[Any]] = {None: []}
+            for name, param in named:
+                if roles[name] in members:
+                    splits = find_splits(model, name, roles[name]) if split_fused else None
+                    by_splits.setdefault(splits, []).append((name, param))
+            groups += [kind | {"params": it, "splits": key} for key, it in by_splits.items()]
         # The class that users have is generated, and takes each option by name.
         optimizer: Self = cast(Any, cls)([group for group in groups if group["params"]], **options)
         optimizer._elementwise = frozenset(it for it in roles if roles[it] is Role.ELEMENTWISE)
@@ -103,7 +116,7 @@ class MuonBase(Routed):
             names = part.get("param_names") or [str(list(it.shape)) for it in part["params"]]
             for name, param in zip(names, part["params"], strict=False):
                 is_matrix = part["use_muon"] and param.ndim >= part["stack_axes"] + 2
-                method, rate = ("Muon", "lr") if is_matrix else ("AdamW", "adamw_lr")
+                method, rate = (type(self).__name__, "lr") if is_matrix else ("AdamW", "adamw_lr")
                 decay = f"weight_decay={float(part['weight_decay']):g}"
                 found.setdefault(f"{method} at lr={float(part[rate]):g}, {decay}", []).append(name)
         return found
@@ -122,6 +135,12 @@ class MuonBase(Routed):
             return options
         adamw = dict(adamw_betas=group.get("betas", group["adamw_betas"]), adamw_eps=group["eps"])
         return options | adamw | ({} if has_mark(group, RATIO) else {"adamw_lr": group["lr"]})
+
+
+class MuonRelative(MuonBase, Preconditioned):
+    """It has the conventions of `Muon`. `for_model` sorts a model's parameters for you."""
+
+    _splits_by_default = True
 
 
 def _matches_adamw(options: Group) -> bool:

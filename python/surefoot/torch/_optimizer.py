@@ -53,6 +53,8 @@ class Optimizer(Base):
         process_group: The ranks that step together, with one verdict. Replicas among them share
             out the work of matrix methods. `DTensor` parameters and ZeRO need none.
         partitioned: Says that those ranks hold other parameters, as pipeline stages do.
+        cautious_weight_decay: Decays an element only where the step shrinks it too. The method's
+            decay must be decoupled, as AdamW's is.
         maximize: Climbs the gradient instead of descending it.
         foreach, fused: Accepted, with no effect.
         capturable, differentiable: Must be false. `torch.optim` offers them.
@@ -71,6 +73,7 @@ class Optimizer(Base):
         seed: int = 0,
         process_group: torch.distributed.ProcessGroup | None = None,
         partitioned: bool = False,
+        cautious_weight_decay: bool = False,
         maximize: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
@@ -80,6 +83,7 @@ class Optimizer(Base):
         self._start()
         self._ranks = Ranks.find(process_group, partitioned)
         defaults = options | {
+            "cautious_weight_decay": cautious_weight_decay,
             "maximize": maximize,
             "foreach": foreach,
             "fused": fused,

@@ -27,7 +27,16 @@ if TYPE_CHECKING:
 
 _MEMBERS = ("params", "param_names")
 # What reaches AdamW, but for the decay.
-_SHARED = ("adamw_lr", "adamw_betas", "adamw_eps", "maximize", "rounding", "state_dtype", "seed")
+_SHARED = (
+    "adamw_lr",
+    "adamw_betas",
+    "adamw_eps",
+    "maximize",
+    "rounding",
+    "state_dtype",
+    "seed",
+    "cautious_weight_decay",
+)
 
 
 class _SavedGroup(NamedTuple):
@@ -174,7 +183,7 @@ class Routed(WithAdamW):
     def _rejoined(self, group: Group, parts: list[Group]) -> list[Group]:
         """The group with the options loaded into its parts, or those if they differ in more."""
         first, last = self._options(parts[0]), self._options(parts[-1])
-        if any(first[key] != last[key] for key in _SHARED):
+        if any(first.get(key) != last.get(key) for key in _SHARED):
             return [part | mark(part, NO_DECAY, False) for part in parts]
         group |= {key: value for key, value in parts[0].items() if key not in _MEMBERS}
         if len(parts) > 1:

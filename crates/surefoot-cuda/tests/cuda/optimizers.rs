@@ -18,7 +18,8 @@ fn cases() -> impl Iterator<Item = Case> {
 
 /// These round otherwise on a GPU: in cuSOLVER, or in half width.
 fn is_matrix_method(algorithm: &Algorithm) -> bool {
-    ["muon", "soap", "shampoo", "kron", "stiefel"].contains(&algorithm.name())
+    ["muon", "normuon", "soap_muon", "soap", "shampoo", "kron", "stiefel"]
+        .contains(&algorithm.name())
 }
 
 /// Reports, weights and checkpoint must all be the CPU's, bit for bit. A matrix method must come
@@ -38,7 +39,7 @@ fn matches_the_cpu<T: Number>(shapes: &[&[usize]], steps: u64, new: impl Fn() ->
     let share = match T::DTYPE {
         Dtype::F64 => 1e-9,
         Dtype::F32 => {
-            if algorithm.name() == "muon" {
+            if algorithm.name().contains("muon") {
                 2e-2
             } else {
                 1e-3
@@ -69,13 +70,16 @@ fn every_optimizer_matches_the_cpu_in_f32_and_f64() {
 
 #[test]
 fn every_optimizer_matches_the_cpu_in_halves() {
-    for case in cases() {
-        matches_the_cpu::<bf16>(case.shapes, 4, || {
-            guarded(case.algorithm.clone()).with_state_dtype(Dtype::Bf16).unwrap()
-        });
-        matches_the_cpu::<f16>(case.shapes, 4, || {
-            guarded(case.algorithm.clone()).with_rounding(Rounding::Master)
-        });
+    // By turns, since a codec's code is the same under every method.
+    for (index, case) in cases().enumerate() {
+        let new = || guarded(case.algorithm.clone());
+        if index % 2 == 0 {
+            matches_the_cpu::<bf16>(case.shapes, 4, || {
+                new().with_state_dtype(Dtype::Bf16).unwrap()
+            });
+        } else {
+            matches_the_cpu::<f16>(case.shapes, 4, || new().with_rounding(Rounding::Master));
+        }
     }
 }
 

@@ -11,11 +11,12 @@ use crate::Algorithm;
 use crate::precision::Precision;
 
 /// AdamW's options, and what Muon calls them for the tensors that it hands to AdamW.
-const ADAMW_IN_MUON: [(&str, &str); 5] = [
+const ADAMW_IN_MUON: [(&str, &str); 6] = [
     ("lr", "adamw_lr"),
     ("betas", "adamw_betas"),
     ("eps", "adamw_eps"),
     ("weight_decay", "weight_decay"),
+    ("cautious_weight_decay", "cautious_weight_decay"),
     ("maximize", "maximize"),
 ];
 /// The options that a schedule multiplies.
@@ -106,7 +107,7 @@ impl SavedOptimizer<'_> {
         let mut options = whole.map_or(own.algorithm, |(_, algorithm, ..)| algorithm).options();
         if let Some((.., adamw)) = saved.iter().find(|(.., applied)| applied.name == "adamw") {
             for (plain, in_muon) in ADAMW_IN_MUON {
-                options[if name == "muon" { in_muon } else { plain }] =
+                options[if name == "adamw" { plain } else { in_muon }] =
                     adamw.options[plain].clone();
             }
         }
@@ -171,7 +172,7 @@ impl Applied {
     /// A tensor of unknown shape is taken for a matrix.
     fn new(algorithm: &Algorithm, shape: Option<&[usize]>) -> Self {
         let (name, mut options) = (algorithm.name(), algorithm.options());
-        if name != "muon" {
+        if options.get("use_muon").is_none() {
             return Self { name, options };
         }
         if let Ok(adamw) = algorithm.applied_to(shape.unwrap_or(&[1; 64]), false)

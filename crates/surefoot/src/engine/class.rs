@@ -89,6 +89,7 @@ impl Class {
         shard.map_or(Ok(()), |shard| shard.check(shape))?;
         let whole = shard.map_or(shape, |shard| &shard.whole);
         let applied = algorithm.applied_to(whole, layer.is_some())?;
+        applied.method().check_shape(whole)?;
         let has_products = layer.is_some() || applied.method().sharding(whole).needs_whole_tensor();
         ensure!(
             shard.is_none() || !has_products || action == Action::Finish,

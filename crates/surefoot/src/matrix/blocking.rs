@@ -1,6 +1,6 @@
 //! Which axes of a tensor get a preconditioner, and where each block and each factor lies.
 //!
-//! A tensor's axes are first merged, then cut into blocks. Each block has one factor for each
+//! A tensor's axes are first merged, then cut into any splits, and those into blocks. Each block has one factor for each
 //! preconditioned axis. Blocks of one shape form a stack, so that one product serves them all: there
 //! is one stack, or two for each axis that leaves a remainder. The factors of all blocks are packed
 //! into one slot, by axis, then stack, then block.
@@ -9,9 +9,10 @@ use std::ops::{Range, RangeInclusive};
 
 use surefoot_kernels::device::Stack as Matrices;
 use surefoot_kernels::layout::Axes;
-
-use crate::method::{Recorder, Sharding, SlotList};
 use surefoot_kernels::program::View;
+
+use super::splits::{covers, ranges};
+use crate::method::{Recorder, Sharding, SlotList};
 
 /// Merging makes no axis longer than this.
 const MAX_MERGED: usize = 1024;
@@ -28,6 +29,8 @@ pub(super) struct Policy {
     pub precondition_1d: bool,
     /// Whether an axis that gets no matrix gets a diagonal, rather than nothing.
     pub diagonals: bool,
+    /// The lengths into which the first and the last axis are cut, before any blocks. They may be empty.
+    pub splits: [Vec<usize>; 2],
 }
 
 /// The blocks and factors of one tensor.
@@ -74,20 +77,29 @@ pub(super) struct Factors {
 
 impl Policy {
     pub const OPTIONS: &[&str] =
-        &["max_precondition_dim", "block_size", "merge_dims", "precondition_1d"];
+        &["max_precondition_dim", "block_size", "merge_dims", "precondition_1d", "splits"];
 
     pub fn blocking(&self, shape: &[usize]) -> Blocking {
         let has_matrices = shape.len() > 1 || self.precondition_1d;
+        let is_split = shape.len() > 1;
         let shape = self.merged(shape);
-        let gets_matrix = |len: usize| has_matrices && len > 1 && self.allows(len, &shape);
+        let parts = |axis: usize| {
+            let ends = self.splits.iter().zip([0, shape.len() - 1]);
+            let mut given =
+                ends.filter(|&(it, end)| is_split && end == axis && covers(it, shape[axis]));
+            given
+                .find(|(it, _)| !it.is_empty())
+                .map_or(std::slice::from_ref(&shape[axis]), |(it, _)| it)
+        };
+        let longest = Axes::from_iter(
+            (0..shape.len()).map(|axis| parts(axis).iter().fold(0, |a, &b| b.max(a))),
+        );
+        let gets_matrix =
+            |axis: usize| has_matrices && longest[axis] > 1 && self.allows(longest[axis], &longest);
 
         let mut grids = if shape.contains(&0) { vec![] } else { vec![Vec::new()] };
-        for &len in shape.iter().filter(|&&len| len > 0) {
-            let size =
-                self.block_size.filter(|_| gets_matrix(len)).map_or(len, |size| size.min(len));
-            let whole = Cut { start: 0, count: len / size, len: size };
-            let rest = Cut { start: len - len % size, count: 1, len: len % size };
-            let cuts = [whole, rest].into_iter().filter(|cut| cut.len > 0);
+        for axis in (0..shape.len()).filter(|&axis| shape[axis] > 0) {
+            let cuts = cuts(parts(axis), self.block_size.filter(|_| gets_matrix(axis))).into_iter();
             grids = cuts
                 .flat_map(|cut| grids.iter().map(move |grid| [grid, &[cut][..]].concat()))
                 .collect();
@@ -102,10 +114,9 @@ impl Policy {
             .collect();
 
         let mut packed_len = 0;
-        let axes = (0..shape.len()).filter(|&axis| self.diagonals || gets_matrix(shape[axis]));
+        let axes = (0..shape.len()).filter(|&axis| self.diagonals || gets_matrix(axis));
         let axes = axes.map(|axis| {
-            let factors =
-                |stack: &Stack| stack.factors(axis, !gets_matrix(shape[axis]), &mut packed_len);
+            let factors = |stack: &Stack| stack.factors(axis, !gets_matrix(axis), &mut packed_len);
             stacks.iter().map(factors).collect()
         });
         Blocking { axes: axes.collect(), shape, stacks, packed_len }
@@ -139,6 +150,23 @@ impl Policy {
         }
         axes
     }
+}
+
+/// Cuts each part of an axis into blocks. Neighbours of one length share a cut.
+fn cuts(parts: &[usize], block_size: Option<usize>) -> Vec<Cut> {
+    let mut cuts = Vec::<Cut>::new();
+    for part in ranges(parts) {
+        let size = block_size.map_or(part.len(), |size| size.min(part.len()));
+        let whole = Cut { start: part.start, count: part.len() / size, len: size };
+        let rest = Cut { start: part.end - part.len() % size, count: 1, len: part.len() % size };
+        for cut in [whole, rest].into_iter().filter(|cut| cut.len > 0) {
+            match cuts.last_mut().filter(|last| last.len == cut.len) {
+                Some(last) => last.count += cut.count,
+                None => cuts.push(cut),
+            }
+        }
+    }
+    cuts
 }
 
 /// The next `len` places. A total that saturates is refused when its slot is allocated.

@@ -24,12 +24,17 @@ pub(super) enum Factor {
 
 impl<'a> Blocks<'a> {
     pub fn new(step: &mut Recorder<'_>, blocking: &'a Blocking) -> Self {
-        let (dtype, len) = (step.dtype(), step.weight.len());
-        let [data, spare] = [(); 2].map(|()| step.program.scratch(dtype, &[len]));
-        Self { blocking, shape: step.weight.shape().into(), data, spare }
+        Self::with_shape(step, blocking, step.weight.shape())
     }
 
-    /// The elements under the weight's shape: before [`cut`](Self::cut), or after [`join`](Self::join).
+    /// For the weight's elements under another shape.
+    pub fn with_shape(step: &mut Recorder<'_>, blocking: &'a Blocking, shape: &[usize]) -> Self {
+        let (dtype, len) = (step.dtype(), step.weight.len());
+        let [data, spare] = [(); 2].map(|()| step.program.scratch(dtype, &[len]));
+        Self { blocking, shape: shape.into(), data, spare }
+    }
+
+    /// The elements under their own shape: before [`cut`](Self::cut), or after [`join`](Self::join).
     pub fn whole(&self) -> View {
         self.data.reshape(&self.shape)
     }
@@ -72,6 +77,13 @@ impl<'a> Blocks<'a> {
             }
             self.swap();
         }
+    }
+
+    /// [`multiply`](Self::multiply), from and to the whole tensor.
+    pub fn rotate(&mut self, program: &mut Program, packed: &View, form: Factor) {
+        self.cut(program);
+        self.multiply(program, packed, form);
+        self.join(program);
     }
 
     /// Leaves the result in the spare buffer.

@@ -18,6 +18,7 @@ use super::blocking::{Blocking, Factors, Policy};
 use super::blocks::{Blocks, Factor, diagonals, set_identities};
 use super::prelude::*;
 use super::refresh::is_due;
+use super::splits;
 use super::sweeps::{add, divide, flush, load_gradient, multiply};
 
 /// The damping, as a fraction of the momentum's root mean square: about the root of `f32`'s epsilon.
@@ -60,6 +61,8 @@ options! {
         merge_dims: bool = true;
         /// Gives vectors a triangular factor rather than a diagonal one.
         precondition_1d: bool = false;
+        /// Cuts the first axis of a fused weight into these lengths, each a matrix of its own.
+        splits: #[into] Option<Vec<usize>> = None, AT_LEAST_ONE;
     }
 }
 
@@ -68,6 +71,10 @@ const PACKED: [&str; 2] = ["factors", "preconditioners"];
 impl Method for Kron {
     fn sharding(&self, shape: &[usize]) -> Sharding {
         self.policy().blocking(shape).sharding()
+    }
+
+    fn check_shape(&self, shape: &[usize]) -> Result<()> {
+        splits::check_first_axis(&self.splits, shape)
     }
 
     fn layout_options(&self) -> &'static [&'static str] {
@@ -113,7 +120,15 @@ impl Method for Kron {
 impl Kron {
     fn policy(&self) -> Policy {
         let &Self { max_precondition_dim, block_size, merge_dims, precondition_1d, .. } = self;
-        Policy { max_precondition_dim, block_size, merge_dims, precondition_1d, diagonals: true }
+        let splits = [self.splits.clone().unwrap_or_default(), Vec::new()];
+        Policy {
+            max_precondition_dim,
+            block_size,
+            merge_dims,
+            precondition_1d,
+            diagonals: true,
+            splits,
+        }
     }
 
     /// Fits the factors to `momentum`, whose squares add up to `square`.

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::newton_schulz::{FINITE, MUON, NewtonSchulz, STEPS};
 use super::prelude::*;
+use super::splits::{self, Splits};
 use super::unfolding::Unfolding;
-use crate::AdamW;
 
 /// How [`Muon`] scales its learning rate by the shape of a matrix. Weight decay is not scaled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,7 +29,88 @@ pub enum LrAdjustment {
     SpectralUnclamped,
 }
 
-options! {
+/// Declares the options of Muon or of a relative, which adds its own, and has AdamW as its fallback.
+macro_rules! muon_options {
+    (
+        $(#[doc = $about:literal])*
+        pub struct $name:ident as $signature:literal with momentum $momentum:literal { $($own:tt)* }
+    ) => {
+        options! {
+            $(#[doc = $about])*
+            pub struct $name as $signature {
+                /// The learning rate of the matrices.
+                lr: f64 = 1e-3, RATE;
+                /// Each step shrinks a weight by this times its learning rate, under AdamW too.
+                weight_decay: f64 = 0.1, NON_NEGATIVE;
+                /// The decay rate of the average of the gradient.
+                momentum: f64 = $momentum, FRACTION;
+                /// Looks one step ahead in that average.
+                nesterov: bool = true;
+                /// Each iteration takes a singular value `s` to `a s + b s^3 + c s^5`.
+                ns_coefficients: (f64, f64, f64) = MUON, FINITE;
+                /// Takes each iteration's coefficients from Polar Express (Amsel et al. 2025) instead.
+                polar_express: bool = false;
+                /// The least norm that a matrix is divided by.
+                eps: f64 = 1e-7, NON_NEGATIVE;
+                /// The number of iterations.
+                ns_steps: usize = 5, STEPS;
+                /// On a GPU, iterates in `f16` with sums in `f32`, which takes a fraction of the time.
+                ns_half: bool = true;
+                /// How the learning rate follows the shape: `original`, `match_rms_adamw` or `spectral_unclamped`.
+                adjust_lr_fn: LrAdjustment = LrAdjustment::Original;
+                /// How many leading axes count separate matrices, such as experts.
+                stack_axes: usize = 0;
+                /// Which of the remaining axes holds the outputs, from the end if negative. The others are
+                /// flattened into the inputs.
+                output_axis: isize = 0;
+                /// Cuts the outputs of a fused weight into these lengths, each a matrix of its own.
+                splits: #[into] Option<Vec<usize>> = None, AT_LEAST_ONE;
+                /// If this is off, every tensor goes to AdamW.
+                use_muon: bool = true;
+                /// AdamW's learning rate. Schedules scale it as they do `lr`.
+                adamw_lr: f64 = 3e-4, RATE;
+                /// AdamW's decay rates.
+                adamw_betas: (f64, f64) = (0.9, 0.95), DECAY;
+                /// Added to AdamW's denominator.
+                adamw_eps: f64 = 1e-8, NON_NEGATIVE;
+                $($own)*
+            }
+        }
+
+        impl $name {
+            /// The stages of Muon, under these options.
+            pub(super) fn stages(&self, shape: &[usize]) -> Stages<'_> {
+                let unfolding = Unfolding::new(shape, self.stack_axes, self.output_axis);
+                let iteration = NewtonSchulz::new().steps(self.ns_steps).coefficients(self.ns_coefficients);
+                Stages {
+                    unfolding: unfolding.ok().flatten().expect("it takes this tensor"),
+                    splits: &self.splits,
+                    momentum: self.momentum,
+                    nesterov: self.nesterov,
+                    iteration: iteration.polar_express(self.polar_express),
+                    eps: self.eps,
+                    is_half: self.ns_half,
+                    adjustment: self.adjust_lr_fn,
+                }
+            }
+        }
+
+        impl Fallback for $name {
+            type Rule = crate::AdamW;
+
+            fn takes(&self, shape: &[usize], _: bool) -> Result<bool> {
+                Ok(self.use_muon && Unfolding::new(shape, self.stack_axes, self.output_axis)?.is_some())
+            }
+
+            fn fallback(&self) -> crate::AdamW {
+                crate::AdamW::beside(self, self.adamw_lr, self.adamw_betas, self.adamw_eps)
+            }
+        }
+    };
+}
+pub(super) use muon_options;
+
+muon_options! {
     /// Orthogonalised momentum for matrices and convolutions, and AdamW for vectors.
     ///
     /// # Example
@@ -45,65 +126,16 @@ options! {
     /// ```
     pub struct Muon
         as "Muon(lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn=None)"
-    {
-        /// The learning rate of the matrices.
-        lr: f64 = 1e-3, RATE;
-        /// Each step shrinks a weight by this times its learning rate, under AdamW too.
-        weight_decay: f64 = 0.1, NON_NEGATIVE;
-        /// The decay rate of the average of the gradient.
-        momentum: f64 = 0.95, FRACTION;
-        /// Looks one step ahead in that average.
-        nesterov: bool = true;
-        /// Each iteration takes a singular value `s` to `a s + b s^3 + c s^5`.
-        ns_coefficients: (f64, f64, f64) = MUON, FINITE;
-        /// Takes each iteration's coefficients from Polar Express (Amsel et al. 2025) instead.
-        polar_express: bool = false;
-        /// The least norm that a matrix is divided by.
-        eps: f64 = 1e-7, NON_NEGATIVE;
-        /// The number of iterations.
-        ns_steps: usize = 5, STEPS;
-        /// On a GPU, iterates in `f16` with sums in `f32`, which takes a fraction of the time.
-        ns_half: bool = true;
-        /// How the learning rate follows the shape: `original`, `match_rms_adamw` or `spectral_unclamped`.
-        adjust_lr_fn: LrAdjustment = LrAdjustment::Original;
-        /// How many leading axes count separate matrices, such as experts.
-        stack_axes: usize = 0;
-        /// Which of the remaining axes holds the outputs, from the end if negative. The others are
-        /// flattened into the inputs.
-        output_axis: isize = 0;
-        /// If this is off, every tensor goes to AdamW.
-        use_muon: bool = true;
-        /// AdamW's learning rate. Schedules scale it as they do `lr`.
-        adamw_lr: f64 = 3e-4, RATE;
-        /// AdamW's decay rates.
-        adamw_betas: (f64, f64) = (0.9, 0.95), DECAY;
-        /// Added to AdamW's denominator.
-        adamw_eps: f64 = 1e-8, NON_NEGATIVE;
-    }
-}
-
-impl Muon {
-    /// The tensor must be one that Muon takes.
-    fn unfolding(&self, shape: &[usize]) -> Unfolding {
-        Unfolding::new(shape, self.stack_axes, self.output_axis).ok().flatten().expect("a matrix")
-    }
-}
-
-impl Fallback for Muon {
-    type Rule = AdamW;
-
-    fn takes(&self, shape: &[usize], _: bool) -> Result<bool> {
-        Ok(self.use_muon && Unfolding::new(shape, self.stack_axes, self.output_axis)?.is_some())
-    }
-
-    fn fallback(&self) -> AdamW {
-        AdamW::beside(self, self.adamw_lr, self.adamw_betas, self.adamw_eps)
-    }
+        with momentum 0.95 {}
 }
 
 impl Method for Muon {
+    fn check_shape(&self, shape: &[usize]) -> Result<()> {
+        self.stages(shape).check()
+    }
+
     fn sharding(&self, shape: &[usize]) -> Sharding {
-        self.unfolding(shape).sharding(false)
+        self.stages(shape).unfolding.sharding(false)
     }
 
     fn slots(&self, slots: &mut SlotList<'_>) {
@@ -111,30 +143,80 @@ impl Method for Muon {
     }
 
     fn record(&self, step: &mut Recorder<'_>) {
-        let unfolding = self.unfolding(step.weight.shape());
-        let dtype = step.dtype();
-        let matrices = unfolding.scratch(step.program, dtype);
+        let (stages, dtype) = (self.stages(step.weight.shape()), step.dtype());
+        let matrices = stages.unfolding.scratch(step.program, dtype);
+        stages.average(step, &matrices);
+        stages.finish(step, &matrices, |_, _, direction| direction);
+    }
+}
+
+/// Muon's step for one weight, in two halves between which a relative can do more.
+pub(super) struct Stages<'a> {
+    pub unfolding: Unfolding,
+    pub splits: &'a Splits,
+    pub momentum: f64,
+    pub nesterov: bool,
+    pub iteration: NewtonSchulz,
+    pub eps: f64,
+    pub is_half: bool,
+    pub adjustment: LrAdjustment,
+}
+
+impl Stages<'_> {
+    pub fn check(&self) -> Result<()> {
+        splits::check(self.splits, self.unfolding.outputs)
+    }
+
+    /// Updates the momentum, and writes `U` to the matrices.
+    pub fn average(&self, step: &mut Recorder<'_>, matrices: &View) {
         let ahead = if self.nesterov { self.momentum } else { 1.0 };
         let k =
             Mixing { momentum: self.momentum, rate: 1.0 - self.momentum, ahead, now: 1.0 - ahead };
         let x = Averaged {
             momentum_buffer: step.slot("momentum_buffer"),
             grad: step.grad(),
-            update: unfolding.as_weight(&matrices).into(),
+            update: self.unfolding.as_weight(matrices).into(),
         };
         step.sweep::<Average>(k, x);
+    }
 
-        let (outputs, inputs) = (unfolding.outputs as f64, unfolding.inputs() as f64);
-        let adjustment = match self.adjust_lr_fn {
-            LrAdjustment::Original => (outputs / inputs).max(1.0).sqrt(),
-            LrAdjustment::MatchRmsAdamw => 0.2 * outputs.max(inputs).sqrt(),
-            LrAdjustment::SpectralUnclamped => (outputs / inputs).sqrt(),
+    /// Orthogonalises each split of the matrices, and moves the weight along what `refine` makes of
+    /// that. It is told which outputs the split has.
+    pub fn finish(
+        &self,
+        step: &mut Recorder<'_>,
+        matrices: &View,
+        refine: impl Fn(&mut Program, std::ops::Range<usize>, View) -> View,
+    ) {
+        let direction_of = |program: &mut Program, outputs: std::ops::Range<usize>, part: &View| {
+            let gain = self.adjustment.gain(outputs.len() as f64, self.unfolding.inputs() as f64);
+            let direction = self.iteration.record(program, part, (self.eps, gain), self.is_half);
+            refine(program, outputs, direction)
         };
-        let iteration = NewtonSchulz::new().steps(self.ns_steps).coefficients(self.ns_coefficients);
-        let iteration = iteration.polar_express(self.polar_express);
-        let direction =
-            iteration.record(step.program, &matrices, (self.eps, adjustment), self.ns_half);
-        step.finish_along(&unfolding.as_weight(&direction));
+        let direction = match self.splits {
+            None => direction_of(step.program, 0..self.unfolding.outputs, matrices),
+            Some(splits) => {
+                for outputs in splits::ranges(splits) {
+                    let place = matrices.narrow(self.unfolding.axis_of_outputs(), outputs.clone());
+                    let part = step.program.scratch(place.dtype(), place.shape());
+                    step.program.copy(&part, &place);
+                    let direction = direction_of(step.program, outputs, &part);
+                    step.program.copy(place, direction);
+                }
+                matrices.clone()
+            }
+        };
+        step.finish_along(&self.unfolding.as_weight(&direction));
+    }
+}
+
+impl LrAdjustment {
+    fn gain(self, outputs: f64, inputs: f64) -> f64 {
+        match self {
+            Self::Original => (outputs / inputs).max(1.0).sqrt(),
+            Self::MatchRmsAdamw => 0.2 * outputs.max(inputs).sqrt(),
+            Self::SpectralUnclamped => (outputs / inputs).sqrt(),
+        }
     }
 }
 

@@ -17,6 +17,7 @@ use super::blocking::Policy;
 use super::blocks::{Blocks, Factor, set_identities};
 use super::prelude::*;
 use super::refresh::is_due;
+use super::splits;
 use super::sweeps::{adapt, flush, load_gradient, ratio_of_roots};
 
 /// The method whose step length [`Shampoo`] takes, and whose step a tensor without factors takes.
@@ -69,6 +70,8 @@ options! {
         merge_dims: bool = true;
         /// Preconditions vectors too.
         precondition_1d: bool = false;
+        /// Cuts the first axis of a fused weight into these lengths, each a matrix of its own.
+        splits: #[into] Option<Vec<usize>> = None, AT_LEAST_ONE;
     }
 }
 
@@ -77,7 +80,15 @@ const PACKED: [&str; 2] = ["covariances", "roots"];
 impl Shampoo {
     fn policy(&self) -> Policy {
         let &Self { max_precondition_dim, block_size, merge_dims, precondition_1d, .. } = self;
-        Policy { max_precondition_dim, block_size, merge_dims, precondition_1d, diagonals: false }
+        let splits = [self.splits.clone().unwrap_or_default(), Vec::new()];
+        Policy {
+            max_precondition_dim,
+            block_size,
+            merge_dims,
+            precondition_1d,
+            diagonals: false,
+            splits,
+        }
     }
 
     /// Updates the moments, and writes the grafted method's direction.
@@ -96,6 +107,10 @@ impl Shampoo {
 impl Method for Shampoo {
     fn sharding(&self, shape: &[usize]) -> Sharding {
         self.policy().blocking(shape).sharding()
+    }
+
+    fn check_shape(&self, shape: &[usize]) -> Result<()> {
+        splits::check_first_axis(&self.splits, shape)
     }
 
     fn layout_options(&self) -> &'static [&'static str] {

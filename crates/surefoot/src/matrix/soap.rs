@@ -18,6 +18,7 @@ use super::blocking::{Blocking, Policy};
 use super::blocks::{Blocks, Factor, set_identities};
 use super::prelude::*;
 use super::refresh::is_due;
+use super::splits;
 use super::sweeps::{adapt, clamp_average, fill, flush, load_gradient};
 
 options! {
@@ -55,15 +56,25 @@ options! {
         merge_dims: bool = false;
         /// Rotates vectors too.
         precondition_1d: bool = false;
+        /// Cuts the first axis of a fused weight into these lengths, each a matrix of its own.
+        splits: #[into] Option<Vec<usize>> = None, AT_LEAST_ONE;
     }
 }
 
-const PACKED: [&str; 2] = ["covariances", "bases"];
+pub(super) const PACKED: [&str; 2] = ["covariances", "bases"];
 
 impl Soap {
     fn policy(&self) -> Policy {
         let &Self { max_precondition_dim, block_size, merge_dims, precondition_1d, .. } = self;
-        Policy { max_precondition_dim, block_size, merge_dims, precondition_1d, diagonals: false }
+        let splits = [self.splits.clone().unwrap_or_default(), Vec::new()];
+        Policy {
+            max_precondition_dim,
+            block_size,
+            merge_dims,
+            precondition_1d,
+            diagonals: false,
+            splits,
+        }
     }
 
     /// Several times the most that Adam's `|M| / sqrt(V)` can be. After a spike, a refresh could
@@ -78,6 +89,10 @@ impl Soap {
 impl Method for Soap {
     fn sharding(&self, shape: &[usize]) -> Sharding {
         self.policy().blocking(shape).sharding()
+    }
+
+    fn check_shape(&self, shape: &[usize]) -> Result<()> {
+        splits::check_first_axis(&self.splits, shape)
     }
 
     fn layout_options(&self) -> &'static [&'static str] {
@@ -106,9 +121,7 @@ impl Method for Soap {
             x.cut(program);
             x.average_grams(program, covariances, self.shampoo_beta.unwrap_or(self.betas.1));
             if step.clock.is_first {
-                set_identities(program, &blocking, bases);
-                program.linalg(Routine::Eigenvectors, blocking.pairs(bases, covariances));
-                flush(program, bases);
+                find_bases(program, &blocking, covariances, bases);
             } else {
                 x.multiply(program, bases, Factor::Plain);
                 x.join(program);
@@ -125,9 +138,7 @@ impl Method for Soap {
         let adam = AdamCoefficients::new(self.betas, self.eps, step.clock);
         adapt(step, &x.whole(), AdamCoefficients { gain, unbias: 1.0, ..adam });
         if let Some([_, bases]) = &packed {
-            x.cut(step.program);
-            x.multiply(step.program, bases, Factor::Transposed);
-            x.join(step.program);
+            x.rotate(step.program, bases, Factor::Transposed);
         }
         step.finish_along(&x.whole());
 
@@ -143,7 +154,7 @@ impl Method for Soap {
 fn refresh<'a>(
     step: &mut Recorder<'_>,
     blocking: &'a Blocking,
-    [covariances, bases]: &[View; 2],
+    packed @ [_, bases]: &[View; 2],
     mut average: Blocks<'a>,
     largest_ratio: f64,
 ) {
@@ -155,7 +166,34 @@ fn refresh<'a>(
         blocks.cut(program);
     }
     average.multiply(program, bases, Factor::Transposed);
+    turn_bases(program, blocking, packed, &mut square);
+    average.multiply(program, bases, Factor::Plain);
+    clamp_average(program, average.flat(), square.flat(), largest_ratio);
+    for (mut blocks, slot) in [(average, exp_avg), (square, exp_avg_sq)] {
+        blocks.join(program);
+        program.copy(slot, blocks.whole());
+    }
+}
 
+/// Starts the bases as the covariances' eigenvectors.
+pub(super) fn find_bases(
+    program: &mut Program,
+    blocking: &Blocking,
+    covariances: &View,
+    bases: &View,
+) {
+    set_identities(program, blocking, bases);
+    program.linalg(Routine::Eigenvectors, blocking.pairs(bases, covariances));
+    flush(program, bases);
+}
+
+/// One step of the power method, which also reorders the blocks of the second moment to match.
+pub(super) fn turn_bases(
+    program: &mut Program,
+    blocking: &Blocking,
+    [covariances, bases]: &[View; 2],
+    square: &mut Blocks<'_>,
+) {
     let images = program.scratch(bases.dtype(), bases.shape());
     for factors in blocking.factors() {
         let [image, basis, covariance] =
@@ -169,11 +207,4 @@ fn refresh<'a>(
     program.linalg(Routine::SortedQr, stacks.map(|(stack, order)| stack.with_numbers(order)));
     square.permute(program, &orders);
     flush(program, bases);
-
-    average.multiply(program, bases, Factor::Plain);
-    clamp_average(program, average.flat(), square.flat(), largest_ratio);
-    for (mut blocks, slot) in [(average, exp_avg), (square, exp_avg_sq)] {
-        blocks.join(program);
-        program.copy(slot, blocks.whole());
-    }
 }

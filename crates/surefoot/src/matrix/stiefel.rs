@@ -61,6 +61,10 @@ impl Fallback for Stiefel {
 }
 
 impl Method for Stiefel {
+    fn has_decoupled_decay(&self) -> bool {
+        false
+    }
+
     fn sharding(&self, shape: &[usize]) -> Sharding {
         self.unfolding(shape).expect("a matrix").sharding(true)
     }

@@ -44,12 +44,27 @@ impl Unfolding {
         Sharding::WholeTensor { flops, needs_weight }
     }
 
-    /// Row-major scratch for the matrices. They are transposed where that saves reordering the weight.
+    /// The number of matrices.
+    pub fn stack(&self) -> usize {
+        self.stack
+    }
+
+    /// The axis of the stack of matrices that holds the outputs. They are transposed where that saves
+    /// reordering the weight.
+    pub fn axis_of_outputs(&self) -> usize {
+        if self.after == 1 { 2 } else { 1 }
+    }
+
+    /// The shape of the stack of matrices.
+    pub fn matrices(&self) -> [usize; 3] {
+        let mut shape = [self.stack, self.inputs(), self.inputs()];
+        shape[self.axis_of_outputs()] = self.outputs;
+        shape
+    }
+
+    /// Row-major scratch for the matrices.
     pub fn scratch(&self, program: &mut Program, dtype: Dtype) -> View {
-        match self.after {
-            1 => program.scratch(dtype, &[self.stack, self.inputs(), self.outputs]),
-            _ => program.scratch(dtype, &[self.stack, self.outputs, self.inputs()]),
-        }
+        program.scratch(dtype, &self.matrices())
     }
 
     /// Matrices from [`scratch`](Self::scratch), under the weight's shape.

@@ -4,6 +4,8 @@
 //! w = w * (1 - lr * weight_decay) - lr * direction
 //! ```
 //!
+//! Cautious decay (Chen et al. 2025) spares the elements that the direction moves away from zero.
+//!
 //! Every method ends with this, but for Stiefel and Schedule-Free, which set the weight themselves.
 
 use std::marker::PhantomData;
@@ -30,7 +32,7 @@ pub(crate) trait Direction: 'static {
 }
 
 fields! {
-    struct Rates { lr, decay_factor }
+    struct Rates { lr, decay_factor, outward_decay_factor }
     struct Weight { weight: Update }
     struct Stored { direction: Read }
 }
@@ -47,7 +49,9 @@ impl<D: Direction> Formula for Finish<D> {
     #[inline(always)]
     fn apply<L: Lane>((rates, k): &Self::Coefficients<L>, (own, x): &mut Self::Operands<L>) {
         let direction = D::direction(k, own.weight, x);
-        own.weight = direction.mul_add(-rates.lr, own.weight * rates.decay_factor);
+        let is_outward = (direction * own.weight).lt(direction.lit(0.0));
+        let factor = L::select(is_outward, rates.outward_decay_factor, rates.decay_factor);
+        own.weight = direction.mul_add(-rates.lr, own.weight * factor);
     }
 }
 
@@ -64,7 +68,8 @@ impl Direction for Stored<()> {
 impl Recorder<'_> {
     /// Decays the weight, and moves it against a direction.
     pub fn finish<D: Direction>(&mut self, k: D::Coefficients<f64>, x: D::Operands<Operand>) {
-        let rates = Rates { lr: self.lr, decay_factor: self.decay_factor };
+        let outward_decay_factor = if self.is_decay_cautious { 1.0 } else { self.decay_factor };
+        let rates = Rates { lr: self.lr, decay_factor: self.decay_factor, outward_decay_factor };
         self.sweep::<Finish<D>>((rates, k), (Weight { weight: self.weight() }, x));
     }
 

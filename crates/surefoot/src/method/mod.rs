@@ -50,9 +50,19 @@ pub(crate) trait Method: Options {
         !self.sharding(&[2; 8]).needs_whole_tensor()
     }
 
+    /// Refuses a whole tensor that the options do not fit.
+    fn check_shape(&self, _shape: &[usize]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether it leaves `weight_decay` to [`Recorder::finish`].
+    fn has_decoupled_decay(&self) -> bool {
+        true
+    }
+
     /// The share of the weight, per unit of learning rate, that [`Recorder::finish`] takes away.
     fn decoupled_decay(&self, _clock: &Clock) -> f64 {
-        self.common().weight_decay
+        if self.has_decoupled_decay() { self.common().weight_decay } else { 0.0 }
     }
 
     /// The numbers that every parameter keeps in [`Clock::scalar`], as they are before any step.

@@ -67,6 +67,7 @@ pub(crate) struct Recorder<'a> {
     pub lr: f64,
     /// What decoupled decay multiplies the weight by.
     pub decay_factor: f64,
+    pub is_decay_cautious: bool,
     /// The first plane of the weight. Sweep it through [`Recorder::weight`], which has its codec.
     pub weight: &'a View,
     /// As given. It is unscaled and clipped only where a formula takes it as a `Gradient`.
@@ -92,6 +93,7 @@ impl<'a> Recorder<'a> {
             clock,
             lr,
             decay_factor,
+            is_decay_cautious: method.common().cautious_weight_decay,
             weight: &given[0],
             grad: given.get(1),
             storage,

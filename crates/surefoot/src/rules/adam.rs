@@ -77,13 +77,22 @@ impl Rule for Adam {
 impl AdamW {
     /// AdamW for the tensors that another method does not take, with that method's decay and sign.
     pub(crate) fn beside(method: &dyn Options, lr: f64, betas: (f64, f64), eps: f64) -> Self {
-        let Common { weight_decay, maximize, .. } = method.common();
-        Self { lr, betas, eps, weight_decay, amsgrad: false, maximize }
+        let Common { weight_decay, cautious_weight_decay, maximize, .. } = method.common();
+        Self { lr, betas, eps, weight_decay, amsgrad: false, cautious_weight_decay, maximize }
     }
 
     fn as_adam(&self) -> Adam {
-        let &Self { lr, betas, eps, weight_decay, amsgrad, maximize } = self;
-        Adam { lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay: true, maximize }
+        let &Self { lr, betas, eps, weight_decay, amsgrad, cautious_weight_decay, maximize } = self;
+        Adam {
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            decoupled_weight_decay: true,
+            cautious_weight_decay,
+            maximize,
+        }
     }
 }
 

@@ -34,8 +34,8 @@ impl Method for Lamb {
     }
 
     /// The decay is part of the direction.
-    fn decoupled_decay(&self, _: &Clock) -> f64 {
-        0.0
+    fn has_decoupled_decay(&self) -> bool {
+        false
     }
 
     fn record(&self, step: &mut Recorder<'_>) {

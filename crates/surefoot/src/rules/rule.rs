@@ -127,8 +127,8 @@ impl<R: Rule> Method for R {
         Rule::updates_rows(self)
     }
 
-    fn decoupled_decay(&self, _: &Clock) -> f64 {
-        if self.has_l2_penalty() { 0.0 } else { self.common().weight_decay }
+    fn has_decoupled_decay(&self) -> bool {
+        !self.has_l2_penalty()
     }
 
     fn scalars(&self) -> &'static [(&'static str, f64)] {

@@ -52,6 +52,10 @@ impl Method for AdamWScheduleFree {
         Ok(())
     }
 
+    fn has_decoupled_decay(&self) -> bool {
+        false
+    }
+
     fn scalars(&self) -> &'static [(&'static str, f64)] {
         &[("lr_max", 0.0), ("weight_sum", 0.0), (EVALUATING, 0.0)]
     }

@@ -6,7 +6,7 @@ mod dense;
 #[path = "matrix_cases/references.rs"]
 mod references;
 
-use surefoot::{Grafting, Kron, LrAdjustment, Muon, Shampoo, Soap, Stiefel};
+use surefoot::{Grafting, Kron, LrAdjustment, Muon, NorMuon, Shampoo, Soap, SoapMuon, Stiefel};
 
 use crate::cases::Case;
 use crate::references::{BETAS, DECAY, EPS, LR};
@@ -29,13 +29,28 @@ pub fn all() -> Vec<Case> {
     let kron_options = Kron::new().lr(LR).momentum(BETAS.0).eps(EPS).weight_decay(DECAY);
     let kron_options = kron_options.precondition_frequency(PERIOD).precondition_warmup(2);
     let stiefel_options = Stiefel::new().lr(LR).weight_decay(DECAY);
+    let normuon_options =
+        NorMuon::new().lr(LR).weight_decay(DECAY).momentum(BETAS.0).beta2(BETAS.1);
+    let soap_muon_options =
+        SoapMuon::new().lr(LR).weight_decay(DECAY).momentum(BETAS.0).beta2(BETAS.1);
+    let soap_muon_options = soap_muon_options
+        .soap_eps(EPS)
+        .precondition_frequency(PERIOD)
+        .adamw_lr(LR)
+        .adamw_betas(BETAS)
+        .adamw_eps(EPS);
 
     let cases = [
-        Case::new(
-            muon_options.clone(),
-            0xf5b14bb796ab840d,
-            muon(true, |outputs, inputs| (outputs / inputs).max(1.0).sqrt()),
-        ),
+        Case {
+            shapes: &[&[7, 5], &[3, 11], &[2, 3, 4], &[6, 6]],
+            ..Case::new(normuon_options.cautious_weight_decay(true), 0x152268fe208ac2a1, normuon)
+        },
+        Case {
+            shapes: &[&[7, 7], &[33], &[5, 2, 3], &[]],
+            tolerance: (2e-4, 1e-11),
+            ..Case::new(soap_muon_options, 0xb7505a2b442e2cc5, soap_muon)
+        },
+        Case::new(muon_options.clone(), 0xf5b14bb796ab840d, muon(true, original)),
         Case {
             shapes: &[&[6, 6], &[4, 2, 3, 3]],
             ..Case::new(

@@ -43,7 +43,6 @@ class Exchange:
         self.rank = distributed.get_rank()
         self.ranks: list[int] = distributed.get_process_group_ranks(group)
         self._kept: dict[object, Tensor] = {}
-        self._has_connected = False
 
     def scratch(self, purpose: object, size: int, device: torch.device) -> Tensor:
         """Bytes that are good until the next call with this purpose.
@@ -110,7 +109,10 @@ class Exchange:
         return parts, boxes
 
     def _transfer(self, purpose: str, sent: _ByRank, filled: _ByRank) -> Transfer:
-        """Unlike `all_to_all`, this concerns only the ranks that have something for each other."""
+        """Unlike `all_to_all`, this concerns only the ranks that have something for each other.
+
+        NCCL connects a group on its first call, which all ranks must make, so this cannot be that.
+        """
         own_sources, own_targets = sent.pop(self.rank, []), filled.pop(self.rank, [])
 
         def messages(way: str, pieces: _ByRank) -> dict[int, Tensor]:
@@ -122,10 +124,6 @@ class Exchange:
         outgoing, incoming = messages("out", sent), messages("in", filled)
 
         def transfer() -> None:
-            # NCCL connects a group on its first call, which all of its ranks must make.
-            if not self._has_connected:
-                distributed.all_reduce(torch.zeros(1, device=self.device), group=self.group)
-                self._has_connected = True
             for rank, message in outgoing.items():
                 _copy(_views(message, sent[rank]), sent[rank])
             operations = [

@@ -53,6 +53,9 @@ def export_owned(optimizer: Base, assignment: Assignment) -> dict[int, dict[str,
                 moves.append(OwnedTensor(layout, part, place.owner, whole))
                 entry[name] = layout.wrap(part)
     if moves:
+        if not assignment.partitioned:
+            # A template has state that no step has made, so no call may have reached all ranks yet.
+            _ = assignment.names_by_rank
         assignment.exchange.scattering(moves)()
     return entries
 

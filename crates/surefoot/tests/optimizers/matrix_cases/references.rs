@@ -59,6 +59,26 @@ pub fn in_blocks(
     }
 }
 
+fn orthogonalised(u: &[f64], shape: &[usize]) -> Matrix {
+    let mut x = unfold(&u.iter().map(|x| x / norm(u)).collect::<Vec<_>>(), shape, 0);
+    for _ in 0..5 {
+        let r = product(&x, &transpose(&x));
+        x = mix(3.4445, &x, 1.0, &product(&mix(-4.7750, &r, 2.0315, &product(&r, &r)), &x));
+    }
+    x
+}
+
+fn nesterov_momentum(m: &mut [f64], g: &[f64]) -> Vec<f64> {
+    average(m, B1, g.to_vec());
+    let mut u = m.to_vec();
+    average(&mut u, B1, g.to_vec());
+    u
+}
+
+pub fn original(outputs: f64, inputs: f64) -> f64 {
+    (outputs / inputs).max(1.0).sqrt()
+}
+
 pub fn muon(nesterov: bool, adjustment: fn(f64, f64) -> f64) -> impl Fn(&[usize]) -> Reference {
     move |shape| {
         if shape.len() < 2 {
@@ -66,19 +86,70 @@ pub fn muon(nesterov: bool, adjustment: fn(f64, f64) -> f64) -> impl Fn(&[usize]
         }
         let (shape, mut m) = (shape.to_vec(), vec![0.0; shape.iter().product()]);
         Box::new(move |_, w, g| {
-            average(&mut m, B1, g.to_vec());
-            let mut u = m.clone();
-            if nesterov {
-                average(&mut u, B1, g.to_vec());
-            }
-            let mut x = unfold(&u.iter().map(|x| x / norm(&u)).collect::<Vec<_>>(), &shape, 0);
-            for _ in 0..5 {
-                let r = product(&x, &transpose(&x));
-                x = mix(3.4445, &x, 1.0, &product(&mix(-4.7750, &r, 2.0315, &product(&r, &r)), &x));
-            }
+            let u = nesterov_momentum(&mut m, g);
+            let x = orthogonalised(if nesterov { &u } else { &m }, &shape);
             descend(w, LR * adjustment(x.len() as f64, x[0].len() as f64), &x.concat());
         })
     }
+}
+
+/// With cautious decay.
+pub fn normuon(shape: &[usize]) -> Reference {
+    let (shape, mut m, mut v) =
+        (shape.to_vec(), vec![0.0; shape.iter().product()], vec![0.0; shape[0]]);
+    Box::new(move |_, w, g| {
+        let x = orthogonalised(&nesterov_momentum(&mut m, g), &shape);
+        average(&mut v, B2, x.iter().map(|row| dot(row, row) / row.len() as f64));
+        let u = matrix(x.len(), x[0].len(), |i, j| x[i][j] / (v[i].sqrt() + 1e-10)).concat();
+        let stride =
+            LR * original(x.len() as f64, x[0].len() as f64) * norm(&x.concat()) / norm(&u);
+        w.iter_mut()
+            .zip(u)
+            .for_each(|(w, u)| *w -= stride * u + LR * DECAY * *w * f64::from(u * *w >= 0.0));
+    })
+}
+
+pub fn soap_muon(shape: &[usize]) -> Reference {
+    if shape.len() < 2 {
+        return adam(true, false)(shape);
+    }
+    let (len, rows): (usize, _) = (shape.iter().product(), shape[0]);
+    let shape = [rows, len / rows];
+    let mut covariances = shape.map(|n| matrix(n, n, |_, _| 0.0));
+    let (mut bases, mut m, mut v) = (Vec::new(), vec![0.0; len], vec![0.0; len]);
+    Box::new(move |t, w, g| {
+        for (axis, covariance) in covariances.iter_mut().enumerate() {
+            *covariance = mix(B2, covariance, 1.0 - B2, &gram(g, &shape, axis));
+        }
+        let mut u = nesterov_momentum(&mut m, g);
+        if t == 1 {
+            bases = covariances.iter().map(|covariance| eigen(covariance).1).collect();
+        } else {
+            let rotated = along_axes(&u, &shape, &bases);
+            average(&mut v, B2, rotated.iter().map(|p| p * p));
+            let rotated: Vec<_> =
+                rotated.iter().zip(&v).map(|(p, v)| p / (v.sqrt() + EPS)).collect();
+            u = along_axes(&rotated, &shape, &bases.iter().map(transpose).collect::<Vec<_>>());
+        }
+        descend(
+            w,
+            LR * original(shape[0] as f64, shape[1] as f64),
+            &orthogonalised(&u, &shape).concat(),
+        );
+        if t % PERIOD as i32 == 0 {
+            let permutations: Vec<_> = bases.iter_mut().zip(&covariances).map(turn).collect();
+            v = along_axes(&v, &shape, &permutations);
+        }
+    })
+}
+
+/// One step of the power method, which gives the permutation that sorted the basis.
+fn turn((basis, covariance): (&mut Matrix, &Matrix)) -> Matrix {
+    let (image, n) = (product(basis, covariance), basis.len());
+    let mut order: Vec<_> = (0..n).collect();
+    order.sort_by(|&i, &j| dot(&basis[j], &image[j]).total_cmp(&dot(&basis[i], &image[i])));
+    *basis = orthonormal_rows(order.iter().map(|&i| image[i].clone()).collect());
+    matrix(n, n, |i, j| f64::from(order[i] == j))
 }
 
 /// The average of the gradient stays unrotated.
@@ -105,15 +176,6 @@ pub fn soap(shape: &[usize]) -> Reference {
         w.iter_mut().zip(u).for_each(|(w, u)| *w = (*w - stride * u) * (1.0 - LR * DECAY));
 
         if t % PERIOD as i32 == 0 {
-            let turn = |(basis, covariance): (&mut Matrix, &Matrix)| {
-                let (image, n) = (product(basis, covariance), basis.len());
-                let mut order: Vec<_> = (0..n).collect();
-                order.sort_by(|&i, &j| {
-                    dot(&basis[j], &image[j]).total_cmp(&dot(&basis[i], &image[i]))
-                });
-                *basis = orthonormal_rows(order.iter().map(|&i| image[i].clone()).collect());
-                matrix(n, n, |i, j| f64::from(order[i] == j))
-            };
             let permutations: Vec<_> = bases.iter_mut().zip(&covariances).map(turn).collect();
             v = along_axes(&v, &shape, &permutations);
         }
