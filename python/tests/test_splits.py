@@ -1,6 +1,7 @@
 """Fused weights as their separate matrices, cautious decay, and Muon's relatives."""
 
 import copy
+from inspect import signature
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import transformers
 from torch import nn
 
 import surefoot.torch as optim
-from support import assert_same
+from support import FAMILY, assert_same
 
 RELATIVES = [optim.Muon, optim.NorMuon, optim.SOAPMuon]
 
@@ -61,6 +62,36 @@ def test_splits_that_do_not_fit_are_refused(cls):
     assert_same(train(cls, (9,), splits=(4, 4)), train(cls, (9,)))
 
 
+@pytest.mark.parametrize("cls", [optim.SOAPMuon, optim.SOAP, optim.Shampoo, optim.Kron])
+@pytest.mark.parametrize("form", ["state dict", "checkpoint"])
+def test_factors_bring_their_splits_along(cls, form, tmp_path):
+    params = [nn.Parameter(noise((6, 4), 0)) for _ in range(2)]
+    for param in params:
+        param.grad = noise((6, 4), 1)
+    # These splits have as many entries in their factors as the whole matrix has.
+    first, second = cls([("w", params[0])]), cls([("w", params[1])], splits=[2, 4])
+    first.step()
+    params[1].data.copy_(params[0])
+    if form == "state dict":
+        second.load_state_dict(first.state_dict())
+    else:
+        first.save(tmp_path / "saved")
+        second.load(tmp_path / "saved")
+    first.step()
+    second.step()
+    assert_same(params[1], params[0])
+
+
+def test_splits_cannot_be_edited_in_mid_run():
+    param = nn.Parameter(noise((6, 4), 0))
+    param.grad = noise((6, 4), 1)
+    optimizer = optim.SOAP([param], splits=[2, 4])
+    optimizer.step()
+    optimizer.param_groups[0]["splits"].reverse()
+    with pytest.raises(ValueError, match="splits cannot change"):
+        optimizer.step()
+
+
 def test_soap_muon_with_no_factors_is_muon():
     found = train(optim.SOAPMuon, (7, 5), max_precondition_dim=1, momentum=0.95)
     assert_same(found, train(optim.Muon, (7, 5)))
@@ -74,6 +105,11 @@ def phi3():
     )
 
 
+def bigcode():
+    sizes = dict(n_embd=24, n_head=4, n_layer=1, vocab_size=30)
+    return transformers.GPTBigCodeForCausalLM(transformers.GPTBigCodeConfig(**sizes))
+
+
 def gpt2():
     sizes = dict(n_embd=8, n_head=2, n_layer=1, vocab_size=30, add_cross_attention=True)
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
@@ -84,6 +120,7 @@ def gpt2():
     [
         (phi3, {"self_attn.qkv_proj.weight": (16, 4, 4), "mlp.gate_up_proj.weight": (20, 20)}),
         (gpt2, {"attn.c_attn.weight": (8, 8, 8), "crossattention.c_attn.weight": (8, 8)}),
+        (bigcode, {"attn.c_attn.weight": (24, 6, 6)}),
         (lambda: nn.TransformerEncoderLayer(8, 2, 12), {"self_attn.in_proj_weight": (8, 8, 8)}),
     ],
 )
@@ -136,7 +173,12 @@ def test_cautious_decay_spares_what_the_step_moves_away_from_zero(cls):
     assert_same(found, torch.where(is_outward, spared, decayed))
 
 
-@pytest.mark.parametrize("cls", [optim.SGD, optim.Adam, optim.Lamb, optim.AdamWScheduleFree])
-def test_cautious_decay_is_refused_where_decay_is_not_decoupled(cls):
-    with pytest.raises(ValueError, match="needs a decoupled decay"):
-        cls([nn.Parameter(torch.ones(2))], weight_decay=0.1, cautious_weight_decay=True)
+@pytest.mark.parametrize("cls", [it for it in FAMILY if "weight_decay" in signature(it).parameters])
+def test_cautious_decay_has_an_effect_or_is_refused(cls):
+    plain = train(cls, (6, 5), weight_decay=0.1)
+    try:
+        assert not torch.equal(
+            *plain, *train(cls, (6, 5), weight_decay=0.1, cautious_weight_decay=True)
+        )
+    except ValueError as error:
+        assert "needs a decoupled decay" in str(error)  # noqa: PT017

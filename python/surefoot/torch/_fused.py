@@ -7,7 +7,7 @@ from surefoot.torch._routing import Role
 # GPT-NeoX's and Falcon's `query_key_value` is left out, since it interleaves its parts by head.
 _ATTENTION = ("qkv", "qkv_proj", "Wqkv", "c_attn", "to_qkv")
 _GATED = ("gate_up_proj",)
-_ATTENTION_OUTPUTS = ("o_proj", "out_proj")
+_ATTENTION_OUTPUTS = ("o_proj", "out_proj", "c_proj")
 
 
 def find_splits(model: nn.Module, name: str, role: Role) -> tuple[int, ...] | None:

@@ -48,6 +48,9 @@ def adopt(
     names_match = sorted(_names(ours)) == sorted(_names(theirs))
     for own_group, saved_group in zip(ours, theirs, strict=True):
         group = _merge(own_group, saved_group)
+        if "splits" in optimizer._method.layout_options:
+            # A group without this key had none, and its factors are laid out so.
+            group["splits"] = saved_group.get("splits")
         # As in PyTorch, unless the names are the same ones and so have been matched.
         saved_names = saved_group.get("param_names", ())
         if not names_match and len(saved_names) == len(group["params"]) > 0:

@@ -76,7 +76,8 @@ class MuonBase(Routed):
                 if roles[name] in members:
                     splits = find_splits(model, name, roles[name]) if split_fused else None
                     by_splits.setdefault(splits, []).append((name, param))
-            groups += [kind | {"params": it, "splits": key} for key, it in by_splits.items()]
+            for splits, params in by_splits.items():
+                groups.append(kind | {"params": params} | ({"splits": splits} if splits else {}))
         # The class that users have is generated, and takes each option by name.
         optimizer: Self = cast(Any, cls)([group for group in groups if group["params"]], **options)
         optimizer._elementwise = frozenset(it for it in roles if roles[it] is Role.ELEMENTWISE)

@@ -1,6 +1,7 @@
 """The methods that keep a preconditioner for each axis."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 from torch import Tensor
@@ -41,7 +42,7 @@ class Preconditioned(Optimizer):
     def _check_layouts(self) -> None:
         first = 0
         for group in self.param_groups:
-            layout = {key: group.get(key) for key in self._method.layout_options}
+            layout = {key: copy(group.get(key)) for key in self._method.layout_options}
             for index, param in enumerate(group["params"]):
                 earlier = self._layouts.get(param, layout)
                 if earlier != layout and self.state.get(param):

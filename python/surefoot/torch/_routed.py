@@ -185,6 +185,8 @@ class Routed(WithAdamW):
         first, last = self._options(parts[0]), self._options(parts[-1])
         if any(first.get(key) != last.get(key) for key in _SHARED):
             return [part | mark(part, NO_DECAY, False) for part in parts]
+        for key in group.keys() - parts[0].keys():
+            del group[key]
         group |= {key: value for key, value in parts[0].items() if key not in _MEMBERS}
         if len(parts) > 1:
             group |= mark(group, NO_DECAY, True)

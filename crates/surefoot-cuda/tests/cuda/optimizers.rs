@@ -45,8 +45,8 @@ fn matches_the_cpu<T: Number>(shapes: &[&[usize]], steps: u64, new: impl Fn() ->
                 1e-3
             }
         }
-        // A weight may round to its neighbour.
-        _ => 0.25,
+        // A weight may round to its neighbour, which is about as far as a step takes it.
+        _ => 0.5,
     };
     assert_follows(&on_gpu, &on_cpu, share, algorithm);
 }

@@ -33,6 +33,10 @@ options! {
 const FINITE: Range = Range { description: "finite", contains: f64::is_finite };
 
 impl Method for Asgd {
+    fn has_decoupled_decay(&self) -> bool {
+        false
+    }
+
     fn scalars(&self) -> &'static [(&'static str, f64)] {
         &[("eta", 0.0), ("mu", 1.0)]
     }
