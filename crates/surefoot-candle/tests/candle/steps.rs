@@ -138,6 +138,23 @@ fn every_method_and_dtype_gives_the_bits_of_plain_rust() -> Result<()> {
     every_method_matches::<f16>()
 }
 
+/// These tests have debug assertions, which the SIMD library uses to check its inputs' ranges.
+#[test]
+fn narrow_state_and_each_rounding_give_the_bits_of_plain_rust() -> Result<()> {
+    use surefoot::{AdamW, Dtype, Rounding};
+    for rounding in [Rounding::Split, Rounding::Master, Rounding::Nearest] {
+        for state in [Dtype::U8, Dtype::Bf16] {
+            let build = || {
+                let optimizer = surefoot::Optimizer::new(AdamW::new())?;
+                optimizer.with_rounding(rounding).with_state_dtype(state)
+            };
+            let mut twins = (Twins::<bf16>::new(build)?, Twins::<f16>::new(build)?);
+            (0..3).try_for_each(|seed| twins.0.step(seed).and_then(|()| twins.1.step(seed)))?;
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn sophia_takes_its_hessian() -> Result<()> {
     let build = || surefoot::Optimizer::new(Sophia::new().lr(0.1).rho(100.0));

@@ -80,12 +80,15 @@ pub(crate) unsafe fn read_words<S: Simd>(first: *const u8, bytes: usize) -> Four
 /// The reverse of [`read_words`].
 #[inline(always)]
 pub(crate) unsafe fn write_words<S: Simd>(first: *mut u8, bytes: usize, words: Four<Words<S>>) {
+    if bytes == 4 {
+        // SAFETY: the caller vouches for the elements.
+        return unsafe { first.cast::<Four<Words<S>>>().write_unaligned(words) };
+    }
     let Pair(Pair(a, b), Pair(c, d)) = words;
     let (low, high) = (a.0.relaxed_narrow(b.0), c.0.relaxed_narrow(d.0));
-    // SAFETY: the caller vouches for the elements.
+    // SAFETY: as above.
     unsafe {
         match bytes {
-            4 => first.cast::<Four<Words<S>>>().write_unaligned(words),
             2 => first.cast::<[S::u16s; 2]>().write_unaligned([low, high]),
             _ => first.cast::<S::u8s>().write_unaligned(low.relaxed_narrow(high)),
         }

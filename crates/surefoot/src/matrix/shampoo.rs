@@ -114,7 +114,14 @@ impl Method for Shampoo {
     }
 
     fn layout_options(&self) -> &'static [&'static str] {
-        &["max_precondition_dim", "block_size", "merge_dims", "precondition_1d", "grafting"]
+        &[
+            "max_precondition_dim",
+            "block_size",
+            "merge_dims",
+            "precondition_1d",
+            "splits",
+            "grafting",
+        ]
     }
 
     fn slots(&self, slots: &mut SlotList<'_>) {
