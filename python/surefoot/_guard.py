@@ -24,6 +24,8 @@ class Guard:
         max_skips: After this many skips in a row, the next one raises. `None` sets no limit.
         loss_scale: A fixed scale, or `"dynamic"` for one that adapts as `GradScaler`'s does.
             Gradients must then come from `optimizer.scale(loss).backward()`.
+        spike: Whether a step whose norm is far above the recent ones is skipped, or is scaled down
+            to them. It needs no threshold, and it learns a lasting rise within 17 steps.
     """
 
     max_norm: float | None = 1.0
@@ -31,6 +33,7 @@ class Guard:
     nonfinite: Literal["skip", "raise"] = "skip"
     max_skips: int | None = 100
     loss_scale: float | Literal["dynamic"] | None = None
+    spike: Literal["skip", "clip"] | None = None
 
     def __post_init__(self) -> None:
         # Checkpoints must hold Python's own numbers, which NumPy's and PyTorch's are not.
@@ -45,9 +48,9 @@ class Guard:
         if not isinstance(self.loss_scale, str | None):
             keep("loss_scale", number("loss_scale", self.loss_scale))
         _native.guard_counters(vars(self))
-        keep("nonfinite", str.__str__(self.nonfinite))
-        if isinstance(self.loss_scale, str):
-            keep("loss_scale", str.__str__(self.loss_scale))
+        for name, value in vars(self).items():
+            if isinstance(value, str):
+                keep(name, str.__str__(value))
         if self.max_skips is not None:
             keep("max_skips", int(self.max_skips))
         if self.max_norm == 0:

@@ -190,6 +190,16 @@ def one_guard_through_a_checkpoint(config, folder):
     assert_agree(engine, model)
 
 
+def one_estimate_and_an_average(config):
+    engine, optimizer, model, alone = compare(
+        config, with_options(optim.Prodigy, d0=1.0, average=0.5)
+    )
+    assert optimizer.param_groups[0]["d"] == alone.param_groups[0]["d"]
+    with optimizer.averaged(), alone.averaged():
+        assert_agree(engine, model)
+    assert_agree(engine, model)
+
+
 def methods_that_need_shapes(config, folder):
     for make in (optim.Lamb, optim.MARS, optim.Adafactor, optim.Muon, soap):
         compare(config, with_options(make, guard=Guard()))
@@ -279,6 +289,7 @@ def everything(folder):
     for name, config in (SHAPED | FLAT).items():
         schedule_free_through_a_checkpoint(config, folder / name / "free")
         one_guard_through_a_checkpoint(config, folder / name / "guard")
+        one_estimate_and_an_average(config)
     for name, config in SHAPED.items():
         methods_that_need_shapes(config, folder / name / "shapes")
         hessians(config)

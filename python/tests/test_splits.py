@@ -28,7 +28,7 @@ def train(cls, shape, cut=lambda tensor: [tensor], **options):
     return [it.detach() for it in params]
 
 
-@pytest.mark.parametrize("cls", [*RELATIVES, optim.SOAP, optim.Shampoo])
+@pytest.mark.parametrize("cls", [*RELATIVES, optim.SOAP, optim.Shampoo, optim.Stiefel])
 @pytest.mark.parametrize("splits", [(5, 5, 5), (6, 4, 4)])
 def test_a_split_weight_moves_as_its_parts_would(cls, splits):
     shape = (sum(splits), 5)
@@ -182,3 +182,23 @@ def test_cautious_decay_has_an_effect_or_is_refused(cls):
         )
     except ValueError as error:
         assert "needs a decoupled decay" in str(error)  # noqa: PT017
+
+
+@pytest.mark.parametrize("cls", [optim.SOAP, optim.Shampoo, optim.Kron, optim.Stiefel])
+def test_the_other_matrix_methods_sort_a_model_too(cls):
+    config = transformers.GPT2Config(vocab_size=20, n_positions=8, n_embd=8, n_layer=1, n_head=2)
+    model = transformers.GPT2LMHeadModel(config)
+    optimizer = cls.for_model(model, weight_decay=0.1)
+    group_of = {name: it for it in optimizer.param_groups for name in it["param_names"]}
+    fused = group_of["transformer.h.0.attn.c_attn.weight"]
+    assert (fused["splits"], fused["output_axis"], fused["weight_decay"]) == ((8, 8, 8), 1, 0.1)
+    assert group_of["transformer.ln_f.weight"]["weight_decay"] == 0
+    tokens = torch.arange(8)[None]
+    model(tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    if cls is optim.Stiefel:
+        for part in model.transformer.h[0].attn.c_attn.weight.split(8, 1):
+            torch.testing.assert_close(part.T @ part, torch.eye(8))
+        assert model.transformer.wte.weight.norm() < 1

@@ -103,8 +103,7 @@ impl Optimizer {
         })
     }
 
-    /// Swaps in the averaged weights of [`AdamWScheduleFree`](surefoot::AdamWScheduleFree), which
-    /// are the ones to evaluate and to ship.
+    /// [`surefoot::Optimizer::eval`], which swaps in the averaged weights.
     pub fn eval(&mut self) -> Result<()> {
         self.run(None, |inner, params| inner.eval(params))
     }

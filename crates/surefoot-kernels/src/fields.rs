@@ -18,6 +18,8 @@ pub enum Role {
     Sum,
     /// The same, after squaring.
     SumOfSquares,
+    /// The same of the `Gradient` operand, whatever the formula leaves in this one.
+    SumOfGradientSquares,
 }
 
 impl Role {
@@ -43,7 +45,7 @@ impl Role {
     /// Whether all elements are summed.
     #[inline(always)]
     pub fn reduces(self) -> bool {
-        matches!(self, Role::Sum | Role::SumOfSquares)
+        matches!(self, Role::Sum | Role::SumOfSquares | Role::SumOfGradientSquares)
     }
 }
 

@@ -5,9 +5,9 @@ use crate::isa::rarely;
 use crate::lane::Lane;
 
 /// The most operands of a formula, and its salt, which comes after them.
-pub const MAX_OPERANDS: usize = 10;
+pub const MAX_OPERANDS: usize = 11;
 /// The most of them that are sums.
-pub const MAX_SUMS: usize = 2;
+pub const MAX_SUMS: usize = 3;
 
 /// What a sweep computes for each element.
 pub trait Formula: 'static {
@@ -105,6 +105,7 @@ pub(crate) fn evaluate<F: Formula, L: Lane>(
             Role::Read | Role::Gradient => {}
             Role::Moment => store(position, role, value.flush_subnormal(), salt),
             Role::Update => updates[position] = value,
+            Role::SumOfGradientSquares => store(position, role, salt, salt),
             _ => store(position, role, value, salt),
         },
     );

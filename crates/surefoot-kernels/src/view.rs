@@ -92,6 +92,13 @@ impl View {
         self.narrow(0, index..index + 1).reshape(&self.shape()[1..])
     }
 
+    /// The first element of a row-major view, and every `step`th after it.
+    pub fn step_by(&self, step: usize) -> View {
+        assert!(self.is_dense());
+        let layout = Layout::strided(&[self.len().div_ceil(step)], &[step.min(self.len())]);
+        self.with_layout(0, layout.expect("it lies within the view"))
+    }
+
     /// The diagonal of the last two axes, as one last axis.
     pub fn diagonal(&self) -> View {
         self.with_layout(0, self.region.layout.diagonal())

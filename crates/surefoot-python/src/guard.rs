@@ -5,14 +5,15 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 use surefoot::engine::saved::SavedGuard;
-use surefoot::engine::{GuardCounters, GuardState};
-use surefoot::{DynamicLossScale, Guard, NonFinite};
+use surefoot::engine::{GuardCounters, GuardState, NormHistory};
+use surefoot::{DynamicLossScale, Guard, NonFinite, Spike};
 
 use crate::error::raise;
 use crate::options::count;
 
-/// A [`SavedGuard`] on its way to or from Python.
-#[derive(FromPyObject, IntoPyObject)]
+/// A [`SavedGuard`] on its way to or from Python. Its dict has a history only if the guard has,
+/// since a distributed checkpoint fails on any key that its files lack.
+#[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 pub struct SavedCounters {
     loss_scale: f64,
@@ -20,18 +21,61 @@ pub struct SavedCounters {
     skipped_in_a_row: u64,
     skipped: u64,
     dynamic: bool,
+    #[pyo3(default)]
+    history: Option<History>,
+}
+
+#[derive(FromPyObject, IntoPyObject)]
+#[pyo3(from_item_all)]
+struct History {
+    count: u64,
+    mean: f64,
+    variance: f64,
+    backlog: u64,
+}
+
+impl<'py> IntoPyObject<'py> for SavedCounters {
+    type Target = PyDict;
+    type Output = Bound<'py, PyDict>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        let dict = PyDict::new(py);
+        dict.set_item(intern!(py, "loss_scale"), self.loss_scale)?;
+        dict.set_item(intern!(py, "applied_in_a_row"), self.applied_in_a_row)?;
+        dict.set_item(intern!(py, "skipped_in_a_row"), self.skipped_in_a_row)?;
+        dict.set_item(intern!(py, "skipped"), self.skipped)?;
+        dict.set_item(intern!(py, "dynamic"), self.dynamic)?;
+        self.history.map_or(Ok(()), |history| dict.set_item(intern!(py, "history"), history))?;
+        Ok(dict)
+    }
 }
 
 impl SavedCounters {
     pub fn of(guard: &GuardState) -> Self {
         let SavedGuard { counters, dynamic } = SavedGuard::of(guard);
-        let GuardCounters { loss_scale, applied_in_a_row, skipped_in_a_row, skipped } = counters;
-        Self { loss_scale, applied_in_a_row, skipped_in_a_row, skipped, dynamic }
+        let GuardCounters { loss_scale, applied_in_a_row, skipped_in_a_row, skipped, history } =
+            counters;
+        let history = history.map(|NormHistory { count, mean, variance, backlog }| History {
+            count,
+            mean,
+            variance,
+            backlog,
+        });
+        Self { loss_scale, applied_in_a_row, skipped_in_a_row, skipped, dynamic, history }
     }
 
     fn resume(self, guard: &GuardState) -> PyResult<GuardState> {
-        let Self { loss_scale, applied_in_a_row, skipped_in_a_row, skipped, dynamic } = self;
-        let counters = GuardCounters { loss_scale, applied_in_a_row, skipped_in_a_row, skipped };
+        let Self { loss_scale, applied_in_a_row, skipped_in_a_row, skipped, dynamic, history } =
+            self;
+        let history = history.map(|History { count, mean, variance, backlog }| NormHistory {
+            count,
+            mean,
+            variance,
+            backlog,
+        });
+        let counters =
+            GuardCounters { loss_scale, applied_in_a_row, skipped_in_a_row, skipped, history };
         SavedGuard { counters, dynamic }.resume(guard).map_err(raise)
     }
 }
@@ -83,6 +127,14 @@ fn guard(options: &Bound<'_, PyAny>) -> PyResult<Guard> {
     });
     if let Some(limit) = given(intern!(py, "max_norm"))? {
         guard = guard.max_norm(limit.extract()?);
+    }
+    let spike = options.cast::<PyDict>()?.get_item(intern!(py, "spike"))?;
+    if let Some(spike) = spike.filter(|it| !it.is_none()) {
+        guard = guard.spike(match spike.str()?.to_str()? {
+            "skip" => Spike::Skip,
+            "clip" => Spike::Clip,
+            _ => Err(refuse("spike must be None, 'skip' or 'clip'", spike))?,
+        });
     }
     let most = given(intern!(py, "max_skips"))?.map(|most| count("max_skips", &most));
     guard = guard.max_skips(most.transpose()?.unwrap_or(u64::MAX));

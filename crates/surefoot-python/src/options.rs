@@ -28,7 +28,11 @@ impl Method {
         let defaults = Algorithm::named(name).map_err(raise)?;
         let options =
             defaults.schema().options.iter().map(|&[name, kind, _]| (name, kind == "bool"));
-        let options = options.chain([("cautious_weight_decay", true), ("maximize", true)]);
+        let options = options.chain([
+            ("cautious_weight_decay", true),
+            ("average", false),
+            ("maximize", true),
+        ]);
         let options =
             options.map(|(name, is_flag)| (name, PyString::intern(py, name).unbind(), is_flag));
         Ok(Self { options: options.collect(), defaults })
@@ -54,7 +58,7 @@ impl Method {
     /// The keys of a parameter's state that are counters, and so neither slots nor the user's.
     #[getter]
     fn counters(&self) -> Vec<&'static str> {
-        ["step", "stream"].into_iter().chain(self.defaults.scalar_names()).collect()
+        ["step", "stream", "evaluating"].into_iter().chain(self.defaults.scalar_names()).collect()
     }
 
     /// Refuses bad options. Unless they are `for_step`, a rate may be negative.

@@ -8,6 +8,7 @@ use surefoot_kernels::{Result, ensure, error};
 use crate::kfac;
 use crate::method::{Fallback, Method, Sharding};
 use crate::options::{Common, Options, Schema};
+use crate::state::EVALUATING;
 
 /// An algorithm with its options. Every options struct, such as [`AdamW`](crate::AdamW), converts into one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -99,6 +100,7 @@ registry! {
     "adamw_schedule_free" => AdamWScheduleFree in rules::schedule_free,
     "lamb" => Lamb in rules::lamb,
     "adafactor" => Adafactor in rules::adafactor,
+    "prodigy" => Prodigy in rules::prodigy,
     "muon" => Muon in matrix or fallback,
     "normuon" => NorMuon in matrix or fallback,
     "soap_muon" => SoapMuon in matrix or fallback,
@@ -144,7 +146,8 @@ impl Algorithm {
     #[doc(hidden)]
     pub fn scalar_names(&self) -> impl Iterator<Item = &'static str> {
         let of_layers = self.as_kfac().into_iter().flat_map(|_| kfac::LAYER_SCALARS);
-        self.method().scalars().iter().map(|&(name, _)| name).chain(of_layers)
+        let of_average = self.method().common().average.map(|_| EVALUATING);
+        self.method().scalars().iter().map(|&(name, _)| name).chain(of_layers).chain(of_average)
     }
 
     /// The options that cannot change while a parameter has state.
@@ -183,6 +186,10 @@ impl Algorithm {
 
     pub(crate) fn as_kfac(&self) -> Option<&kfac::Kfac> {
         if let Registered::Kfac(options) = &self.0 { Some(options) } else { None }
+    }
+
+    pub(crate) fn as_prodigy(&self) -> Option<&registered::Prodigy> {
+        if let Registered::Prodigy(options) = &self.0 { Some(options) } else { None }
     }
 
     /// Refuses options that are out of range, or do not go together.

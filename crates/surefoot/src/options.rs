@@ -20,6 +20,7 @@ pub(crate) struct Common {
     pub lr: f64,
     pub weight_decay: f64,
     pub cautious_weight_decay: bool,
+    pub average: Option<f64>,
     pub maximize: bool,
 }
 
@@ -29,7 +30,7 @@ pub struct Schema {
     pub signature: &'static str,
     /// The documentation, in Markdown.
     pub doc: &'static str,
-    /// The name, the Rust type and the documentation of each option but the two that all have.
+    /// The name, the Rust type and the documentation of each option but the three that all have.
     pub options: &'static [[&'static str; 3]],
 }
 
@@ -38,7 +39,7 @@ pub struct Schema {
 ///
 /// Each line is `name: type = default, range;`, where the range is one of this module's constants
 /// and may be left out. After `#[into]`, a type has a builder that converts its argument. Every
-/// struct must have `lr`, and gets `cautious_weight_decay` and `maximize`.
+/// struct must have `lr`, and gets `cautious_weight_decay`, `average` and `maximize`.
 macro_rules! options {
     (@decay weight_decay $value:expr) => { $value };
     (@decay $other:ident $value:expr) => { 0.0 };
@@ -57,13 +58,14 @@ macro_rules! options {
         pub struct $name {
             $(pub(crate) $field: $type,)+
             pub(crate) cautious_weight_decay: bool,
+            pub(crate) average: Option<f64>,
             pub(crate) maximize: bool,
         }
 
         impl $name {
             /// The default options.
             pub fn new() -> Self {
-                Self { $($field: $default,)+ cautious_weight_decay: false, maximize: false }
+                Self { $($field: $default,)+ cautious_weight_decay: false, average: None, maximize: false }
             }
 
             $(
@@ -78,6 +80,12 @@ macro_rules! options {
             /// algorithm's decay must be decoupled.
             pub fn cautious_weight_decay(self, cautious_weight_decay: bool) -> Self {
                 Self { cautious_weight_decay, ..self }
+            }
+
+            /// Keeps a running average of the weights with this decay rate, for
+            /// [`eval`](crate::Optimizer::eval) to swap in. It starts at the first step's result.
+            pub fn average(self, decay: impl Into<Option<f64>>) -> Self {
+                Self { average: decay.into(), ..self }
             }
 
             /// Climbs the gradient instead of descending it.
@@ -95,19 +103,20 @@ macro_rules! options {
         impl $crate::options::Options for $name {
             fn check_ranges(&self) -> $crate::Result<()> {
                 $($($range.check(stringify!($field), &self.$field)?;)?)+
-                Ok(())
+                $crate::options::DECAY.check("average", &self.average)
             }
 
             fn common(&self) -> $crate::options::Common {
-                let &Self { lr, cautious_weight_decay, maximize, .. } = self;
+                let &Self { lr, cautious_weight_decay, average, maximize, .. } = self;
                 let weight_decay = 0.0 $(+ $crate::options::options!(@decay $field self.$field))+;
-                $crate::options::Common { lr, weight_decay, cautious_weight_decay, maximize }
+                $crate::options::Common { lr, weight_decay, cautious_weight_decay, average, maximize }
             }
 
             fn set(&mut self, name: &str, value: serde_json::Value) -> serde_json::Result<()> {
                 match name {
                     $(stringify!($field) => self.$field = serde_json::from_value(value)?,)+
                     "cautious_weight_decay" => self.cautious_weight_decay = serde_json::from_value(value)?,
+                    "average" => self.average = serde_json::from_value(value)?,
                     "maximize" => self.maximize = serde_json::from_value(value)?,
                     _ => return Err(serde::de::Error::custom("there is no such option")),
                 }

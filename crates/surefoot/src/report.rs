@@ -1,5 +1,6 @@
 //! What a step tells its caller.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use surefoot_kernels::Result;
@@ -7,7 +8,7 @@ use surefoot_kernels::pool::lock;
 use surefoot_kernels::program::NonFiniteGradients;
 
 use crate::GradStats;
-use crate::guard::{GuardState, QueuedStats, Verdict};
+use crate::guard::{GuardState, QueuedStats, Verdict, spike_sources};
 use crate::state::Counters;
 
 /// The kinds of warning. An engine gives each once.
@@ -15,6 +16,7 @@ use crate::state::Counters;
 pub(crate) enum Warning {
     Zeroed,
     SkippedStep,
+    SkippedSpike,
     SkippedEstimate,
 }
 
@@ -26,6 +28,9 @@ impl Warning {
                  such a step whole"
             }
             Warning::SkippedStep => "the gradient is not finite, so the step was skipped",
+            Warning::SkippedSpike => {
+                "the gradient is far larger than of late, so the step was skipped"
+            }
             Warning::SkippedEstimate => "the Hessian's estimate is not finite, so it was skipped",
         };
         let subject = parameter.map_or(String::new(), |name| format!("parameter {name:?}: "));
@@ -39,7 +44,8 @@ impl Warning {
 pub struct QueuedStep {
     stats: Mutex<QueuedStats>,
     guard: GuardState,
-    warns: bool,
+    /// The warnings that have been given before it.
+    warned: Vec<Warning>,
     /// What its parameters' counters were, in the order of the plan. A skip restores them.
     pub earlier_counters: Vec<Counters>,
     outcome: OnceLock<(Report, Result<GuardState>)>,
@@ -49,21 +55,22 @@ impl QueuedStep {
     pub(crate) fn new(
         stats: QueuedStats,
         guard: GuardState,
-        warns: bool,
+        warned: Vec<Warning>,
         earlier_counters: Vec<Counters>,
     ) -> Self {
-        Self { stats: stats.into(), guard, warns, earlier_counters, outcome: OnceLock::new() }
+        Self { stats: stats.into(), guard, warned, earlier_counters, outcome: OnceLock::new() }
     }
 
     /// The report, and the guard after the step. This waits, and fails only if the device has.
     pub fn outcome(&self) -> &(Report, Result<GuardState>) {
         self.outcome.get_or_init(|| {
             let stats = lock(&self.stats).wait();
-            match stats.and_then(|stats| Ok((self.guard.judge(&stats)?, stats))) {
-                Ok(((verdict, next), stats)) => {
-                    let mut report = Report::new(Some(verdict), Some(stats));
-                    let name = report.nonfinite().first().filter(|_| self.warns);
-                    report.warning = name.map(|name| Warning::SkippedStep.text(Some(name)));
+            match stats.and_then(|stats| Report::judged(&self.guard, stats)) {
+                Ok((mut report, next)) => {
+                    let warning = report.skip_warning(self.guard.is_finding_scale());
+                    report.warning = warning
+                        .filter(|(kind, _)| !self.warned.contains(kind))
+                        .map(|(kind, name)| kind.text(name));
                     (report, Ok(next))
                 }
                 Err(error) => (Report::new(Some(Verdict::Skip), None), Err(error)),
@@ -78,6 +85,37 @@ impl std::fmt::Debug for QueuedStep {
     }
 }
 
+/// Why a step was skipped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SkipReason {
+    /// A gradient, or something that K-FAC observed, was infinite or NaN.
+    NonFinite,
+    /// The norm was a [`Spike`](crate::Spike).
+    Spike,
+}
+
+/// The Euclidean norms of one parameter in a [monitored](crate::Optimizer::set_monitoring) step.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct TensorNorms {
+    /// The parameter's name.
+    pub name: String,
+    /// Of its gradient, unscaled and before clipping.
+    pub grad_norm: f64,
+    /// Of its weight before the step.
+    pub weight_norm: f64,
+    /// Of the change of its weight, decay included, before any rounding to half width.
+    pub update_norm: f64,
+}
+
+impl TensorNorms {
+    /// The norm of the change over that of the weight. It is 0 if nothing changed.
+    pub fn update_ratio(&self) -> f64 {
+        if self.update_norm == 0.0 { 0.0 } else { self.update_norm / self.weight_norm }
+    }
+}
+
 /// What happened in one step. If that ran on a GPU, reading it may wait.
 #[derive(Clone, Debug)]
 pub struct Report {
@@ -85,6 +123,9 @@ pub struct Report {
     pub(crate) queued: Option<Arc<QueuedStep>>,
     verdict: Option<Verdict>,
     stats: Option<GradStats>,
+    /// The limit that the norm has passed, if it is a spike.
+    spike_limit: Option<f64>,
+    pub(crate) monitored: Vec<TensorNorms>,
     pub(crate) nonfinite: NonFiniteGradients,
     pub(crate) warning: Option<String>,
     pub(crate) fallbacks: usize,
@@ -98,6 +139,8 @@ impl PartialEq for Report {
             (
                 it.verdict,
                 &it.stats,
+                it.spike_limit,
+                &it.monitored,
                 &it.nonfinite,
                 &it.warning,
                 it.fallbacks,
@@ -132,6 +175,8 @@ impl Report {
             queued: None,
             verdict,
             stats,
+            spike_limit: None,
+            monitored: Vec::new(),
             nonfinite,
             warning: None,
             fallbacks: 0,
@@ -140,9 +185,71 @@ impl Report {
         }
     }
 
+    /// The report of a guard's verdict, and the guard as it will be once that has been carried out.
+    pub(crate) fn judged(guard: &GuardState, stats: GradStats) -> Result<(Self, GuardState)> {
+        let ((verdict, next), spike_limit) = (guard.judge(&stats)?, guard.passed_limit(&stats));
+        Ok((Self { spike_limit, ..Self::new(Some(verdict), Some(stats)) }, next))
+    }
+
+    /// Takes in what was found while some of the step's parameters were updated.
+    pub(crate) fn add_part(&mut self, part: Self) {
+        self.nonfinite = std::mem::take(&mut self.nonfinite).and(part.nonfinite);
+        self.fallbacks += part.fallbacks;
+        self.monitored.extend(part.monitored);
+    }
+
+    /// Without a guard, the monitor's sums have seen 0 in place of what was not finite.
+    pub(crate) fn mark_nonfinite_gradients(&mut self) {
+        if self.monitored.is_empty() {
+            return;
+        }
+        let names = HashSet::<_>::from_iter(self.nonfinite.names().unwrap_or_default());
+        let marked = self.monitored.iter_mut().filter(|it| names.contains(&it.name));
+        marked.for_each(|it| it.grad_norm = f64::INFINITY);
+    }
+
+    /// The warning that a skip calls for, with the parameter to name. An overflow may be explained by
+    /// a loss scale that is still too high.
+    pub(crate) fn skip_warning(&self, explains_overflow: bool) -> Option<(Warning, Option<&str>)> {
+        match self.skip_reason()? {
+            SkipReason::Spike => Some((Warning::SkippedSpike, self.spikes().first().copied())),
+            SkipReason::NonFinite if explains_overflow => None,
+            SkipReason::NonFinite => {
+                Some((Warning::SkippedStep, self.nonfinite().first().map(|it| &**it)))
+            }
+        }
+    }
+
     /// Whether the guard skipped the step, which leaves weights and state as they were.
     pub fn skipped(&self) -> bool {
         self.known().verdict == Some(Verdict::Skip)
+    }
+
+    /// Why it did.
+    pub fn skip_reason(&self) -> Option<SkipReason> {
+        let reason = self.spike_limit().map_or(SkipReason::NonFinite, |_| SkipReason::Spike);
+        self.skipped().then_some(reason)
+    }
+
+    /// If the norm was a [`Spike`](crate::Spike), the largest that would not have been one.
+    pub fn spike_limit(&self) -> Option<f64> {
+        self.known().spike_limit
+    }
+
+    /// The fewest parameters without whose gradients there would have been no spike, largest first.
+    pub fn spikes(&self) -> Vec<&str> {
+        self.spike_limit().map_or(Vec::new(), |limit| spike_sources(self.grad_norms(), limit))
+    }
+
+    /// The name and the norm of each gradient that the guard saw, unscaled and before clipping.
+    pub fn grad_norms(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.stats().into_iter().flat_map(GradStats::norms)
+    }
+
+    /// Each parameter's norms, if the step was [monitored](crate::Optimizer::set_monitoring) and
+    /// applied.
+    pub fn monitored(&self) -> &[TensorNorms] {
+        &self.monitored
     }
 
     /// The norm of all gradients, unscaled and before clipping. `None` without a guard.

@@ -16,6 +16,13 @@ pub(crate) const WEIGHT: &str = "weight";
 /// The slots that can be the second plane of a weight: under a master copy, and when it is split.
 pub const WEIGHT_SLOTS: [&str; 2] = ["master", "remainder"];
 
+/// The slot of a weight's running average.
+pub(crate) const AVERAGE: &str = "average";
+/// The slot that holds a weight while an average is in its place,
+pub(crate) const PARKED: &str = "train_weight";
+/// and the scalar that is 1 for that time.
+pub(crate) const EVALUATING: &str = "evaluating";
+
 /// One slot that a parameter needs. A new one is all zeros.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SlotSpec {
@@ -37,8 +44,14 @@ pub struct SlotSpec {
 }
 
 impl SlotSpec {
-    /// Whether it is the second plane of the weight's codec, and not the method's own.
+    /// Whether it goes with the weight, as its average and its second plane do, and is not the
+    /// method's own.
     pub fn is_of_weight(&self) -> bool {
+        self.is_plane_of_weight() || self.array == AVERAGE
+    }
+
+    /// Whether it is the second plane of the weight's codec.
+    pub fn is_plane_of_weight(&self) -> bool {
         self.array == WEIGHT
     }
 

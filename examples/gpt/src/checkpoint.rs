@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use surefoot::ops::Generator;
 use surefoot::{Attachments, Checkpoint};
 
+use crate::guard::UNSET;
 use crate::sha256;
 use crate::train::{Recipe, Trainer};
 
@@ -15,14 +16,14 @@ use crate::train::{Recipe, Trainer};
 pub struct RunFile {
     path: PathBuf,
     /// The flags that decide the weights. Under other values, the file is another run's.
-    flags: [(&'static str, String); 5],
+    flags: Vec<(&'static str, String)>,
 }
 
 impl RunFile {
     pub fn new(directory: &Path, trainer: &Trainer) -> Result<Self> {
         fs::create_dir_all(directory)
             .with_context(|| format!("cannot make the checkpoint directory {directory:?}"))?;
-        let Recipe { optimizer, lr, steps, seed, .. } = trainer.recipe;
+        let Recipe { optimizer, lr, steps, seed, guard, .. } = trainer.recipe;
         let text = trainer.text.bytes();
         let flags = [
             ("--text", format!("of {} bytes (SHA-256 {})", text.len(), sha256([text]))),
@@ -31,6 +32,7 @@ impl RunFile {
             ("--steps", steps.to_string()),
             ("--seed", seed.to_string()),
         ];
+        let flags = flags.into_iter().chain(guard.values()).collect();
         Ok(Self { path: directory.join("checkpoint.safetensors"), flags })
     }
 
@@ -61,8 +63,9 @@ impl RunFile {
     fn load(&self, trainer: &mut Trainer) -> Result<()> {
         let checkpoint = Checkpoint::open(&self.path)?;
         let metadata = |key| checkpoint.metadata(key).context("another program wrote it");
+        let generator = metadata("generator")?;
         for (flag, value) in &self.flags {
-            let saved = metadata(flag)?;
+            let saved = checkpoint.metadata(flag).unwrap_or(UNSET);
             ensure!(
                 saved == value,
                 "it belongs to a run with {flag} {}, not {value}. Repeat that run's flags, or \
@@ -74,7 +77,7 @@ impl RunFile {
         for (parameter, weight) in trainer.model.parameters.iter().zip(&mut trainer.model.weights) {
             checkpoint.read(&parameter.name, &parameter.shape, &mut weight.data)?;
         }
-        trainer.generator = Generator::from_state(serde_json::from_str(metadata("generator")?)?)?;
+        trainer.generator = Generator::from_state(serde_json::from_str(generator)?)?;
         trainer.seconds = metadata("seconds")?.parse()?;
 
         let losses = checkpoint.tensors().find(|&(name, ..)| name == "losses");

@@ -4,6 +4,8 @@
 //! optimizer, and `model/` is the network with its backward passes. `race/` compares optimizers.
 
 mod checkpoint;
+mod guard;
+mod history;
 mod model;
 mod optimizers;
 mod plot;
@@ -24,6 +26,8 @@ use sha2::{Digest, Sha256};
 use surefoot::Dtype;
 
 use checkpoint::RunFile;
+use guard::GuardFlags;
+use history::History;
 use model::Config;
 use optimizers::Choice;
 use text::Text;
@@ -64,7 +68,9 @@ struct Args {
     #[arg(long, value_name = "N", default_value_t = 50, requires = "checkpoint")]
     #[arg(value_parser = value_parser!(u64).range(1..))]
     checkpoint_every: u64,
-    /// Draws the loss curve
+    #[command(flatten)]
+    guard: GuardFlags,
+    /// Draws the loss, the norm of the gradient, and how far each weight moves
     #[arg(long, value_name = "FILE.svg", value_parser = plot_path)]
     plot: Option<PathBuf>,
     /// Prints the result as one JSON object, with no sample
@@ -125,21 +131,21 @@ fn in_thread_pool(work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
 fn run(args: &Args) -> Result<()> {
     let start = Instant::now();
     let text = Text::load(args.text.as_deref(), CONFIG.context)?;
-    let Args { optimizer, steps, seed, .. } = *args;
+    let Args { optimizer, steps, seed, guard, .. } = *args;
     let lr = args.lr.unwrap_or(optimizer.default_lr);
-    let recipe = Recipe { config: CONFIG, batch: BATCH, optimizer, lr, steps, seed };
+    let recipe = Recipe { config: CONFIG, batch: BATCH, optimizer, lr, steps, seed, guard };
     let mut trainer = Trainer::new(&text, recipe)?;
     trainer.optimizer = trainer.optimizer.with_state_dtype(match args.state_dtype {
         StateDtype::F32 => Dtype::F32,
         StateDtype::Bf16 => Dtype::Bf16,
         StateDtype::EightBit => Dtype::U8,
     })?;
-    train(&mut trainer, args)?;
-    trainer.evaluate(|trainer| report(trainer, args, start))
+    let history = train(&mut trainer, args)?;
+    trainer.evaluate(|trainer| report(trainer, &history, args, start))
 }
 
 /// Takes the steps that are left, from the checkpoint if there is one.
-fn train(trainer: &mut Trainer, args: &Args) -> Result<()> {
+fn train(trainer: &mut Trainer, args: &Args) -> Result<History> {
     let checkpoint = args.checkpoint.as_deref().map(|d| RunFile::new(d, trainer)).transpose()?;
     if let Some(checkpoint) = &checkpoint
         && checkpoint.resume(trainer)?
@@ -148,8 +154,11 @@ fn train(trainer: &mut Trainer, args: &Args) -> Result<()> {
     }
 
     let bar = progress_bar(args.steps)?.with_position(trainer.steps_done());
+    let mut history = History::new(trainer.steps_done()..args.steps);
     for step in trainer.steps_done()..args.steps {
-        let loss = trainer.step()?;
+        trainer.optimizer.set_monitoring(args.plot.is_some() && history.wants_norms(step));
+        let (loss, report) = trainer.step()?;
+        history.add(step, &report);
         bar.set_message(format!("loss {loss:.3}"));
         bar.inc(1);
         if let Some(checkpoint) = &checkpoint
@@ -158,7 +167,7 @@ fn train(trainer: &mut Trainer, args: &Args) -> Result<()> {
             checkpoint.save(trainer)?;
         }
     }
-    Ok(())
+    Ok(history)
 }
 
 fn progress_bar(steps: u64) -> Result<ProgressBar> {
@@ -166,7 +175,7 @@ fn progress_bar(steps: u64) -> Result<ProgressBar> {
     Ok(ProgressBar::new(steps).with_style(style))
 }
 
-fn report(trainer: &Trainer, args: &Args, start: Instant) -> Result<()> {
+fn report(trainer: &Trainer, history: &History, args: &Args, start: Instant) -> Result<()> {
     let Recipe { optimizer, lr, steps, .. } = trainer.recipe;
     let val_loss = trainer.validation_loss()?;
     let weights = trainer.model.weights.iter().flat_map(|weight| &weight.data);
@@ -180,11 +189,13 @@ fn report(trainer: &Trainer, args: &Args, start: Instant) -> Result<()> {
             "optimizer": optimizer.name, "lr": lr, "steps": steps, "val_loss": val_loss,
             "seconds": seconds, "ms_per_step": ms_per_step, "isa": info.isa(),
             "threads": info.threads(), "weights_sha256": weights_sha256,
+            "skipped": trainer.optimizer.skipped_steps(),
         });
         writeln!(out, "{report}")?;
     } else {
         writeln!(out, "validation loss  {val_loss:.4} nats per byte")?;
         writeln!(out, "time             {seconds:.1} s, {ms_per_step:.0} ms per step")?;
+        writeln!(out, "skipped steps    {}", trainer.optimizer.skipped_steps())?;
         writeln!(out, "ran on           {}, threads: {}", info.isa(), info.threads())?;
         writeln!(out, "weights SHA-256  {weights_sha256}\n")?;
         writeln!(out, "The model continues {} bytes of held-out text:\n", CONFIG.context)?;
@@ -192,7 +203,7 @@ fn report(trainer: &Trainer, args: &Args, start: Instant) -> Result<()> {
     }
     if let Some(path) = &args.plot {
         let title = format!("{} at a peak rate of {lr}", optimizer.name);
-        let svg = plot::loss_curve(&title, &trainer.losses, val_loss as f32)?;
+        let svg = plot::run(&title, &trainer.losses, val_loss as f32, history)?;
         fs::write(path, svg).with_context(|| format!("cannot write the plot {path:?}"))?;
     }
     Ok(())

@@ -3,10 +3,9 @@
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 use surefoot::{
-    AdEMAMix, Adafactor, Adagrad, Adam, AdamW, AdamWScheduleFree, Adan, Algorithm, Guard, Kfac,
-    Kron, Lamb, Layer, Lion, LrAdjustment, Mars, Muon, NAdam, NAdamW, NonFinite, NorMuon,
-    Optimizer, QHAdamW, RAdam, Result, RmsProp, Schedule, Sgd, Shampoo, Soap, SoapMuon, Sophia,
-    Stiefel,
+    AdEMAMix, Adafactor, Adagrad, Adam, AdamW, AdamWScheduleFree, Adan, Algorithm, Kfac, Kron,
+    Lamb, Layer, Lion, LrAdjustment, Mars, Muon, NAdam, NAdamW, NorMuon, Optimizer, Prodigy,
+    QHAdamW, RAdam, Result, RmsProp, Schedule, Sgd, Shampoo, Soap, SoapMuon, Sophia, Stiefel,
 };
 
 use crate::model::{Kind, Parameter};
@@ -14,7 +13,8 @@ use crate::model::{Kind, Parameter};
 /// A short run needs a shorter memory than the usual 0.999.
 const BETAS: (f64, f64) = (0.9, 0.99);
 
-/// The options that suit both of Muon's relatives here.
+/// The options that suit Muon and its relatives here. Under this adjustment, the rate of the hidden
+/// matrices and that of AdamW's part are on one scale.
 macro_rules! tuned {
     ($algorithm:ident, $lr:expr, $parameter:expr) => {
         $algorithm::new()
@@ -50,8 +50,9 @@ const CHOICES: &[Choice] = &[
     Choice::new("schedule-free", 1e-2, |lr, p| AdamWScheduleFree::new().lr(lr).betas(BETAS).weight_decay(decay(p)).into()).without_cooldown(),
     Choice::new("lamb", 3e-2, |lr, p| Lamb::new().lr(lr).betas(BETAS).weight_decay(decay(p)).into()),
     Choice::new("adafactor", 3e-2, |lr, _| Adafactor::new().lr(lr).into()),
-    // Under this adjustment one rate suits both the hidden matrices and AdamW's part.
-    Choice::new("muon", 1e-2, |lr, p| Muon::new().lr(lr).adjust_lr_fn(LrAdjustment::MatchRmsAdamw).use_muon(is_hidden(p)).adamw_lr(lr).adamw_betas(BETAS).weight_decay(decay(p)).into()),
+    // Its rate multiplies the one that it finds.
+    Choice::new("prodigy", 1.0, |lr, p| Prodigy::new().lr(lr).betas(BETAS).use_bias_correction(true).weight_decay(decay(p)).into()),
+    Choice::new("muon", 1.4e-2, |lr, p| tuned!(Muon, lr, p).into()),
     Choice::new("normuon", 2e-2, |lr, p| tuned!(NorMuon, lr, p).into()),
     // Factors for the long side of a feed-forward layer would cost more time than they save steps.
     Choice::new("soap-muon", 2e-2, |lr, p| tuned!(SoapMuon, lr, p).max_precondition_dim(128).into()),
@@ -131,9 +132,7 @@ impl Choice {
         let end = if self.cooldown { 0.0 } else { 1.0 };
         let schedule =
             Schedule::warmup_stable_decay(warmup, steps - warmup - cooldown, cooldown, end)?;
-        // In f32, a gradient that is not finite means broken weights, which no skip would mend.
-        let guard = Guard::new().max_norm(1.0).nonfinite(NonFinite::Raise);
-        optimizer.with_schedule(schedule).with_guard(guard)
+        Ok(optimizer.with_schedule(schedule))
     }
 }
 

@@ -1,9 +1,11 @@
-//! Loss curves, as SVG. They have a white ground of their own, so they suit a page of any colour.
+//! Plots, as SVG. They have a white ground of their own, so they suit a page of any colour.
 
 use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 use serde::{Deserialize, Serialize};
+
+use crate::history::History;
 
 /// The validation loss at one moment of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,21 +31,101 @@ const PALETTE: [RGBColor; 7] = [
 const PANEL_HEIGHT: u32 = 430;
 const FONT: (&str, u32) = ("sans-serif", 16);
 
-/// Draws the training loss of each step, and the validation loss at the end.
-pub fn loss_curve(title: &str, losses: &[f32], val_loss: f32) -> Result<String> {
+/// Room for the names of the weights, which all panels of a run leave so that their steps line up.
+const LABEL_WIDTH: u32 = 150;
+/// The ratios of update to weight at the two ends of the heat map's colours, as powers of ten.
+const RATIO_EXPONENTS: (f64, f64) = (-5.0, 0.0);
+
+type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+
+/// Draws one run: its loss, the norm of its gradient, and how far each weight moved.
+pub fn run(title: &str, losses: &[f32], val_loss: f32, history: &History) -> Result<String> {
+    let mut svg = String::new();
+    let area = SVGBackend::with_string(&mut svg, (900, 1160)).into_drawing_area();
+    area.fill(&WHITE)?;
+    let (top, rest) = area.split_vertically(380);
+    let (middle, bottom) = rest.split_vertically(240);
+    loss_panel(&top, title, losses, val_loss)?;
+    // A run that had ended before it was resumed has only its losses.
+    if !history.monitored.is_empty() {
+        norm_panel(&middle, history)?;
+        ratio_panel(&bottom, history)?;
+    }
+    area.present()?;
+    drop((top, middle, bottom, rest, area));
+    Ok(svg)
+}
+
+fn norm_panel(area: &Area, history: &History) -> Result<()> {
+    let all = || (history.steps.start + 1..).zip(&history.grad_norms).filter(|(_, it)| it.0 > 0.0);
+    let norms = || all().map(|(step, &(norm, _))| (step, norm));
+    let [bottom, top] =
+        [f64::min, f64::max].map(|pick| norms().map(|it| it.1).reduce(pick).unwrap_or(1.0));
+    let mut chart = ChartBuilder::on(area)
+        .margin(20)
+        .x_label_area_size(25)
+        .y_label_area_size(LABEL_WIDTH)
+        .build_cartesian_2d(0..history.steps.end, (bottom / 2.0..top * 2.0).log_scale())?;
+    chart
+        .configure_mesh()
+        .y_desc("gradient norm (x: skipped)")
+        .label_style(FONT)
+        .light_line_style(TRANSPARENT)
+        .bold_line_style(BLACK.mix(0.1))
+        .draw()?;
+    chart.draw_series(LineSeries::new(norms(), TRAINING))?;
+    let skips = all().filter(|(_, it)| it.1);
+    chart.draw_series(
+        skips.map(|(step, it)| Cross::new((step, it.0), 5, VALIDATION.stroke_width(2))),
+    )?;
+    Ok(())
+}
+
+fn ratio_panel(area: &Area, history: &History) -> Result<()> {
+    let ((least, most), weights) = (RATIO_EXPONENTS, &history.monitored[0].1);
+    let mut chart = ChartBuilder::on(area)
+        .caption(format!("update / weight, from 1e{least} (dark) to 1e{most} (light)"), FONT)
+        .margin(20)
+        .x_label_area_size(45)
+        .y_label_area_size(LABEL_WIDTH)
+        .build_cartesian_2d(0..history.steps.end, (0..weights.len() - 1).into_segmented())?;
+    let name = |row: &SegmentValue<usize>| match row {
+        SegmentValue::CenterOf(row) => {
+            weights.get(*row).map_or(String::new(), |it| it.name.clone())
+        }
+        _ => String::new(),
+    };
+    chart
+        .configure_mesh()
+        .disable_mesh()
+        .x_desc("step")
+        .x_label_style(FONT)
+        .y_labels(weights.len())
+        .y_label_formatter(&name)
+        .draw()?;
+    for (step, weights) in &history.monitored {
+        let end = history.steps.end.min(step + history.interval());
+        chart.draw_series(weights.iter().enumerate().map(|(row, norms)| {
+            let share = (norms.update_ratio().log10().clamp(least, most) - least) / (most - least);
+            let corners = [(*step, SegmentValue::Exact(row)), (end, SegmentValue::Exact(row + 1))];
+            Rectangle::new(corners, ViridisRGB::get_color(share).filled())
+        }))?;
+    }
+    Ok(())
+}
+
+/// The training loss of each step, and the validation loss at the end.
+fn loss_panel(area: &Area, title: &str, losses: &[f32], val_loss: f32) -> Result<()> {
     let points = || (1..).zip(losses.iter().copied()).filter(|(_, loss)| loss.is_finite());
     let top = points().fold(val_loss, |top, (_, loss)| top.max(loss));
     let bottom = points().fold(val_loss, |bottom, (_, loss)| bottom.min(loss));
     let steps = losses.len();
 
-    let mut svg = String::new();
-    let area = SVGBackend::with_string(&mut svg, (800, 480)).into_drawing_area();
-    area.fill(&WHITE)?;
-    let mut chart = ChartBuilder::on(&area)
+    let mut chart = ChartBuilder::on(area)
         .caption(title, ("sans-serif", 24))
         .margin(20)
         .x_label_area_size(45)
-        .y_label_area_size(55)
+        .y_label_area_size(LABEL_WIDTH)
         .build_cartesian_2d(0..steps, (bottom - 0.2).max(0.0)..top + 0.2)?;
     chart
         .configure_mesh()
@@ -67,9 +149,7 @@ pub fn loss_curve(title: &str, losses: &[f32], val_loss: f32) -> Result<String> 
         .label_font(FONT)
         .background_style(WHITE)
         .draw()?;
-    area.present()?;
-    drop((chart, area));
-    Ok(svg)
+    Ok(())
 }
 
 /// A label for the legend, and the points of a run.
@@ -100,12 +180,7 @@ fn colour(index: usize) -> RGBAColor {
     PALETTE.get(index).map_or(Palette99::pick(index).to_rgba(), Color::to_rgba)
 }
 
-fn race_panel(
-    area: &DrawingArea<SVGBackend, Shift>,
-    curves: &[Curve],
-    x_name: &str,
-    x: fn(&Point) -> f64,
-) -> Result<()> {
+fn race_panel(area: &Area, curves: &[Curve], x_name: &str, x: fn(&Point) -> f64) -> Result<()> {
     // The first quarter of a run is so steep that showing all of it would flatten the rest.
     let shown = || curves.iter().flat_map(|(_, points)| &points[points.len() / 4..]);
     let highest = shown().map(|point| point.loss).fold(0.0, f64::max);

@@ -6,8 +6,9 @@ use std::time::Instant;
 use anyhow::Result;
 use rayon::prelude::*;
 use surefoot::ops::{self, Generator};
-use surefoot::{ErrorKind, Optimizer, Param, Tensor};
+use surefoot::{ErrorKind, Optimizer, Param, Report, Tensor};
 
+use crate::guard::GuardFlags;
 use crate::model::{Config, Matrix, Model, cross_entropy};
 use crate::optimizers::Choice;
 use crate::text::{Text, inputs_and_targets};
@@ -28,6 +29,7 @@ pub struct Recipe {
     pub lr: f64,
     pub steps: u64,
     pub seed: u64,
+    pub guard: GuardFlags,
 }
 
 /// A run in progress.
@@ -75,7 +77,7 @@ impl<'a> Trainer<'a> {
         let mut generator = Generator::new(recipe.seed);
         let model = Model::new(recipe.config, &mut generator);
         let optimizer = recipe.optimizer.build(recipe.lr, recipe.steps, &model.parameters)?;
-        let optimizer = optimizer.with_seed(recipe.seed);
+        let optimizer = optimizer.with_guard(recipe.guard.guard())?.with_seed(recipe.seed);
         Ok(Self { text, recipe, model, optimizer, generator, losses: Vec::new(), seconds: 0.0 })
     }
 
@@ -83,8 +85,8 @@ impl<'a> Trainer<'a> {
         self.losses.len() as u64
     }
 
-    /// Learns from one batch, and returns the loss on it.
-    pub fn step(&mut self) -> Result<f32> {
+    /// Learns from one batch, and returns the loss on it with the optimizer's report.
+    pub fn step(&mut self) -> Result<(f32, Report)> {
         let start = Instant::now();
         let windows = self.text.training_windows(self.recipe.batch, &mut self.generator);
 
@@ -97,13 +99,13 @@ impl<'a> Trainer<'a> {
         }
 
         let (loss, gradients) = self.loss_and_gradients(&windows, Labels::Text)?;
-        match self.optimizer.step(params(&mut self.model, &gradients)) {
+        let report = match self.optimizer.step(params(&mut self.model, &gradients)) {
             Err(error) if error.kind() == ErrorKind::NonFinite => return Err(self.diverged()),
             result => result?,
         };
         self.losses.push(loss);
         self.seconds += start.elapsed().as_secs_f64();
-        Ok(loss)
+        Ok((loss, report))
     }
 
     fn labels_per_batch(&self) -> usize {
@@ -119,6 +121,7 @@ impl<'a> Trainer<'a> {
     ) -> Result<(f32, Vec<Matrix>)> {
         let (model, context) = (&self.model, self.recipe.config.context);
         let (scale, step) = (1.0 / self.labels_per_batch() as f32, self.steps_done());
+        let factor = self.recipe.guard.loss_factor(step + 1);
         let through_model = |(shard, windows): (usize, &[&[u8]])| {
             let (inputs, mut targets) = inputs_and_targets(windows);
             let pass = model.forward(&inputs, context)?;
@@ -130,7 +133,7 @@ impl<'a> Trainer<'a> {
                     *target = drawn.map_err(|_| self.diverged())? as u8;
                 }
             }
-            let (loss, d_logits) = cross_entropy(&pass.logits, &targets, scale)?;
+            let (loss, d_logits) = cross_entropy(&pass.logits, &targets, factor * scale)?;
             let mut seen = Vec::new();
             let gradients = model.backward(pass, d_logits, &mut |x, dy| {
                 if self.recipe.optimizer.observes_layers {
@@ -225,8 +228,15 @@ mod tests {
     /// A model small enough to train with every optimizer in a moment.
     fn train(text: &Text, optimizer: Choice, steps: u64) -> Trainer<'_> {
         let config = Config { layers: 1, width: 32, heads: 2, context: 16 };
-        let recipe =
-            Recipe { config, batch: 12, optimizer, lr: optimizer.default_lr, steps, seed: 0 };
+        let recipe = Recipe {
+            config,
+            batch: 12,
+            optimizer,
+            lr: optimizer.default_lr,
+            steps,
+            seed: 0,
+            guard: GuardFlags::default(),
+        };
         let mut trainer = Trainer::new(text, recipe).unwrap();
         for _ in 0..steps {
             trainer.step().unwrap();

@@ -198,3 +198,14 @@ fn bad_input_gets_a_message_that_names_the_cause() {
     folder.write("shortest", &[b'a'; 650]);
     report(&mut folder.command("--text shortest --steps 1"));
 }
+
+#[test]
+fn a_bad_batch_is_skipped_and_marked_and_the_plot_changes_no_weight() {
+    let folder = Folder::new();
+    let flags = "--text text --steps 8 --no-clip --bad-batch-every 4 --spike skip";
+    let plotted = report(&mut folder.command(&format!("{flags} --plot run.svg")));
+    assert_eq!(plotted["skipped"], 2);
+    assert_eq!(plotted["weights_sha256"], report(&mut folder.command(flags))["weights_sha256"]);
+    let svg = String::from_utf8(folder.read("run.svg")).unwrap();
+    assert!(svg.contains("update / weight") && svg.contains("qkv"));
+}

@@ -49,6 +49,11 @@ class Outcome:
     grad_norm: Final[float | None]
     clip: Final[float | None]
     skipped: Final[bool]
+    skip_reason: Final[Literal["nonfinite", "spike", "error"] | None]
+    spikes: Final[list[str]]
+    def grad_norms(self) -> list[tuple[str, float]]: ...
+    # The norms of each gradient, weight and update.
+    monitored: list[tuple[str, tuple[float, float, float]]]
     is_judged: Final[bool]
     nonfinite: Final[list[str]]
     fallbacks: Final[int]
@@ -58,6 +63,7 @@ class Outcome:
 @final
 class Engine:
     interrupted: bool
+    is_monitoring: bool
     def run(
         self,
         outcome: Outcome,
@@ -84,7 +90,7 @@ class Engine:
     def measure(self, grads: Sequence[torch.Tensor]) -> tuple[float, float] | None: ...
     def summarize(
         self, grads: Sequence[tuple[str, torch.Tensor]], loss_scale: float
-    ) -> tuple[list[float], list[str]]: ...
+    ) -> tuple[list[float], list[str], list[float]]: ...
 
 @final
 class Parts:

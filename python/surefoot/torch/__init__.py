@@ -24,7 +24,9 @@ from surefoot.torch._blocks import block_inverse
 from surefoot.torch._classes import *
 from surefoot.torch._clip import clip_grad_norm_
 from surefoot.torch._lbfgs import *
+from surefoot.torch._monitor import Monitor
 from surefoot.torch._report import Report
+from surefoot.torch._skips import RestoreBatchNorm, pause_on_skip
 from surefoot.torch._together import step_together
 
 # `from surefoot.torch.lr_scheduler import StepLR` looks here, not among the attributes.
@@ -54,6 +56,7 @@ for _module in ("_first_order", "_kfac", "_matrix", "_standard"):
     sys.modules[f"{__name__}.{_module}"] = _classes
 
 __all__ = ["Optimizer", "Report", "block_inverse", "clip_grad_norm_", "step_together"]
+__all__ += ["Monitor", "RestoreBatchNorm", "pause_on_skip"]
 __all__ += ["lr_scheduler", "swa_utils"]
 __all__ += _classes.__all__
 __all__ += _lbfgs.__all__

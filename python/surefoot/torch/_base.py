@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import defaultdict
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
@@ -17,6 +17,9 @@ from surefoot.torch._marks import ALGORITHM
 from surefoot.torch._plain import make_plain
 from surefoot.torch._ranks import Ranks
 from surefoot.torch._saved import SavedEntry
+
+if TYPE_CHECKING:
+    from surefoot._native import _Action
 
 # The keywords that every class puts into its groups, with the values that they have if left out.
 USUAL: dict[str, Any] = {
@@ -30,7 +33,12 @@ USUAL: dict[str, Any] = {
     "seed": 0,
 }
 # Options that the distributed checkpoints of the first release lack, with their defaults.
-_LATER_OPTIONS: dict[str, Any] = {"cautious_weight_decay": False, "ns_half": True, "splits": None}
+_LATER_OPTIONS: dict[str, Any] = {
+    "average": None,
+    "cautious_weight_decay": False,
+    "ns_half": True,
+    "splits": None,
+}
 
 
 class Base(torch.optim.Optimizer):
@@ -42,6 +50,11 @@ class Base(torch.optim.Optimizer):
     _takes_torch_state: ClassVar[bool] = True
     # The arguments of its namesake in `torch.optim`, if its groups are to be just like that one's.
     _torch_arguments: ClassVar[frozenset[str] | None] = None
+
+    # More such options, for a class of which they were not always a part.
+    _later_options: ClassVar[dict[str, Any]] = {}
+    # Whether each parameter's step depends on a sum over all the others.
+    _shares_estimate: ClassVar[bool] = False
 
     # What came of the latest step, and what it put before this optimizer's names.
     _last_outcome: tuple[_native.Outcome, str] | None = None
@@ -83,6 +96,8 @@ class Base(torch.optim.Optimizer):
         self._last_outcome = None
         # What came of its earlier parts, if a wrapper took it in several calls.
         self._earlier_outcomes: list[_native.Outcome] = []
+        # Each `StepListener`.
+        self._listeners: list[Any] = []
 
     def _options(self, group: dict[str, Any]) -> dict[str, Any]:
         """The group as the algorithm is to see it. Override this to derive options from others."""
@@ -103,14 +118,17 @@ class Base(torch.optim.Optimizer):
         make_plain(group, getattr(self, "defaults", group).keys() | USUAL.keys())
         self._drop_usual(group)
 
+    def _omitted_defaults(self) -> dict[str, Any]:
+        return _LATER_OPTIONS | self._later_options
+
     def _drop_usual(self, group: dict[str, Any]) -> None:
         """Leaves a group the keys of its namesake's, and those of the features that it uses.
 
         Programs build optimizers from `defaults`, and distributed checkpoint fails on any key that
         its files lack.
         """
-        for key, usual in _LATER_OPTIONS.items():
-            if group.get(key) is usual:
+        for key, usual in self._omitted_defaults().items():
+            if type(group.get(key)) is type(usual) and group.get(key) == usual:
                 group.pop(key, None)
         if self._torch_arguments is not None:
             group.pop(ALGORITHM, None)
@@ -132,6 +150,18 @@ class Base(torch.optim.Optimizer):
     def _guarded_groups(self) -> list[dict[str, Any]]:
         groups = self.param_groups
         return groups if groups and groups[0].get("guard") is not None else []
+
+    def _needs_all_gradients(self) -> bool:
+        """Whether no parameter can move until the gradients of all have been seen."""
+        return self._shares_estimate or bool(self._guarded_groups())
+
+    def _run(self, action: _Action, outcome: _native.Outcome) -> None:
+        raise NotImplementedError
+
+    def _conclude_step(self, outcome: _native.Outcome) -> None:
+        """Called after every step, even one that has raised."""
+        if outcome.is_judged:
+            self._scaled = False
 
     def _settle(self) -> None:
         """Takes in a GPU's verdict on the last step, which has counted as applied until now. Call
@@ -159,9 +189,9 @@ class Base(torch.optim.Optimizer):
         return any(self._method.sharding(it, [(2,) * 8])[0][0] != "elementwise" for it in options)
 
     def _check_flattened(self, group: dict[str, Any], is_guarded: bool) -> None:
-        self._ranks.check_flattened(
-            type(self).__name__, group, self._needs_shapes(group), is_guarded
-        )
+        method = type(self).__name__
+        reader = method if self._shares_estimate else "a guard" if is_guarded else None
+        self._ranks.check_flattened(method, group, self._needs_shapes(group), reader)
 
 
 def has_loss_scale(guarded: list[dict[str, Any]]) -> bool:
@@ -173,4 +203,7 @@ def plain_guard(guard: Guard | dict[str, Any] | None) -> dict[str, Any] | None:
     if isinstance(guard, dict):
         guard = Guard(**guard)
     require("guard", guard, Guard | None, "a surefoot.Guard or None")
-    return None if guard is None else vars(guard).copy()
+    if guard is None:
+        return None
+    # The distributed checkpoints of the first release lack that key.
+    return {key: it for key, it in vars(guard).items() if key != "spike" or it is not None}

@@ -1,4 +1,5 @@
 from collections.abc import Iterable, Sequence
+from math import inf
 from typing import Literal
 
 import torch
@@ -7,6 +8,9 @@ from torch.optim.optimizer import ParamsT
 
 from surefoot._guard import Guard
 from surefoot.torch._kfac_hooks import KfacBase
+from surefoot.torch._matrix_methods import KroneckerBase
+from surefoot.torch._matrix_methods import SoapBase
+from surefoot.torch._matrix_methods import StiefelBase
 from surefoot.torch._muon import MuonBase
 from surefoot.torch._muon import MuonRelative
 from surefoot.torch._namesakes import AdagradBase
@@ -14,12 +18,10 @@ from surefoot.torch._namesakes import AdamBase
 from surefoot.torch._namesakes import SgdBase
 from surefoot.torch._namesakes import SparseAdamBase
 from surefoot.torch._optimizer import Optimizer
-from surefoot.torch._preconditioned import Preconditioned
-from surefoot.torch._preconditioned import SoapBase
-from surefoot.torch._schedule_free import ScheduleFreeBase
+from surefoot.torch._prodigy import ProdigyBase
 from surefoot.torch._sophia import SophiaBase
 
-__all__ = ["ASGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Adamax", "Adan", "KFAC", "Kron", "Lamb", "Lion", "MARS", "Muon", "NAdam", "NAdamW", "NorMuon", "QHAdamW", "RAdam", "RMSprop", "Rprop", "SGD", "SOAP", "SOAPMuon", "Shampoo", "Sophia", "SparseAdam", "Stiefel"]
+__all__ = ["ASGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Adamax", "Adan", "KFAC", "Kron", "Lamb", "Lion", "MARS", "Muon", "NAdam", "NAdamW", "NorMuon", "Prodigy", "QHAdamW", "RAdam", "RMSprop", "Rprop", "SGD", "SOAP", "SOAPMuon", "Shampoo", "Sophia", "SparseAdam", "Stiefel"]
 
 class SGD(SgdBase):
     """Stochastic gradient descent, with PyTorch's options and defaults.
@@ -34,7 +36,7 @@ class SGD(SgdBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "sgd"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.0, dampening: float = 0.0, weight_decay: float | Tensor = 0.0, nesterov: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.0, dampening: float = 0.0, weight_decay: float | Tensor = 0.0, nesterov: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Adam(AdamBase):
     """Adam (Kingma and Ba 2015), with PyTorch's options and defaults.
@@ -50,7 +52,7 @@ class Adam(AdamBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adam"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, amsgrad: bool = False, *, decoupled_weight_decay: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, amsgrad: bool = False, *, decoupled_weight_decay: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class AdamW(Adam):
     """Adam with decoupled weight decay (Loshchilov and Hutter 2019), with PyTorch's options and
@@ -66,7 +68,7 @@ class AdamW(Adam):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adamw"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, amsgrad: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, amsgrad: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Adamax(Optimizer):
     """Adamax, with PyTorch's options and defaults.
@@ -80,7 +82,7 @@ class Adamax(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adamax"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.002, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.002, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class NAdam(Optimizer):
     """Adam with Nesterov momentum, with PyTorch's options and defaults.
@@ -96,7 +98,7 @@ class NAdam(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "nadam"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.002, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum_decay: float = 0.004, decoupled_weight_decay: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.002, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum_decay: float = 0.004, decoupled_weight_decay: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class NAdamW(Optimizer):
     """AdamW with Nesterov momentum. Unlike `NAdam`, it has no momentum schedule.
@@ -110,7 +112,7 @@ class NAdamW(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "nadamw"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class RAdam(Optimizer):
     """Rectified Adam, which needs no warm-up, with PyTorch's options and defaults.
@@ -125,7 +127,7 @@ class RAdam(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "radam"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, decoupled_weight_decay: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, decoupled_weight_decay: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class QHAdamW(Optimizer):
     """AdamW that mixes the plain gradient into both averages. With the default `nus` it is AdamW.
@@ -141,7 +143,7 @@ class QHAdamW(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "qhadamw"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), nus: tuple[float, float] = (1.0, 1.0), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), nus: tuple[float, float] = (1.0, 1.0), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class RMSprop(Optimizer):
     """RMSprop, with PyTorch's options and defaults.
@@ -157,7 +159,7 @@ class RMSprop(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "rmsprop"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, alpha: float = 0.99, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum: float = 0.0, centered: bool = False, capturable: bool = False, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, fused: bool | None = None) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, alpha: float = 0.99, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum: float = 0.0, centered: bool = False, capturable: bool = False, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, fused: bool | None = None) -> None: ...
 
 class Adagrad(AdagradBase):
     """Adagrad, with PyTorch's options and defaults.
@@ -174,7 +176,7 @@ class Adagrad(AdagradBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adagrad"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lr_decay: float = 0.0, weight_decay: float | Tensor = 0.0, initial_accumulator_value: float = 0.0, eps: float = 1e-10, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lr_decay: float = 0.0, weight_decay: float | Tensor = 0.0, initial_accumulator_value: float = 0.0, eps: float = 1e-10, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Adadelta(Optimizer):
     """Adadelta (Zeiler 2012), with PyTorch's options and defaults.
@@ -188,7 +190,7 @@ class Adadelta(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adadelta"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 1.0, rho: float = 0.9, eps: float = 1e-06, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 1.0, rho: float = 0.9, eps: float = 1e-06, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class ASGD(Optimizer):
     """SGD with a falling rate and an average of the weights, with PyTorch's options and defaults.
@@ -204,7 +206,7 @@ class ASGD(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "asgd"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lambd: float = 0.0001, alpha: float = 0.75, t0: float = 1000000.0, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, capturable: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, fused: bool | None = None) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lambd: float = 0.0001, alpha: float = 0.75, t0: float = 1000000.0, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, capturable: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, fused: bool | None = None) -> None: ...
 
 class Rprop(Optimizer):
     """Rprop (Riedmiller and Braun 1993), with PyTorch's options and defaults. It needs gradients
@@ -219,7 +221,7 @@ class Rprop(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "rprop"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, etas: tuple[float, float] = (0.5, 1.2), step_sizes: tuple[float, float] = (1e-06, 50.0), *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, etas: tuple[float, float] = (0.5, 1.2), step_sizes: tuple[float, float] = (1e-06, 50.0), *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class SparseAdam(SparseAdamBase):
     """Adam on just the rows that a sparse gradient lists, with PyTorch's options and defaults. A
@@ -233,7 +235,7 @@ class SparseAdam(SparseAdamBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "sparse_adam"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, maximize: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, maximize: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Lion(Optimizer):
     """Lion (Chen et al. 2023): the sign of a momentum. It wants a rate 3 to 10 times lower than
@@ -247,7 +249,7 @@ class Lion(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "lion"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99), weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99), weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Sophia(SophiaBase):
     """Sophia (Liu et al. 2024): momentum over `rho` times the Hessian's diagonal, clipped to 1.
@@ -265,7 +267,7 @@ class Sophia(SophiaBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "sophia"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float | Tensor, float | Tensor] = (0.965, 0.99), rho: float = 0.04, eps: float = 1e-15, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float | Tensor, float | Tensor] = (0.965, 0.99), rho: float = 0.04, eps: float = 1e-15, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class MARS(Optimizer):
     """MARS-AdamW (Yuan et al. 2025): AdamW on gradients whose variance is reduced by the previous
@@ -281,7 +283,7 @@ class MARS(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "mars"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.99), gamma: float = 0.025, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.99), gamma: float = 0.025, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Adan(Optimizer):
     """Adaptive Nesterov momentum (Xie et al. 2022), with Optax's options and defaults. Each beta
@@ -298,7 +300,7 @@ class Adan(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adan"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.98, 0.92, 0.99), eps: float = 1e-08, eps_root: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.98, 0.92, 0.99), eps: float = 1e-08, eps_root: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class AdEMAMix(Optimizer):
     """AdamW that also remembers very old gradients (Pagliardini et al. 2024).
@@ -315,9 +317,9 @@ class AdEMAMix(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "ademamix"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999), alpha: float = 5.0, t_alpha_beta3: int | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999), alpha: float = 5.0, t_alpha_beta3: int | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
-class AdamWScheduleFree(ScheduleFreeBase):
+class AdamWScheduleFree(Optimizer):
     """AdamW that averages its iterates in place of decaying its rate (Defazio et al. 2024).
 
     Call `eval` before you evaluate or ship the weights, and
@@ -336,7 +338,7 @@ class AdamWScheduleFree(ScheduleFreeBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adamw_schedule_free"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0025, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, warmup_steps: int = 0, r: float = 0.0, weight_lr_power: float = 2.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0025, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, warmup_steps: int = 0, r: float = 0.0, weight_lr_power: float = 2.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Lamb(Optimizer):
     """Layer-wise adaptive moments (You et al. 2020), for very large batches, as in Optax.
@@ -350,7 +352,7 @@ class Lamb(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "lamb"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-06, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-06, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Adafactor(Optimizer):
     """Adafactor, with PyTorch's options and defaults. A matrix's state is one row and one column.
@@ -366,7 +368,35 @@ class Adafactor(Optimizer):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "adafactor"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, beta2_decay: float = -0.8, eps: tuple[float | None, float] = (None, 0.001), d: float = 1.0, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, beta2_decay: float = -0.8, eps: tuple[float | None, float] = (None, 0.001), d: float = 1.0, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Prodigy(ProdigyBase):
+    """Adam that finds its own learning rate (Mishchenko and Defazio 2023), with the options and
+    defaults of the authors' `prodigyopt`. All groups share one estimate, `d`.
+
+    Args:
+        lr: Multiplies the estimate. Leave it at 1, or let a schedule lower it.
+        betas: The decay rates of the averages of the gradient and of its square.
+        beta3: The decay rate of the estimate's sums, by default the root of the second of
+            `betas`.
+        eps: Added to the denominator.
+        weight_decay: Each step shrinks the weight by this times the estimated rate.
+        decouple: If this is off, the decay is an L2 penalty that is added to the gradient.
+        use_bias_correction: Applies Adam's bias corrections.
+        safeguard_warmup: Keeps the low rates of a warm-up from inflating the estimate.
+        d0: The first estimate, which must be too low.
+        d_coef: Multiplies each new estimate. This is the option to tune, from about 0.5 to 2.
+        growth_rate: The most that one step multiplies the estimate by, once it has left `d0`.
+        slice_p: Estimates from one element in this many, which saves up to half of the state.
+
+    Each group's `"d"` shows the estimate, so that the rate is `group["d"] * group["lr"]`.
+    `fsdp_in_use` says that each rank of the job holds other slices of the parameters, as under
+    `FullyShardedDataParallel`. `fully_shard` and DeepSpeed need no such word.
+
+    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    """
+    _algorithm = "prodigy"
+    def __init__(self, params: ParamsT, lr: float | Tensor = 1.0, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), beta3: float | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, decouple: bool = True, use_bias_correction: bool = False, safeguard_warmup: bool = False, d0: float = 1e-06, d_coef: float = 1.0, growth_rate: float | None = inf, fsdp_in_use: bool = False, slice_p: int = 1, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Muon(MuonBase):
     """Orthogonalised momentum for matrices and convolutions, and AdamW for vectors.
@@ -401,7 +431,7 @@ class Muon(MuonBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "muon"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, ns_half: bool = True, stack_axes: int = 0, output_axis: int = 0, splits: Sequence[int] | None = None, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, ns_half: bool = True, stack_axes: int = 0, output_axis: int = 0, splits: Sequence[int] | None = None, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class NorMuon(MuonRelative):
     """`Muon`, with each output's step divided by its running root mean square (Li et
@@ -437,7 +467,7 @@ class NorMuon(MuonRelative):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "normuon"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, ns_half: bool = True, stack_axes: int = 0, output_axis: int = 0, splits: Sequence[int] | None = None, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, beta2: float = 0.95, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, ns_half: bool = True, stack_axes: int = 0, output_axis: int = 0, splits: Sequence[int] | None = None, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, beta2: float = 0.95, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class SOAPMuon(MuonRelative):
     """`Muon`, with the momentum first preconditioned as in `Soap`. It
@@ -478,7 +508,7 @@ class SOAPMuon(MuonRelative):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "soap_muon"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.9, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, ns_half: bool = True, stack_axes: int = 0, output_axis: int = 0, splits: Sequence[int] | None = None, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, beta2: float = 0.9, soap_eps: float = 1e-08, precondition_frequency: int = 5, max_precondition_dim: int | None = None, block_size: int | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.9, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, ns_half: bool = True, stack_axes: int = 0, output_axis: int = 0, splits: Sequence[int] | None = None, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, beta2: float = 0.9, soap_eps: float = 1e-08, precondition_frequency: int = 5, max_precondition_dim: int | None = None, block_size: int | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class SOAP(SoapBase):
     """Adam in a basis that follows the gradient's covariance along each axis. A parameter's first
@@ -498,17 +528,21 @@ class SOAP(SoapBase):
         block_size: Cuts the rotated axes into blocks of at most this length.
         merge_dims: Merges a tensor's short axes, other than the first.
         precondition_1d: Rotates vectors too.
-        splits: Cuts the first axis of a fused weight into these lengths, each a matrix of its
-            own.
+        splits: Cuts the outputs of a fused weight into these lengths, each a matrix of its own.
+        output_axis: The axis that `splits` cuts: 0, or 1 in a matrix that is stored with its
+            inputs first.
+        estimator: How the covariances are estimated: `shampoo`, or `kl` for KL-SOAP, which
+            takes longer.
 
-    As in the authors' code, a `shampoo_beta` of -1 means the default.
+    `for_model` sorts a model's parameters for you. As in the authors' code, a `shampoo_beta` of
+    -1 means the default.
 
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "soap"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.95), shampoo_beta: float | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.01, *, precondition_frequency: int = 10, precondition_warmup: int = 0, max_precondition_dim: int | None = None, block_size: int | None = None, merge_dims: bool = False, precondition_1d: bool = False, splits: Sequence[int] | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.95), shampoo_beta: float | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.01, *, precondition_frequency: int = 10, precondition_warmup: int = 0, max_precondition_dim: int | None = None, block_size: int | None = None, merge_dims: bool = False, precondition_1d: bool = False, splits: Sequence[int] | None = None, output_axis: int = 0, estimator: str = 'shampoo', guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
-class Shampoo(Preconditioned):
+class Shampoo(KroneckerBase):
     """Preconditions each axis by an inverse root of the gradient's covariance, and takes the length
     of the step from a simpler method, whose learning rate therefore carries over.
 
@@ -530,15 +564,18 @@ class Shampoo(Preconditioned):
         block_size: Cuts the preconditioned axes into blocks of at most this length.
         merge_dims: Merges a tensor's short axes, other than the first.
         precondition_1d: Preconditions vectors too.
-        splits: Cuts the first axis of a fused weight into these lengths, each a matrix of its
-            own.
+        splits: Cuts the outputs of a fused weight into these lengths, each a matrix of its own.
+        output_axis: The axis that `splits` cuts: 0, or 1 in a matrix that is stored with its
+            inputs first.
+
+    `for_model` sorts a model's parameters for you.
 
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "shampoo"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, grafting: str = 'adam', matrix_eps: float = 1e-06, precondition_frequency: int = 10, precondition_warmup: int = 10, max_precondition_dim: int | None = None, block_size: int | None = 1024, merge_dims: bool = True, precondition_1d: bool = False, splits: Sequence[int] | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, grafting: str = 'adam', matrix_eps: float = 1e-06, precondition_frequency: int = 10, precondition_warmup: int = 10, max_precondition_dim: int | None = None, block_size: int | None = 1024, merge_dims: bool = True, precondition_1d: bool = False, splits: Sequence[int] | None = None, output_axis: int = 0, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
-class Kron(Preconditioned):
+class Kron(KroneckerBase):
     """PSGD-Kron: learns a triangular factor for each axis, so that the momentum comes out white. It
     takes no root and no eigendecomposition. Its random probes follow the optimizer's seed.
 
@@ -558,28 +595,36 @@ class Kron(Preconditioned):
             length.
         merge_dims: Merges a tensor's short axes, other than the first.
         precondition_1d: Gives vectors a triangular factor rather than a diagonal one.
-        splits: Cuts the first axis of a fused weight into these lengths, each a matrix of its
-            own.
+        splits: Cuts the outputs of a fused weight into these lengths, each a matrix of its own.
+        output_axis: The axis that `splits` cuts: 0, or 1 in a matrix that is stored with its
+            inputs first.
+
+    `for_model` sorts a model's parameters for you.
 
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "kron"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.9, weight_decay: float | Tensor = 0.0, *, eps: float = 1e-09, precondition_lr: float = 0.1, precondition_frequency: int = 10, precondition_warmup: int = 500, max_precondition_dim: int | None = None, block_size: int | None = None, merge_dims: bool = True, precondition_1d: bool = False, splits: Sequence[int] | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.9, weight_decay: float | Tensor = 0.0, *, eps: float = 1e-09, precondition_lr: float = 0.1, precondition_frequency: int = 10, precondition_warmup: int = 500, max_precondition_dim: int | None = None, block_size: int | None = None, merge_dims: bool = True, precondition_1d: bool = False, splits: Sequence[int] | None = None, output_axis: int = 0, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
-class Stiefel(Optimizer):
+class Stiefel(StiefelBase):
     """SGD that keeps each matrix orthonormal, and plain SGD for vectors. The first step begins by
-    orthonormalising the weight. A tensor counts as its first axis against all the others.
+    orthonormalising the weight. A tensor counts as its output axis against all the others.
 
     Args:
         lr: The learning rate.
         momentum: How much of the last step's direction is kept.
         weight_decay: An L2 penalty on vectors. An orthonormal matrix has no size to lose.
         stack_axes: How many leading axes count separate matrices.
+        output_axis: Which of the remaining axes holds the outputs, from the end if negative.
+        splits: Cuts the outputs of a fused weight into these lengths, each a matrix of its own.
+        use_stiefel: If this is off, every tensor takes plain SGD's step.
+
+    `for_model` keeps the weights of a model's hidden layers orthonormal, and no others.
 
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "stiefel"
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, momentum: float = 0.0, weight_decay: float | Tensor = 0.0, *, stack_axes: int = 0, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, momentum: float = 0.0, weight_decay: float | Tensor = 0.0, *, stack_axes: int = 0, output_axis: int = 0, splits: Sequence[int] | None = None, use_stiefel: bool = True, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class KFAC(KfacBase):
     """The natural gradient, with each layer's curvature taken as a Kronecker product of two
@@ -628,4 +673,4 @@ class KFAC(KfacBase):
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "kfac"
-    def __init__(self, model: nn.Module, lr: float | Tensor = 0.1, damping: float = 0.003, momentum: float = 0.9, weight_decay: float | Tensor = 0.0, *, kl_clip: float | None = 0.01, factor_decay: float = 0.95, factor_frequency: int = 1, precondition_frequency: int = 10, precondition_warmup: int = 10, block_size: int | None = 1024, adamw_lr: float = 0.001, adamw_betas: tuple[float, float] = (0.9, 0.999), adamw_eps: float = 1e-08, params: ParamsT | None = None, exclude: Iterable[nn.Module] = (), grad_scaler: torch.amp.GradScaler | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, model: nn.Module, lr: float | Tensor = 0.1, damping: float = 0.003, momentum: float = 0.9, weight_decay: float | Tensor = 0.0, *, kl_clip: float | None = 0.01, factor_decay: float = 0.95, factor_frequency: int = 1, precondition_frequency: int = 10, precondition_warmup: int = 10, block_size: int | None = 1024, adamw_lr: float = 0.001, adamw_betas: tuple[float, float] = (0.9, 0.999), adamw_eps: float = 1e-08, params: ParamsT | None = None, exclude: Iterable[nn.Module] = (), grad_scaler: torch.amp.GradScaler | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...

@@ -1,13 +1,32 @@
 """Finds the weights that hold several matrices, such as query, key and value, side by side."""
 
+from typing import Any
+
 from torch import nn
 
+from surefoot.torch._engine import Group
 from surefoot.torch._routing import Role
 
 # GPT-NeoX's and Falcon's `query_key_value` is left out, since it interleaves its parts by head.
 _ATTENTION = ("qkv", "qkv_proj", "Wqkv", "c_attn", "to_qkv")
 _GATED = ("gate_up_proj",)
 _ATTENTION_OUTPUTS = ("o_proj", "out_proj", "c_proj")
+
+
+def sorted_groups(
+    model: nn.Module, roles: dict[str, Role], kinds: list[tuple[set[Role], Group]], splits: bool
+) -> list[Group]:
+    """A group for each kind that the model has, and with `splits` for each way to cut a weight."""
+    groups = []
+    for members, options in kinds:
+        by_splits: dict[tuple[int, ...] | None, list[Any]] = {None: []}
+        for name, param in model.named_parameters():
+            if roles[name] in members:
+                lengths = find_splits(model, name, roles[name]) if splits else None
+                by_splits.setdefault(lengths, []).append((name, param))
+        for lengths, params in by_splits.items():
+            groups.append(options | {"params": params} | ({"splits": lengths} if lengths else {}))
+    return [group for group in groups if group["params"]]
 
 
 def find_splits(model: nn.Module, name: str, role: Role) -> tuple[int, ...] | None:

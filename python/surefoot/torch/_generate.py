@@ -14,11 +14,12 @@ import torch
 
 from surefoot import _native
 from surefoot.torch._kfac_hooks import KfacBase
+from surefoot.torch._matrix_methods import KroneckerBase, SoapBase, StiefelBase
 from surefoot.torch._muon import MuonBase, MuonRelative
 from surefoot.torch._namesakes import AdagradBase, AdamBase, SgdBase, SparseAdamBase
 from surefoot.torch._optimizer import Optimizer
-from surefoot.torch._preconditioned import Preconditioned, SoapBase
-from surefoot.torch._schedule_free import ScheduleFreeBase
+from surefoot.torch._preconditioned import Preconditioned
+from surefoot.torch._prodigy import ProdigyBase
 from surefoot.torch._sophia import SophiaBase
 
 # The algorithms that need Python code of their own.
@@ -26,15 +27,18 @@ _BASES: dict[str, type[Optimizer]] = {
     "adagrad": AdagradBase,
     "adam": AdamBase,
     "adamw": AdamBase,
-    "adamw_schedule_free": ScheduleFreeBase,
     "kfac": KfacBase,
+    "kron": KroneckerBase,
     "muon": MuonBase,
     "normuon": MuonRelative,
+    "prodigy": ProdigyBase,
     "sgd": SgdBase,
+    "shampoo": KroneckerBase,
     "soap": SoapBase,
     "soap_muon": MuonRelative,
     "sophia": SophiaBase,
     "sparse_adam": SparseAdamBase,
+    "stiefel": StiefelBase,
 }
 # What `torch.optim` expects to find in a group besides the options.
 _CONSTANTS = {"adamw": ["decoupled_weight_decay=True"]}
@@ -52,6 +56,7 @@ _SHARED_KEYWORDS = "The other keywords, such as `guard`, are those of its base c
 _MAY_BE_TENSORS = ("lr", "betas", "weight_decay")
 _IMPORTS = """\
 from collections.abc import Iterable, Sequence
+from math import inf
 from typing import Literal
 
 import torch

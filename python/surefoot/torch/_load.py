@@ -15,7 +15,7 @@ from surefoot.torch._base import Base
 from surefoot.torch._distributed import assignment_of
 from surefoot.torch._engine import Group
 from surefoot.torch._marks import ALGORITHM
-from surefoot.torch._saved import Agree, SavedEntry, SavedSlot
+from surefoot.torch._saved import TRAIN_WEIGHT, Agree, SavedEntry, SavedSlot
 from surefoot.torch._storage import require_storage
 
 # These say which parameters a group has and how it is run, not where training stands.
@@ -48,9 +48,10 @@ def adopt(
     names_match = sorted(_names(ours)) == sorted(_names(theirs))
     for own_group, saved_group in zip(ours, theirs, strict=True):
         group = _merge(own_group, saved_group)
-        if "splits" in optimizer._method.layout_options:
-            # A group without this key had none, and its factors are laid out so.
-            group["splits"] = saved_group.get("splits")
+        # Such a key is left out at its default, and the saved factors are laid out for that.
+        for key in {*optimizer._method.layout_options} - saved_group.keys():
+            if key in optimizer._omitted_defaults():
+                group.pop(key, None)
         # As in PyTorch, unless the names are the same ones and so have been matched.
         saved_names = saved_group.get("param_names", ())
         if not names_match and len(saved_names) == len(group["params"]) > 0:
@@ -208,9 +209,8 @@ def checked_slots(optimizer: Base, entries: list[SavedEntry]) -> list[SavedSlot]
         tensors = _tensors(optimizer, entry)
         _check_names(entry, tensors, wanted)
         for name, value in tensors.items():
-            slot = SavedSlot(
-                entry, name, value, value.dtype, value.shape != entry.param.shape, False
-            )
+            is_replicated = value.shape != entry.param.shape
+            slot = SavedSlot(entry, name, value, value.dtype, is_replicated, name == TRAIN_WEIGHT)
             if (spec := wanted.get(name)) is not None:
                 if (shape := list(value.shape)) != spec.shape:
                     raise ValueError(
@@ -240,8 +240,9 @@ def _check_names(
         not (it.is_optional or name in tensors) for name, it in wanted.items()
     )
     # The weight's own slots say nothing about which method's state this is.
-    found = {name for name, tensor in tensors.items() if tensor.ndim} - {*_native.WEIGHT_SLOTS}
-    needed = wanted.keys() - _native.WEIGHT_SLOTS
+    of_weight = {*_native.WEIGHT_SLOTS, TRAIN_WEIGHT, "average"}
+    found = {name for name, tensor in tensors.items() if tensor.ndim} - of_weight
+    needed = wanted.keys() - of_weight
     if is_incomplete or (found and needed and found.isdisjoint(needed)):
         raise ValueError(
             f"{entry.label}: the saved state has {list(tensors)}, "

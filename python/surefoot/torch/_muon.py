@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 from torch import nn
 
 from surefoot.torch._engine import Group
-from surefoot.torch._fused import find_splits
+from surefoot.torch._fused import sorted_groups
 from surefoot.torch._marks import ALGORITHM, NO_DECAY, RATIO, has_mark, mark
 from surefoot.torch._preconditioned import Preconditioned
 from surefoot.torch._routed import Routed
@@ -67,19 +67,10 @@ class MuonBase(Routed):
         if "lr" not in options:
             adamw_lr = options.setdefault("adamw_lr", _ADAMW_LR)
             options["lr"] = adamw_lr if _matches_adamw(options) else _LR
-        named = list(model.named_parameters())
         split_fused = cls._splits_by_default if split_fused is None else split_fused
-        groups = []
-        for members, kind in _GROUPS:
-            by_splits: dict[tuple[int, ...] | None, list[Any]] = {None: []}
-            for name, param in named:
-                if roles[name] in members:
-                    splits = find_splits(model, name, roles[name]) if split_fused else None
-                    by_splits.setdefault(splits, []).append((name, param))
-            for splits, params in by_splits.items():
-                groups.append(kind | {"params": params} | ({"splits": splits} if splits else {}))
+        groups = sorted_groups(model, roles, _GROUPS, split_fused)
         # The class that users have is generated, and takes each option by name.
-        optimizer: Self = cast(Any, cls)([group for group in groups if group["params"]], **options)
+        optimizer: Self = cast(Any, cls)(groups, **options)
         optimizer._elementwise = frozenset(it for it in roles if roles[it] is Role.ELEMENTWISE)
         for group in optimizer.param_groups:
             group |= mark(group, NO_DECAY, not group["use_muon"])

@@ -45,10 +45,14 @@ class AdagradBase(Optimizer):
     def _native_groups(
         self, prefix: str = "", grads: Sequence[Tensor | None] | None = None
     ) -> list[NativeGroup]:
-        self._prepare_to_save()
+        self._drop_unused_state()
         return super()._native_groups(prefix, grads)
 
     def _prepare_to_save(self) -> None:
+        self._drop_unused_state()
+        super()._prepare_to_save()
+
+    def _drop_unused_state(self) -> None:
         """Drops unused state whose parameter has since been moved, cast or replaced."""
         if not self._may_have_unused_state:
             return
@@ -64,7 +68,7 @@ class AdagradBase(Optimizer):
     def share_memory(self) -> None:
         """Moves the sums to shared memory, for processes that train one model together."""
         with self._lock:
-            self._prepare_to_save()
+            self._drop_unused_state()
             self._allocate(lambda param: param.requires_grad)
             for entry in self.state.values():
                 for name in entry.keys() & {"sum", *_native.EIGHT_BIT_SLOTS, *_native.WEIGHT_SLOTS}:

@@ -19,8 +19,9 @@ from surefoot import _native
 from surefoot._checks import require, require_callable
 from surefoot._guard import Guard
 from surefoot.torch import _checkpoint
+from surefoot.torch._average import Averaging
 from surefoot.torch._backward import BackwardStep
-from surefoot.torch._base import USUAL, Base, plain_guard
+from surefoot.torch._base import USUAL, plain_guard
 from surefoot.torch._deepspeed import under_deepspeed
 from surefoot.torch._distributed import assignment_of
 from surefoot.torch._engine import NativeGroup, writing_state
@@ -29,7 +30,7 @@ from surefoot.torch._load import adopt, with_all_ranks
 from surefoot.torch._marks import ALGORITHM
 from surefoot.torch._plain import make_plain
 from surefoot.torch._ranks import Ranks, has_begun
-from surefoot.torch._report import Report
+from surefoot.torch._report import GradNorms, OwnNames, Report
 from surefoot.torch._signals import deferred_signals
 from surefoot.torch._template import is_for_distributed_checkpoint
 
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 
 
-class Optimizer(Base):
+class Optimizer(Averaging):
     """What all of Surefoot's step-based optimizers share, these keywords among it.
 
     Args:
@@ -55,6 +56,7 @@ class Optimizer(Base):
         partitioned: Says that those ranks hold other parameters, as pipeline stages do.
         cautious_weight_decay: Decays an element only where the step shrinks it too. The method's
             decay must be decoupled, as AdamW's is.
+        average: Keeps a running average of the weights with this decay rate, for `averaged`.
         maximize: Climbs the gradient instead of descending it.
         foreach, fused: Accepted, with no effect.
         capturable, differentiable: Must be false. `torch.optim` offers them.
@@ -74,6 +76,7 @@ class Optimizer(Base):
         process_group: torch.distributed.ProcessGroup | None = None,
         partitioned: bool = False,
         cautious_weight_decay: bool = False,
+        average: float | None = None,
         maximize: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
@@ -84,6 +87,7 @@ class Optimizer(Base):
         self._ranks = Ranks.find(process_group, partitioned)
         defaults = options | {
             "cautious_weight_decay": cautious_weight_decay,
+            "average": average,
             "maximize": maximize,
             "foreach": foreach,
             "fused": fused,
@@ -357,6 +361,8 @@ class Optimizer(Base):
             end = first + len(group["params"])
             own = None if grads is None else grads[first:end]
             options = self._options(group)
+            if self._ranks.model_names and "param_names" not in group:
+                options = options | {"param_names": self._ranks.names(group, first)}
             groups.append(NativeGroup(self._method, options, self.state, first, prefix, own))
             first = end
         return groups
@@ -378,17 +384,31 @@ class Optimizer(Base):
             run(self._engine, outcome, {"": self}, action, groups, guarded, lacks_scale, factor)
 
     def _conclude_step(self, outcome: _native.Outcome) -> None:
-        """Called after every step, even one that has raised."""
-        if outcome.is_judged:
-            self._scaled = False
+        super()._conclude_step(outcome)
+        # A wrapper may take one step in several calls.
+        if self._listeners and outcome.is_judged and outcome not in self._earlier_outcomes:
+            for listener in self._listeners:
+                listener._after_step(self)
+        self._update_monitoring()
+
+    def _update_monitoring(self) -> None:
+        self._engine.is_monitoring = any(it._wants_norms() for it in self._listeners)
+
+    def _own_names(self, prefix: str) -> OwnNames:
+        return OwnNames(prefix, "param_names" in self.param_groups[0])
 
     def _report(self, outcome: _native.Outcome, prefix: str = "") -> Report:
-        found = [name for it in (*self._earlier_outcomes, outcome) for name in it.nonfinite]
-        own = [name.removeprefix(prefix) for name in found if name.startswith(prefix)]
-        is_named = own and "param_names" in self.param_groups[0]
-        nonfinite = [name if is_named or not name.isdigit() else int(name) for name in own]
+        own = self._own_names(prefix)
+        nonfinite = [name for it in (*self._earlier_outcomes, outcome) for name in it.nonfinite]
         return Report(
-            outcome.grad_norm, outcome.clip, outcome.skipped, nonfinite, outcome.fallbacks
+            outcome.grad_norm,
+            outcome.clip,
+            outcome.skipped,
+            own.select(nonfinite),
+            outcome.fallbacks,
+            skip_reason=outcome.skip_reason,
+            spikes=own.select(outcome.spikes),
+            grad_norms=None if outcome.grad_norm is None else GradNorms(outcome, own),
         )
 
 

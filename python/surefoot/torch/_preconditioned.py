@@ -27,6 +27,7 @@ class Preconditioned(Optimizer):
         self._adopt_layouts()
 
     def _prepare_to_save(self) -> None:
+        super()._prepare_to_save()
         self._check_layouts()
 
     def _native_groups(
@@ -42,7 +43,8 @@ class Preconditioned(Optimizer):
     def _check_layouts(self) -> None:
         first = 0
         for group in self.param_groups:
-            layout = {key: copy(group.get(key)) for key in self._method.layout_options}
+            options = self._omitted_defaults() | group
+            layout = {key: copy(options.get(key)) for key in self._method.layout_options}
             for index, param in enumerate(group["params"]):
                 earlier = self._layouts.get(param, layout)
                 if earlier != layout and self.state.get(param):
@@ -51,10 +53,3 @@ class Preconditioned(Optimizer):
                     )
                 self._layouts[param] = layout
             first += len(group["params"])
-
-
-class SoapBase(Preconditioned):
-    """As in the authors' code, a `shampoo_beta` of -1 means the default."""
-
-    def _options(self, group: dict[str, Any]) -> dict[str, Any]:
-        return group | {"shampoo_beta": None} if group["shampoo_beta"] == -1 else group

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -40,6 +40,8 @@ class Ranks:
     replicas: distributed.ProcessGroup | None = None
     # The `Host` of the DeepSpeed engine that runs the optimizer, once that has called.
     deepspeed: Any = None
+    # What the model calls the parameters, if a callback has said so.
+    model_names: dict[torch.Tensor, str] = field(default_factory=dict, compare=False)
 
     @staticmethod
     def find(process_group: distributed.ProcessGroup | None, partitioned: bool) -> Ranks:
@@ -72,7 +74,8 @@ class Ranks:
         is_stage = self.partitioned and has_other_ranks() and not flattener(params)
         suffix = f" of rank {distributed.get_rank()}" if is_stage else ""
         names: Sequence[str] | None = group.get("param_names")
-        return names or [f"{first + index}{suffix}" for index in range(len(params))]
+        known = self.model_names
+        return names or [known.get(it) or f"{at}{suffix}" for at, it in enumerate(params, first)]
 
     def share_guard(self, optimizer: torch.optim.Optimizer) -> None:
         """`ZeroRedundancyOptimizer` writes its groups over the optimizer's before each step."""
@@ -85,9 +88,10 @@ class Ranks:
             theirs.update({key: own[key] for key in ("guard", "guard_counters") if key in own})
 
     def check_flattened(
-        self, method: str, group: dict[str, Any], needs_shapes: bool, is_guarded: bool
+        self, method: str, group: dict[str, Any], needs_shapes: bool, reader: str | None
     ) -> None:
-        """Refuses what would be silently wrong on a group that FSDP has flattened."""
+        """Refuses what would be silently wrong on a group that FSDP has flattened. `reader` is
+        whatever has to see the gradients of all ranks."""
         is_cut = flattener(group["params"]) is not None
         # On one rank, only `use_orig_params=True` keeps the shapes.
         is_flat = is_cut or any(getattr(it, "_is_flat_param", False) for it in group["params"])
@@ -95,9 +99,9 @@ class Ranks:
             raise ValueError(
                 f"{method} needs the shapes that {_FSDP} flattens away; use fully_shard"
             )
-        if is_cut and is_guarded and not self.partitioned:
+        if is_cut and reader and not self.partitioned:
             raise ValueError(
-                f"a guard under {_FSDP} would see only this rank's gradients; pass the ranks "
+                f"{reader} under {_FSDP} would see only this rank's gradients; pass the ranks "
                 "that hold the slices as process_group, and partitioned=True"
             )
 

@@ -36,6 +36,7 @@ _SHARED = (
     "state_dtype",
     "seed",
     "cautious_weight_decay",
+    "average",
 )
 
 

@@ -8,6 +8,9 @@ import torch
 from surefoot import _native
 from surefoot.torch._engine import Group
 
+# The slot that holds the trained weights while the averaged ones are being evaluated.
+TRAIN_WEIGHT = "train_weight"
+
 
 class SavedEntry(NamedTuple):
     """What was saved for a parameter, with the options that its next step would have."""

@@ -61,6 +61,7 @@ def _step_all(optimizers: tuple[Optimizer, ...]) -> None:
     engines = [optimizer._engine for optimizer in optimizers]
     engine = max(engines, key=lambda engine: engine.interrupted)
     was_whole = not engine.interrupted
+    engine.is_monitoring = any(it.is_monitoring for it in engines)
     try:
         members = {prefix: optimizer for optimizer, prefix in prefixes.items()}
         run(engine, outcome, members, "step", groups, guarded, lacks_scale)

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use crate::binned::{StoredSum, Terms};
 use crate::blocks::{BLOCK, Blocks};
 use crate::fields::Role;
-use crate::formula::GradientScale;
+use crate::formula::{GradientScale, MAX_OPERANDS};
 use crate::kernel::Kernel;
 use crate::noise::Numbering;
 use crate::order::CHUNK;
@@ -64,11 +64,11 @@ pub struct SweepJob {
     /// The number of elements.
     pub len: usize,
     /// The formula's coefficients, in order.
-    pub coefficients: SmallVec<[f64; 14]>,
+    pub coefficients: SmallVec<[f64; 16]>,
     /// What multiplies gradients.
     pub scale: GradientScale<f64>,
-    /// The formula's operands, in order. Just those whose roles reduce are sums.
-    pub operands: SmallVec<[(Role, Operand); 6]>,
+    /// The formula's operands, in order. Only one whose role reduces can be a sum.
+    pub operands: SmallVec<[(Role, Operand); MAX_OPERANDS - 1]>,
     /// Scratch for each sum's part in each chunk: `[sums, chunks]` of [`StoredSum`].
     pub partials: Option<View>,
     /// Numbers the elements for randomness, where their positions do not.

@@ -172,6 +172,11 @@ impl Program {
         self.view(OUTPUTS, true, Region { address, dtype: Dtype::F64, layout })
     }
 
+    /// How many numbers its outputs have so far, which is where the next will start.
+    pub fn output_len(&self) -> usize {
+        self.outputs
+    }
+
     /// A sum in scratch.
     pub fn sum(&mut self) -> Operand {
         Operand::Sum(self.scratch(Dtype::F64, &[SUM_LEN]))

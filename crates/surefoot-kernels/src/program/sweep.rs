@@ -184,7 +184,7 @@ impl Program {
             job.numbering = (shard.or_else(|| order.as_ref().and_then(|_| own())))
                 .map(|Numbering { first, layout }| Numbering { first, layout: arrange(&layout) });
         }
-        let sums = job.operands.iter().filter(|(role, _)| role.reduces()).count();
+        let sums = job.operands.iter().filter(|(_, it)| matches!(it, Operand::Sum(_))).count();
         assert!(job.operands.len() < MAX_OPERANDS && sums <= MAX_SUMS);
         if sums > 0 && job.chunks() != 1 {
             job.partials = Some(self.scratch(Dtype::F64, &[sums, job.chunks(), SUM_LEN]));
@@ -194,6 +194,9 @@ impl Program {
     fn check_operands(&self, job: &SweepJob) {
         let mut views = SmallVec::<[(&View, bool); MAX_OPERANDS]>::new();
         for (role, operand) in &job.operands {
+            if matches!(operand, Operand::Absent) {
+                continue;
+            }
             assert_eq!(role.reduces(), matches!(operand, Operand::Sum(_)), "only a sum reduces");
             match operand {
                 Operand::Absent => {}

@@ -1,6 +1,7 @@
 //! One native call per step: reads the groups, runs the engine without the GIL, and records the result.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, OnceLock};
 
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::exceptions::PyValueError;
@@ -8,10 +9,10 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use surefoot::engine::{
-    self, Action, GuardState, Observation, QueuedStep, Reduction, Request, StepPlan,
+    self, Action, GuardState, Observation, QueuedStep, Ranks, Reduction, Request, StepPlan,
 };
 use surefoot::{GradStats, Report, Result};
-use surefoot_kernels::ensure;
+use surefoot_kernels::{ensure, error};
 
 use super::counters;
 use super::group::{Entry, Groups};
@@ -30,6 +31,11 @@ struct Agreement {
     nonfinite: Vec<String>,
     /// Takes the number of some peers, whether it is their maximum that is wanted, and an array.
     all_reduce: Py<PyAny>,
+    /// As in [`Ranks`], if they share an estimate.
+    all_gather: Option<Py<PyAny>>,
+    repeated: HashSet<String>,
+    /// Gives each parameter's name with the norm of its gradient on all of them.
+    grad_norms: Py<PyAny>,
 }
 
 /// A step that is taken in several calls.
@@ -69,6 +75,17 @@ impl Engine {
         self.0.set_interrupted(interrupted);
     }
 
+    /// Whether steps fill in [`Outcome::monitored`].
+    #[getter]
+    fn is_monitoring(&self) -> bool {
+        self.0.is_monitoring
+    }
+
+    #[setter]
+    fn set_is_monitoring(&mut self, is_on: bool) {
+        self.0.is_monitoring = is_on;
+    }
+
     /// Applies an action to all groups, or to none, and fills in `outcome`. The first of `guarded`
     /// gives the guard, and all of them get its new counters. `lacks_scale` says that its loss scale
     /// was not applied. With `parts`, the groups are one part of a step.
@@ -96,22 +113,36 @@ impl Engine {
         unsafe { groups.lend(&reader, &mut plan) }?;
 
         let object = engine.clone();
-        let (engine, mut exception) = (&mut engine.try_borrow_mut()?.0, None);
+        let (engine, exception) = (&mut engine.try_borrow_mut()?.0, OnceLock::new());
         let parts = parts.as_mut().map(|parts| &mut parts.0);
         let result = py.detach(|| {
             let stats = agreement.as_ref().map(Agreement::stats).transpose()?;
-            let exception = &mut exception;
+            let fail = |cause| {
+                exception.get_or_init(|| cause);
+                error!(Device, "a collective failed")
+            };
             let mut transport = agreement.as_ref().map(|agreement| {
                 |peers, reduction, numbers: &mut [f64]| {
-                    *exception =
-                        Python::attach(|py| agreement.reduce(py, peers, reduction, numbers)).err();
-                    ensure!(exception.is_none(), Device, "a collective failed");
-                    Ok(())
+                    Python::attach(|py| agreement.reduce(py, peers, reduction, numbers))
+                        .map_err(fail)
                 }
             });
-            let transport = transport.as_mut().map(|it| it as _);
-            let request =
-                Request { guard: guard.as_mut(), stats: stats.as_ref(), transport, lr_scale: None };
+            let mut gathering = agreement.as_ref().and_then(|agreement| {
+                let all_gather = agreement.all_gather.as_ref()?;
+                let gather = |own: &[f64]| {
+                    Python::attach(|py| all_gather.call1(py, (own,))?.extract(py)).map_err(fail)
+                };
+                Some((gather, &agreement.repeated))
+            });
+            let request = Request {
+                guard: guard.as_mut(),
+                stats: stats.as_ref(),
+                transport: transport.as_mut().map(|it| it as _),
+                ranks: gathering
+                    .as_mut()
+                    .map(|(all_gather, repeated)| Ranks { all_gather, repeated }),
+                lr_scale: None,
+            };
             if lacks_scale {
                 check_zero(engine, &plan, &request)?;
             }
@@ -131,7 +162,9 @@ impl Engine {
             outcome.settle_by(Box::new(Settlement { engine, step, entries, guard_counters }));
         }
         outcome.set(result);
-        let is_applied = is_applied.map_err(|error| exception.unwrap_or_else(|| raise(error)))?;
+        agreement.into_iter().for_each(|it| outcome.take_grad_norms_from(it.grad_norms));
+        let is_applied =
+            is_applied.map_err(|error| exception.into_inner().unwrap_or_else(|| raise(error)))?;
         if is_applied {
             groups.commit(&reader)?;
             reader.finish_writing()?;
@@ -193,15 +226,19 @@ impl Engine {
         Ok(stats.is_finite().then(|| (stats.norm(), stats.max_abs())))
     }
 
-    /// The summary of named gradients, and the names of those that are not finite.
+    /// The summary of named gradients, the names of those that are not finite, and the norm of each.
     fn summarize(
         &mut self,
         py: Python<'_>,
         grads: Vec<(String, Bound<'_, PyAny>)>,
         loss_scale: f64,
-    ) -> PyResult<(Vec<f64>, Vec<String>)> {
+    ) -> PyResult<(Vec<f64>, Vec<String>, Vec<f64>)> {
         let stats = self.inspect(py, grads, loss_scale)?;
-        Ok((stats.to_summary(), stats.nonfinite().to_vec()))
+        Ok((
+            stats.to_summary(),
+            stats.nonfinite().to_vec(),
+            stats.norms().map(|(_, norm)| norm).collect(),
+        ))
     }
 }
 

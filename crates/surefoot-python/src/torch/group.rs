@@ -128,7 +128,7 @@ impl<'py> Groups<'py> {
         let names = options.get_item(intern!(py, "param_names"))?.map(|names| names.extract());
         let names: Vec<Bound<'py, PyString>> = names.transpose()?.unwrap_or_default();
         let mut placements = placements.into_iter().flatten();
-        let is_swap = matches!(self.action, Action::Eval | Action::Train);
+        let is_swap = self.action.is_swap();
         let is_alone = is_only_group && params.len() == 1;
         self.members.reserve(params.len());
         let (first_member, mut seen, mut has_left_order) =
@@ -326,7 +326,7 @@ impl<'py> Groups<'py> {
                 slots.push((lent, is_new || is_placeholder));
                 reader.will_write(slot);
             }
-            let is_swapped = matches!(action, Action::Eval | Action::Train) && !slots.is_empty();
+            let is_swapped = action.is_swap() && !slots.is_empty();
             if is_swapped || matches!(action, Action::Step | Action::Finish) {
                 reader.will_write(object.clone());
             }

@@ -3,7 +3,8 @@
 use std::sync::{Mutex, OnceLock};
 
 use pyo3::prelude::*;
-use surefoot::{Error, ErrorKind, Report};
+use surefoot::engine::spike_sources;
+use surefoot::{Error, ErrorKind, Report, SkipReason};
 use surefoot_kernels::pool::lock;
 
 /// Takes a GPU's verdict into the guard's counters, and after a skip puts the others back.
@@ -17,7 +18,14 @@ pub trait Settle: Send {
 pub struct Outcome {
     result: OnceLock<Result<Report, Error>>,
     unsettled: Mutex<Option<Box<dyn Settle>>>,
+    /// Gives the norms of the gradients, where other processes have parts of them.
+    grad_norms: OnceLock<Py<PyAny>>,
+    /// Likewise takes the place of the report's monitored norms.
+    monitored: OnceLock<Monitored>,
 }
+
+/// Each parameter's name, with the norms of its gradient, weight and update.
+type Monitored = Vec<(String, (f64, f64, f64))>;
 
 impl Outcome {
     pub fn set(&self, result: Result<Report, Error>) {
@@ -26,6 +34,10 @@ impl Outcome {
 
     pub fn settle_by(&self, settlement: Box<dyn Settle>) {
         *lock(&self.unsettled) = Some(settlement);
+    }
+
+    pub fn take_grad_norms_from(&self, source: Py<PyAny>) {
+        self.grad_norms.get_or_init(|| source);
     }
 
     fn report(&self) -> Option<&Report> {
@@ -65,6 +77,45 @@ impl Outcome {
     #[getter]
     fn skipped(&self) -> bool {
         self.report().is_none_or(Report::skipped)
+    }
+
+    #[getter]
+    fn skip_reason(&self) -> Option<&'static str> {
+        match self.result.get() {
+            Some(Ok(report)) => report
+                .skip_reason()
+                .map(|it| if it == SkipReason::Spike { "spike" } else { "nonfinite" }),
+            Some(Err(error)) if is_nonfinite(error) => Some("nonfinite"),
+            _ => Some("error"),
+        }
+    }
+
+    fn grad_norms(&self, py: Python<'_>) -> PyResult<Vec<(String, f64)>> {
+        let own = self.report().into_iter().flat_map(Report::grad_norms);
+        match self.grad_norms.get() {
+            Some(source) => source.call0(py)?.extract(py),
+            None => Ok(own.map(|(name, norm)| (name.into(), norm)).collect()),
+        }
+    }
+
+    #[getter]
+    fn spikes(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        let Some(limit) = self.report().and_then(Report::spike_limit) else {
+            return Ok(Vec::new());
+        };
+        Ok(spike_sources(self.grad_norms(py)?, limit))
+    }
+
+    #[getter]
+    fn monitored(&self) -> Monitored {
+        let each = self.report().into_iter().flat_map(Report::monitored);
+        let own = each.map(|it| (it.name.clone(), (it.grad_norm, it.weight_norm, it.update_norm)));
+        self.monitored.get().cloned().unwrap_or_else(|| own.collect())
+    }
+
+    #[setter]
+    fn set_monitored(&self, joint: Monitored) {
+        self.monitored.get_or_init(|| joint);
     }
 
     /// Whether the gradients were judged, so that the action was applied, skipped or refused for them.

@@ -21,7 +21,9 @@ pub fn fit<'py>(
     let (py, reader) = (entry.py(), Reader::new(entry.py())?);
     let dtype_of = |slot| Some(reader.form_of_any(&entry.get_item(slot).ok()??).ok()??.1);
     for spec in specs {
-        for stale in WEIGHT_SLOTS.into_iter().filter(|&it| spec.is_of_weight() && it != spec.name) {
+        for stale in
+            WEIGHT_SLOTS.into_iter().filter(|&it| spec.is_plane_of_weight() && it != spec.name)
+        {
             entry.call_method1("pop", (stale, py.None()))?;
         }
         let Some(names) = spec.in_other_width(dtype_of) else { continue };

@@ -11,12 +11,13 @@ use crate::Algorithm;
 use crate::precision::Precision;
 
 /// AdamW's options, and what Muon calls them for the tensors that it hands to AdamW.
-const ADAMW_IN_MUON: [(&str, &str); 6] = [
+const ADAMW_IN_MUON: [(&str, &str); 7] = [
     ("lr", "adamw_lr"),
     ("betas", "adamw_betas"),
     ("eps", "adamw_eps"),
     ("weight_decay", "weight_decay"),
     ("cautious_weight_decay", "cautious_weight_decay"),
+    ("average", "average"),
     ("maximize", "maximize"),
 ];
 /// The options that a schedule multiplies.

@@ -8,7 +8,7 @@ use surefoot_kernels::{Result, ensure, error};
 use crate::kfac::Form;
 use crate::method::{Action, Clock, Shard, SlotList, Storage};
 use crate::precision::Precision;
-use crate::state::{Counters, SlotSpec, WEIGHT, WEIGHT_SLOTS};
+use crate::state::{AVERAGE, Counters, EVALUATING, SlotSpec, WEIGHT, WEIGHT_SLOTS};
 use crate::{Algorithm, Dtype, Kfac, Rounding, Tensor};
 
 /// All that decides a parameter's step, other than its tensors and counters.
@@ -48,6 +48,21 @@ pub fn kfac_options(algorithm: &Algorithm) -> Result<&Kfac> {
     algorithm.as_kfac().ok_or_else(refuse)
 }
 
+/// Whether an action concerns a parameter. This may also refuse it.
+fn acts(algorithm: &Algorithm, action: Action, counters: &Counters) -> Result<bool> {
+    let (method, is_evaluating) =
+        (algorithm.method(), counters.scalars.get(EVALUATING) == Some(1.0));
+    let message = "it holds the averaged weights; call train() before a step";
+    ensure!(!(is_evaluating && action.has_slots_of_step()), InvalidInput, "{message}");
+    let has_average = || method.has_own_average() || method.common().average.is_some();
+    Ok(match action {
+        Action::Step | Action::Allocate | Action::Finish => true,
+        Action::Hessian | Action::HessianFromGradient(_) => method.takes_hessian(),
+        Action::Eval => !is_evaluating && counters.step > 0 && has_average(),
+        Action::Train => is_evaluating,
+    })
+}
+
 /// Parameters with one setup, shape and dtype, and with equal counters.
 pub(super) struct Class {
     pub algorithm: Algorithm,
@@ -77,7 +92,8 @@ impl Class {
     ) -> Result<Self> {
         let Setup { algorithm, precision, shard, layer, writes_direction, repeats } = setup;
         counters.check()?;
-        let is_active = action == Action::Finish || algorithm.method().acts(action, counters)?;
+        let (is_active, average) =
+            (acts(algorithm, action, counters)?, algorithm.method().common().average);
         let (counters, active) = (counters.clone(), is_active.then_some(action));
         let slots = match kept {
             Some(kept) if kept.action == active && kept.has(setup, shape, dtype) => {
@@ -92,7 +108,7 @@ impl Class {
         applied.method().check_shape(whole)?;
         let has_products = layer.is_some() || applied.method().sharding(whole).needs_whole_tensor();
         ensure!(
-            shard.is_none() || !has_products || action == Action::Finish,
+            shard.is_none() || !has_products || action == Action::Finish || action.is_swap(),
             Unsupported,
             "{} needs the whole tensor, but has only a shard",
             algorithm.name()
@@ -100,8 +116,14 @@ impl Class {
 
         let moment_dtype = precision.moment_dtype(dtype, whole, has_products)?;
         let mut list = SlotList { action, shape: whole, dtype, moment_dtype, specs: slots };
-        if is_active && action != Action::Finish {
+        if is_active && action != Action::Finish && !(action.is_swap() && average.is_some()) {
             applied.method().slots(&mut list);
+        }
+        if is_active && action.is_swap() {
+            list.parked_weight();
+        }
+        if is_active && average.is_some() && action.reads_weight() && !writes_direction {
+            list.average();
         }
         let [_, second_plane] = precision.weight_codec(dtype).planes();
         if let Some(dtype) = second_plane.filter(|_| is_active && action.reads_weight()) {
@@ -115,8 +137,13 @@ impl Class {
         list.add_scales();
         layer.map_or(Ok(()), |form| form.list_slots(kfac_options(algorithm)?, &mut list))?;
 
-        let storage =
-            Storage { precision, shard: shard.cloned(), writes_direction, slots: list.specs };
+        let storage = Storage {
+            precision,
+            shard: shard.cloned(),
+            writes_direction,
+            average,
+            slots: list.specs,
+        };
         let (algorithm, shape) = (algorithm.clone(), shape.into());
         Ok(Self {
             algorithm,
@@ -141,9 +168,12 @@ impl Class {
                 == (setup.precision, setup.shard, setup.layer, setup.writes_direction)
     }
 
-    /// Whether its step is nothing but sweeps, with no sum over other processes.
+    /// Whether its step is nothing but sweeps, with no sum over other processes or parameters.
     pub fn has_only_sweeps(&self) -> bool {
-        !self.has_products && self.storage.shard.is_none() && self.applied.method().ignores_shape()
+        !self.has_products
+            && self.storage.shard.is_none()
+            && self.applied.method().ignores_shape()
+            && self.applied.as_prodigy().is_none()
     }
 
     /// The clock of a member. `new_slots` has a bit for each slot that was made for this action.
@@ -152,8 +182,19 @@ impl Class {
         let mut each = own.map(|(index, _)| new_slots & (1 << index) != 0);
         let is_first = each.clone().any(|is_new| is_new);
         let (is_new, dtype) = (is_first && each.all(|is_new| is_new), self.dtype.computed_in());
-        let mut clock =
-            Clock { counters: self.counters.clone(), is_first, lr_scale, is_new, dtype };
+        let average = self.storage.slots.iter().position(|slot| slot.name == AVERAGE);
+        let is_average_new = average.is_some_and(|index| new_slots & (1 << index) != 0);
+        let (counters, (estimates, monitored)) = (self.counters.clone(), Default::default());
+        let mut clock = Clock {
+            counters,
+            is_first,
+            lr_scale,
+            is_new,
+            dtype,
+            is_average_new,
+            estimates,
+            monitored,
+        };
         if self.action == Some(Action::Step) {
             // Moments that start from zero late in a run need their bias corrections all the same.
             if is_new {

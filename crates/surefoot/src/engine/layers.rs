@@ -83,10 +83,7 @@ pub(super) fn agree(plan: &mut StepPlan<'_>, scale: GradientScale<f64>) {
 
 /// Takes in how the layers' inverses came out. They were the first calls of the run.
 pub(super) fn commit(plan: &mut StepPlan<'_>, runner: &Runner, report: &mut Report) {
-    for (call, layer) in plan.layers.iter_mut().enumerate() {
-        if let Some(bias) = layer.bias {
-            *plan.params[bias].counters = take(&mut layer.bias_counters);
-        }
+    for (call, layer) in plan.layers.iter().enumerate() {
         let Parameter { name, class, ref mut counters, .. } = plan.params[layer.weight];
         match layer.statuses.map(|count| &runner.outputs(call)[..count]) {
             None => report.unobserved.push(name.to_owned()),

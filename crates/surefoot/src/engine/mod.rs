@@ -7,6 +7,7 @@
 
 mod apply;
 mod class;
+mod estimate;
 mod headroom;
 mod layers;
 mod overlap;
@@ -19,7 +20,7 @@ use surefoot_kernels::program::Runner;
 pub use surefoot_kernels::program::{Reduction, Transport};
 use surefoot_kernels::{Result, ensure};
 
-pub use crate::guard::{GuardCounters, GuardState};
+pub use crate::guard::{GuardCounters, GuardState, NormHistory, spike_sources};
 pub use crate::kfac::{Form, Observation, Sums};
 pub use crate::method::{Action, Shard, Sharding};
 pub use crate::param::Gradient;
@@ -28,6 +29,7 @@ pub use crate::report::QueuedStep;
 pub use crate::state::{Counters, SlotSpec, WEIGHT_SLOTS};
 pub use crate::width::{eight_bit_slots, is_other_width, recode};
 pub use class::{Setup, kfac_options, slot_specs};
+pub use estimate::Ranks;
 pub use parts::{Parts, check_parts};
 pub use plan::StepPlan;
 pub use step::{Request, Step};
@@ -45,6 +47,8 @@ use crate::{GradStats, Report, Tensor};
 /// What steps keep from one to the next, other than the parameters' state.
 #[derive(Default)]
 pub struct Engine {
+    /// Whether steps give [`Report::monitored`].
+    pub is_monitoring: bool,
     /// The last step's plan, without its tensors.
     plan: StepPlan<'static>,
     runner: Runner,
@@ -82,7 +86,7 @@ impl Engine {
     /// Waits for a step's verdict. Gives the report, and the guard as the step has left it.
     pub fn settle<'s>(&mut self, step: &'s QueuedStep) -> Result<(&'s Report, &'s GuardState)> {
         let (report, guard) = step.outcome();
-        self.warned.extend(report.warning().map(|_| Warning::SkippedStep));
+        self.warned.extend(report.warning().and(report.skip_warning(false)).map(|(kind, _)| kind));
         // Nobody knows whether it was applied.
         self.interrupted |= guard.is_err();
         Ok((report, guard.as_ref().map_err(Clone::clone)?))

@@ -1,6 +1,5 @@
 //! A step that takes its parameters a few at a time, in separate calls, as a backward pass yields them.
 
-use surefoot_kernels::program::NonFiniteGradients;
 use surefoot_kernels::{Result, ensure};
 
 use super::Engine;
@@ -11,12 +10,21 @@ use crate::method::Action;
 use crate::{Algorithm, GradStats, Report};
 
 /// What the parts of a step have found so far.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Parts {
     stats: GradStats,
-    nonfinite: NonFiniteGradients,
-    fallbacks: usize,
+    report: Report,
     supply: Supply,
+}
+
+impl Default for Parts {
+    fn default() -> Self {
+        Self {
+            stats: GradStats::default(),
+            report: Report::new(None, None),
+            supply: Supply::NotDue,
+        }
+    }
 }
 
 /// Refuses what needs all gradients before any weight moves.
@@ -24,16 +32,24 @@ pub fn check_parts<'a>(
     algorithms: impl IntoIterator<Item = &'a Algorithm>,
     guard: Option<&GuardState>,
 ) -> Result<()> {
-    ensure!(
-        algorithms.into_iter().all(|algorithm| algorithm.as_kfac().is_none()),
-        InvalidOption,
-        "kfac limits the step of all layers together, so it cannot step during the backward pass"
-    );
+    for algorithm in algorithms {
+        let consequence = "so it cannot step during the backward pass";
+        ensure!(
+            algorithm.as_kfac().is_none(),
+            InvalidOption,
+            "kfac limits the step of all layers together, {consequence}"
+        );
+        ensure!(
+            algorithm.as_prodigy().is_none(),
+            InvalidOption,
+            "prodigy finds its rate from all gradients, {consequence}"
+        );
+    }
     ensure!(
         guard.is_none_or(GuardState::judges_each_alone),
         InvalidOption,
         "a guard that clips or skips needs all gradients before any weight moves, so it cannot step \
-         during the backward pass; use no guard, or one with no max_norm that raises"
+         during the backward pass; use no guard, or one that raises and has no max_norm or spike"
     );
     Ok(())
 }
@@ -55,15 +71,15 @@ impl Engine {
         outcome?;
 
         report.stats().inspect(|stats| parts.stats.merge(stats));
-        parts.nonfinite = std::mem::take(&mut parts.nonfinite).and(report.nonfinite.clone());
-        (parts.fallbacks, parts.supply) = (parts.fallbacks + report.fallbacks, supply);
+        parts.report.add_part(report.clone());
+        parts.supply = supply;
         Ok(report)
     }
 
     /// Ends such a step: updates the guard, and says what happened.
     pub fn finish_parts(&mut self, parts: Parts, guard: Option<&mut GuardState>) -> Report {
         let mut step = Step::new(self, Action::Step, Request { guard, ..Request::default() });
-        step.take_parts(parts.stats, parts.nonfinite, parts.fallbacks);
+        step.take_parts(parts.stats, parts.report);
         let mut report = step.finish();
         // No part could tell that all others lack it too, so it is too late to refuse.
         if let Supply::Missing(advice) = parts.supply {

@@ -9,7 +9,7 @@ use super::class::{Class, Setup, kfac_options};
 use super::overlap::Extents;
 use crate::Tensor;
 use crate::kfac::{self, Prior, Sums};
-use crate::method::Action;
+use crate::method::{Action, Clock};
 use crate::param::Gradient;
 use crate::state::{Counters, SlotSpec};
 
@@ -28,8 +28,9 @@ pub struct StepPlan<'a> {
     pub(super) layers: Vec<Layer<'a>>,
     /// For each layer, what is known of it before its step.
     pub(super) priors: Vec<Prior>,
-    /// For each program, the counters that its parameters will have.
-    pub(super) next_counters: Vec<Counters>,
+    /// For each layer's weight and bias, and then each other program, what recording has left: the counters that its parameters will have, and
+    /// the places of any monitored sums.
+    pub(super) clocks: Vec<Clock>,
     /// Memory for [`lend_each`].
     pub(super) lent: Vec<&'static mut [Tensor<'static>]>,
     extents: Extents,
@@ -47,8 +48,9 @@ pub(super) struct Parameter<'a> {
     pub is_sparse: bool,
     /// It is updated after the weights of earlier rounds, with which it shares memory.
     pub round: usize,
-    /// The number of its program, once that has been found.
-    pub program: usize,
+    /// The numbers of its clock and of its call, once it has been recorded.
+    pub clock: usize,
+    pub call: usize,
 }
 
 /// A K-FAC layer that has elements. Its weight and its bias take their step in one program.
@@ -59,9 +61,8 @@ pub(super) struct Layer<'a> {
     pub sums: Option<Sums<'a>>,
     /// Those of its sums and of its factors, once it has been measured.
     pub traces: [f64; 4],
-    /// Once it has been recorded: what [`kfac::record`] returned, and the bias's next counters.
+    /// What [`kfac::record`] returned, once it has been recorded.
     pub statuses: Option<usize>,
-    pub bias_counters: Counters,
 }
 
 impl<'a> StepPlan<'a> {
@@ -69,7 +70,7 @@ impl<'a> StepPlan<'a> {
     pub(super) fn renewed<'b>(&mut self, action: Action) -> StepPlan<'b> {
         let mut old = std::mem::take(self);
         old.classes.clear();
-        let Self { classes, priors, next_counters, lent, extents, .. } = old;
+        let Self { classes, priors, clocks, lent, extents, .. } = old;
         let (params, tensors) = (recycle(&mut old.params), recycle(&mut old.tensors));
         let (layers, is_checked) = (recycle(&mut old.layers), false);
         StepPlan {
@@ -79,7 +80,7 @@ impl<'a> StepPlan<'a> {
             tensors,
             layers,
             priors,
-            next_counters,
+            clocks,
             lent,
             extents,
             is_checked,
@@ -147,7 +148,8 @@ impl<'a> StepPlan<'a> {
             is_in_layer: false,
             is_sparse,
             round: 0,
-            program: 0,
+            clock: 0,
+            call: 0,
         });
         self.is_checked = false;
         Ok(())
@@ -190,9 +192,9 @@ impl<'a> StepPlan<'a> {
         }
         if self.action == Action::Step && !own.0.shape().contains(&0) {
             [weight].into_iter().chain(bias).for_each(|at| self.params[at].is_in_layer = true);
-            let (traces, statuses, bias_counters) = Default::default();
+            let (traces, statuses) = Default::default();
             let at = self.layers.partition_point(|layer| layer.weight < weight);
-            self.layers.insert(at, Layer { weight, bias, sums, traces, statuses, bias_counters });
+            self.layers.insert(at, Layer { weight, bias, sums, traces, statuses });
         }
         Ok(())
     }
@@ -232,9 +234,7 @@ impl<'a> StepPlan<'a> {
                     !param.is_in_layer && self.classes[param.class].storage.shard.is_none();
                 tensor == param.tensors.start && is_alone
             };
-            if matches!(self.action, Action::Eval | Action::Train)
-                || !pair.into_iter().all(can_take_turns)
-            {
+            if self.action.is_swap() || !pair.into_iter().all(can_take_turns) {
                 let [(name, first), (other, second)] = pair.map(|tensor| self.describe(tensor));
                 let error = error!(
                     InvalidInput,

@@ -5,14 +5,16 @@ use std::sync::Arc;
 use surefoot_kernels::device::DeviceId;
 use surefoot_kernels::float_mode::DefaultFloatMode;
 use surefoot_kernels::formula::GradientScale;
-use surefoot_kernels::program::{NonFiniteGradients, Transport};
+use surefoot_kernels::program::Transport;
 use surefoot_kernels::{Result, error};
 
+use super::apply::Shared;
 use super::class::Class;
+use super::estimate::{self, Ranks};
 use super::plan::StepPlan;
 use super::{Engine, apply, headroom, layers};
 use crate::guard::{GuardState, MAX_BAD_STEPS, Verdict};
-use crate::method::Action;
+use crate::method::{Action, MonitoredSums};
 use crate::options::POSITIVE;
 use crate::report::{QueuedStep, Warning};
 use crate::{Dtype, GradStats, Report};
@@ -26,6 +28,8 @@ pub struct Request<'a> {
     pub stats: Option<&'a GradStats>,
     /// Reaches the processes that have the other shards.
     pub transport: Option<&'a mut Transport<'a>>,
+    /// Reaches the processes that share Prodigy's estimate.
+    pub ranks: Option<Ranks<'a>>,
     /// Multiplies every learning rate.
     pub lr_scale: Option<f64>,
 }
@@ -108,9 +112,9 @@ impl<'e, 'r> Step<'e, 'r> {
                 {
                     stats.merge(&nonfinite_curvature);
                 }
-                let (verdict, next) = guard.judge(&stats)?;
+                let (report, next) = Report::judged(guard, stats)?;
                 self.next_guard = Some(next);
-                Report::new(Some(verdict), Some(stats))
+                report
             }
             (Action::Step, None) => {
                 if engine.bad_steps.is_at_limit()? {
@@ -181,17 +185,14 @@ impl<'e, 'r> Step<'e, 'r> {
     }
 
     /// Takes in what the parts of the step have found, in place of measuring and applying.
-    pub(super) fn take_parts(
-        &mut self,
-        stats: GradStats,
-        nonfinite: NonFiniteGradients,
-        fallbacks: usize,
-    ) {
+    pub(super) fn take_parts(&mut self, stats: GradStats, parts: Report) {
         // A guard has refused any part that was not finite, so it has no cause to refuse now.
-        if let Some(Ok((verdict, next))) = self.request.guard.as_ref().map(|it| it.judge(&stats)) {
-            (self.report, self.next_guard) = (Report::new(Some(verdict), Some(stats)), Some(next));
+        if let Some(Ok((report, next))) =
+            self.request.guard.as_ref().map(|it| Report::judged(it, stats))
+        {
+            (self.report, self.next_guard) = (report, Some(next));
         }
-        (self.report.nonfinite, self.report.fallbacks) = (nonfinite, fallbacks);
+        self.report.add_part(parts);
     }
 
     /// Takes a whole guarded step without waiting for the verdict, if a GPU can reach that by itself.
@@ -201,7 +202,7 @@ impl<'e, 'r> Step<'e, 'r> {
             .guard
             .as_deref()
             .filter(|_| self.action == Action::Step && self.request.stats.is_none());
-        let Some((guard, options)) = guard.and_then(|it| Some((it, it.if_it_cannot_refuse()?)))
+        let Some(guard) = guard.filter(|it| it.cannot_refuse() && !self.engine.is_monitoring)
         else {
             return Ok(None);
         };
@@ -218,18 +219,18 @@ impl<'e, 'r> Step<'e, 'r> {
         if !can_queue {
             return Ok(None);
         }
-        let (guard, options) = (guard.clone(), options.clone());
+        let guard = guard.clone();
         self.check_supply(plan)?;
         self.check(plan)?;
         let Engine { inspector, control, warned, .. } = &mut *self.engine;
         let (sums, stats) = inspector.queue(plan.gradients(), guard.loss_scale())?;
-        control.judge(&options, sums)?;
-        let warns = !guard.is_finding_scale() && !warned.contains(&Warning::SkippedStep);
+        control.judge(&guard, sums)?;
+        let warned = warned.clone();
         let counters = plan.params.iter().map(|param| param.counters.clone()).collect();
         self.is_controlled = true;
         self.run(plan, false)?;
         let mut report = Report::new(None, None);
-        report.queued = Some(Arc::new(QueuedStep::new(stats, guard, warns, counters)));
+        report.queued = Some(Arc::new(QueuedStep::new(stats, guard, warned, counters)));
         Ok(Some(report))
     }
 
@@ -238,32 +239,37 @@ impl<'e, 'r> Step<'e, 'r> {
         plan.check_overlap()?;
         let clip = self.report.clip().unwrap_or(1.0);
         let scale = GradientScale { unscale: 1.0 / self.loss_scale(), clip };
-        let (Engine { runner, interrupted, control, .. }, has_products) =
+        let (Engine { runner, interrupted, control, is_monitoring, .. }, has_products) =
             (&mut *self.engine, plan.has_products());
+        let (is_step, lr_scale) =
+            (self.action == Action::Step, self.request.lr_scale.unwrap_or(1.0));
+        let mut shared = Shared { scale, lr_scale, estimates: Default::default(), monitored: None };
+        if is_step {
+            shared.estimates =
+                estimate::renew(plan, runner, shared, self.request.ranks.as_mut(), is_rehearsal)?;
+        }
+        if *is_monitoring && (is_step || self.action == Action::Finish) {
+            shared.monitored = Some(MonitoredSums { has_gradient: is_step, ..Default::default() });
+        }
         let control = control.buffer().filter(|_| self.is_controlled);
-        let outcome = apply::run(
-            plan,
-            runner,
-            (scale, self.request.lr_scale.unwrap_or(1.0)),
-            control,
-            |run| {
-                let go_ahead = || {
-                    has_products.then(headroom::check).transpose()?;
-                    // The first write comes next, so whatever cuts the run short leaves this set.
-                    *interrupted = !is_rehearsal;
-                    Ok(!is_rehearsal)
-                };
-                run.execute_if(go_ahead, self.request.transport.as_deref_mut())
-            },
-        )?;
+        let outcome = apply::run(plan, runner, &shared, control, |run| {
+            let go_ahead = || {
+                has_products.then(headroom::check).transpose()?;
+                // The first write comes next, so whatever cuts the run short leaves this set.
+                *interrupted = !is_rehearsal;
+                Ok(!is_rehearsal)
+            };
+            run.execute_if(go_ahead, self.request.transport.as_deref_mut())
+        })?;
         *interrupted = false;
         if !is_rehearsal {
-            apply::commit(plan, runner, &mut self.report);
+            apply::commit(plan, runner, &shared, &mut self.report);
             self.report.fallbacks += outcome.fallbacks;
             // Gradients that have been measured are known to be finite.
             if self.report.stats().is_none() {
                 self.report.nonfinite =
                     std::mem::take(&mut self.report.nonfinite).and(outcome.nonfinite);
+                self.report.mark_nonfinite_gradients();
             }
         }
         Ok(())
@@ -310,14 +316,12 @@ impl<'e, 'r> Step<'e, 'r> {
 
     /// The warning that the report is to carry.
     fn warning(&mut self) -> Option<String> {
-        let (action, guard) = (self.action, self.request.guard.as_deref());
-        let is_explained =
-            action != Action::Hessian && guard.is_some_and(GuardState::is_finding_scale);
-        let (kind, name) = match action {
+        let is_explained = self.action != Action::Hessian
+            && self.request.guard.as_deref().is_some_and(GuardState::is_finding_scale);
+        let (kind, name) = match self.report.skip_warning(is_explained) {
             _ if !self.report.skipped() => (Warning::Zeroed, Some(self.engine.bad_steps.first()?)),
-            _ if is_explained => return None,
-            Action::Step => (Warning::SkippedStep, self.report.nonfinite().first().map(|it| &**it)),
-            _ => (Warning::SkippedEstimate, self.report.nonfinite().first().map(|it| &**it)),
+            Some((_, name)) if self.action != Action::Step => (Warning::SkippedEstimate, name),
+            warning => warning?,
         };
         if self.engine.warned.contains(&kind) {
             return None;

@@ -2,6 +2,7 @@
 
 mod control;
 mod loss_scale;
+mod spike;
 mod state;
 mod stats;
 mod unguarded;
@@ -10,6 +11,7 @@ use surefoot_kernels::{Result, ensure};
 
 pub(crate) use control::Control;
 pub use loss_scale::DynamicLossScale;
+pub use spike::{NormHistory, Spike, spike_sources};
 pub(crate) use state::Verdict;
 pub use state::{GuardCounters, GuardState};
 pub use stats::GradStats;
@@ -20,7 +22,7 @@ use crate::options::Range;
 use crate::{Element, Tensor};
 use loss_scale::LossScale;
 
-/// Clips gradients by their joint norm, keeps non-finite ones out, and undoes a loss scale.
+/// Clips gradients by their joint norm, keeps spikes and non-finite ones out, and undoes a loss scale.
 ///
 /// The guard reads the gradients once and never changes them: its multiplier is applied inside the
 /// update.
@@ -47,6 +49,7 @@ pub struct Guard {
     nonfinite: NonFinite,
     max_skips: u64,
     loss_scale: LossScale,
+    spike: Option<Spike>,
 }
 
 /// What the guard does about a gradient that is infinite or NaN.
@@ -79,6 +82,7 @@ impl Guard {
             nonfinite: NonFinite::Skip,
             max_skips: MAX_BAD_STEPS,
             loss_scale: LossScale::Static(1.0),
+            spike: None,
         }
     }
 
@@ -101,6 +105,11 @@ impl Guard {
     /// default is 100. A dynamic loss scale needs room to shrink: 16 skips, with its defaults.
     pub fn max_skips(self, max_skips: u64) -> Self {
         Self { max_skips, ..self }
+    }
+
+    /// Skips or clips a step whose norm is far above the recent ones.
+    pub fn spike(self, spike: Spike) -> Self {
+        Self { spike: Some(spike), ..self }
     }
 
     /// Takes gradients to be those of the loss times this fixed number.

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use surefoot_kernels::Result;
 
 use super::loss_scale::SCALE;
-use super::{GradStats, Guard, NonFinite, clip_multiplier};
+use super::{GradStats, Guard, NonFinite, NormHistory, Spike, clip_multiplier};
 
 /// What becomes of a step that is not refused.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,12 +19,15 @@ pub(crate) enum Verdict {
 pub struct GuardCounters {
     /// What the next loss is to be multiplied by.
     pub loss_scale: f64,
-    /// Steps applied since the last skip.
+    /// Steps applied since the last that was not finite.
     pub applied_in_a_row: u64,
-    /// Steps skipped since the last that was applied.
+    /// Steps that were not finite since the last that was applied.
     pub skipped_in_a_row: u64,
     /// Steps skipped in all.
     pub skipped: u64,
+    /// `None` unless the guard looks for spikes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub history: Option<NormHistory>,
 }
 
 /// A validated [`Guard`] with its counters.
@@ -38,7 +41,8 @@ impl GuardState {
     /// A guard that has seen no step.
     pub fn new(options: Guard) -> Result<Self> {
         options.validate()?;
-        let loss_scale = options.loss_scale.initial();
+        let (loss_scale, history) =
+            (options.loss_scale.initial(), options.spike.map(|_| NormHistory::default()));
         Ok(Self {
             options,
             counters: GuardCounters {
@@ -46,6 +50,7 @@ impl GuardState {
                 applied_in_a_row: 0,
                 skipped_in_a_row: 0,
                 skipped: 0,
+                history,
             },
         })
     }
@@ -54,7 +59,14 @@ impl GuardState {
     pub fn resumed(&self, saved: GuardCounters) -> Result<Self> {
         SCALE.check("the saved loss scale", &saved.loss_scale)?;
         let loss_scale = self.options.loss_scale.allowed(saved.loss_scale);
-        Ok(Self { options: self.options.clone(), counters: GuardCounters { loss_scale, ..saved } })
+        saved.history.as_ref().map_or(Ok(()), NormHistory::check)?;
+        Ok(self.with_counters(GuardCounters { loss_scale, ..saved }))
+    }
+
+    /// It has a history just if it looks for spikes, whatever the guard that left the counters did.
+    fn with_counters(&self, counters: GuardCounters) -> Self {
+        let history = self.options.spike.map(|_| counters.history.unwrap_or_default());
+        Self { options: self.options.clone(), counters: GuardCounters { history, ..counters } }
     }
 
     /// The same options, in place of a guard that has been at work.
@@ -62,7 +74,7 @@ impl GuardState {
     pub fn succeeding(self, old: &Self) -> Self {
         let keeps_scale = self.options.loss_scale == old.options.loss_scale;
         let loss_scale = if keeps_scale { old.loss_scale() } else { self.loss_scale() };
-        Self { counters: GuardCounters { loss_scale, ..old.counters }, ..self }
+        self.with_counters(GuardCounters { loss_scale, ..old.counters })
     }
 
     /// Whether the loss scale is state, and not an option.
@@ -96,25 +108,44 @@ impl GuardState {
         self.options.nonfinite == NonFinite::Raise
     }
 
-    /// The options, if the next step cannot be refused, so that its verdict can be read later.
-    pub(crate) fn if_it_cannot_refuse(&self) -> Option<&Guard> {
-        (!self.raises() && self.counters.skipped_in_a_row < self.options.max_skips)
-            .then_some(&self.options)
+    /// Whether the next step cannot be refused, so that its verdict can be read later.
+    pub(crate) fn cannot_refuse(&self) -> bool {
+        !self.raises() && self.counters.skipped_in_a_row < self.options.max_skips
+    }
+
+    pub(super) fn options(&self) -> &Guard {
+        &self.options
+    }
+
+    /// The limit for spikes, if finite gradients with these statistics are above it.
+    pub(crate) fn passed_limit(&self, stats: &GradStats) -> Option<f64> {
+        let limit = self.counters.history?.limit();
+        (stats.is_finite() && stats.norm() > limit).then_some(limit)
     }
 
     /// Whether what becomes of one gradient never depends on the others.
     pub(crate) fn judges_each_alone(&self) -> bool {
-        self.raises() && self.options.max_norm.is_none()
+        self.raises() && self.options.max_norm.is_none() && self.options.spike.is_none()
     }
 
     /// The verdict, and the guard as it will be once that has been carried out.
     pub(crate) fn judge(&self, stats: &GradStats) -> Result<(Verdict, Self)> {
         let Self { options, counters } = self;
-        let (verdict, mut next) = if stats.is_finite() {
+        let history = counters.history.map(|it| it.after(stats.norm()));
+        let spike = self.passed_limit(stats).and(options.spike.zip(counters.history));
+        let (verdict, mut next) = if let Some((Spike::Skip, _)) = spike {
+            // It says nothing of the loss scale, and such skips end by themselves.
+            let skipped = counters.skipped.saturating_add(1);
+            return Ok((
+                Verdict::Skip,
+                self.with_counters(GuardCounters { skipped, history, ..*counters }),
+            ));
+        } else if stats.is_finite() {
             let applied_in_a_row = counters.applied_in_a_row.saturating_add(1);
+            let to_usual = spike.map_or(1.0, |(_, earlier)| earlier.usual() / stats.norm());
             (
-                Verdict::Apply(self.clip(stats)?),
-                GuardCounters { applied_in_a_row, skipped_in_a_row: 0, ..*counters },
+                Verdict::Apply(self.clip(stats)?.min(to_usual)),
+                GuardCounters { applied_in_a_row, skipped_in_a_row: 0, history, ..*counters },
             )
         } else if self.raises() {
             return Err(stats.refusal(""));

@@ -1,5 +1,8 @@
 //! The guard's one pass over the gradients, and the numbers that it yields.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use surefoot_kernels::binned::{BinnedSum, StoredSum, Terms};
 use surefoot_kernels::classes::recycle;
 use surefoot_kernels::float_mode::DefaultFloatMode;
@@ -16,7 +19,7 @@ use crate::{Dtype, Tensor};
 /// Statistics of disjoint sets [`merge`](Self::merge), and travel between devices and processes as
 /// a [summary](Self::to_summary). Neither the order of the sets nor how tensors were cut into them
 /// changes a bit of the norm. The default is that of no tensors.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct GradStats {
     /// The squares of the finite entries: of the tensors that are computed in `f32`, and in `f64`.
     squares: [BinnedSum; 2],
@@ -24,6 +27,31 @@ pub struct GradStats {
     tensors: u64,
     nonfinite_count: u64,
     nonfinite: Vec<String>,
+    norms: Option<Arc<Norms>>,
+}
+
+/// Each tensor's own norm is left out, so that how the sets were ordered and cut does not matter.
+impl PartialEq for GradStats {
+    fn eq(&self, other: &Self) -> bool {
+        let totals = |it: &Self| (it.squares, it.elements, it.tensors, it.nonfinite_count);
+        totals(self) == totals(other) && self.nonfinite == other.nonfinite
+    }
+}
+
+/// Norms by name, in memory that the next step can use again.
+#[derive(Clone, Debug, Default)]
+struct Norms {
+    /// One after another.
+    names: String,
+    entries: Vec<(Range<usize>, f64)>,
+}
+
+impl Norms {
+    fn push(&mut self, name: &str, norm: f64) {
+        let start = self.names.len();
+        self.names.push_str(name);
+        self.entries.push((start..self.names.len(), norm));
+    }
 }
 
 const TERMS: [Terms; 2] = [Terms::SingleSquares, Terms::DoubleSquares];
@@ -31,7 +59,14 @@ const TERMS: [Terms; 2] = [Terms::SingleSquares, Terms::DoubleSquares];
 impl Default for GradStats {
     fn default() -> Self {
         let squares = TERMS.map(BinnedSum::new);
-        Self { squares, elements: 0, tensors: 0, nonfinite_count: 0, nonfinite: Vec::new() }
+        Self {
+            squares,
+            elements: 0,
+            tensors: 0,
+            nonfinite_count: 0,
+            nonfinite: Vec::new(),
+            norms: None,
+        }
     }
 }
 
@@ -40,6 +75,7 @@ impl Default for GradStats {
 pub(crate) struct Inspector {
     runner: Runner,
     grads: Vec<(&'static str, Tensor<'static>)>,
+    norms: Arc<Norms>,
 }
 
 impl Inspector {
@@ -53,10 +89,15 @@ impl Inspector {
         let mut listed = recycle(&mut self.grads);
         listed.extend(grads);
         record(&mut self.runner, &mut listed, loss_scale)?.execute()?;
-        let mut stats = GradStats::default();
+        // This copies them only if the caller still has the last statistics.
+        let (mut stats, norms) = (GradStats::default(), Arc::make_mut(&mut self.norms));
+        norms.names.clear();
+        norms.entries.clear();
         for (call, (name, grad)) in listed.iter().enumerate() {
-            stats.add(name, grad.dtype(), grad.region().layout.len(), self.runner.outputs(call))?;
+            let len = grad.region().layout.len();
+            norms.push(name, stats.add(name, grad.dtype(), len, self.runner.outputs(call))?);
         }
+        stats.norms = Some(Arc::clone(&self.norms));
         self.grads = recycle(&mut listed);
         Ok(stats)
     }
@@ -110,22 +151,24 @@ pub(crate) struct QueuedStats {
 impl QueuedStats {
     pub fn wait(&mut self) -> Result<GradStats> {
         let (outputs, mut stats) = (self.outputs.wait()?, GradStats::default());
+        let mut norms = Norms::default();
         for (name, dtype, len, first) in &self.tensors {
-            stats.add(name, *dtype, *len, &outputs[*first..])?;
+            norms.push(name, stats.add(name, *dtype, *len, &outputs[*first..])?);
         }
-        Ok(stats)
+        Ok(GradStats { norms: Some(norms.into()), ..stats })
     }
 }
 
 impl GradStats {
-    /// Takes in one gradient, whose sum of squares the outputs start with.
-    fn add(&mut self, name: &str, dtype: Dtype, len: usize, outputs: &[f64]) -> Result<()> {
+    /// Takes in one gradient, whose sum of squares the outputs start with. Returns its norm.
+    fn add(&mut self, name: &str, dtype: Dtype, len: usize, outputs: &[f64]) -> Result<f64> {
         let (stored, which) =
             (outputs.first_chunk().expect("one sum"), usize::from(dtype == Dtype::F64));
         let sum = BinnedSum::load(TERMS[which], stored);
+        let norm = sum.root();
         // They may have come from a GPU, and a verdict must not rest on garbage.
         ensure!(
-            (0.0..=dtype.limits().max).contains(&sum.largest()) && sum.root() >= 0.0,
+            (0.0..=dtype.limits().max).contains(&sum.largest()) && norm >= 0.0,
             Device,
             "the device returned impossible statistics for {name:?}: {stored:?}"
         );
@@ -133,7 +176,13 @@ impl GradStats {
         (self.elements, self.tensors) = (self.elements + len as u64, self.tensors + 1);
         self.nonfinite.extend((!sum.is_finite()).then(|| name.to_owned()));
         self.nonfinite_count += u64::from(!sum.is_finite());
-        Ok(())
+        Ok(if sum.is_finite() { norm } else { f64::INFINITY })
+    }
+
+    /// The name and the norm of each tensor, except any that came by way of a summary.
+    pub fn norms(&self) -> impl Iterator<Item = (&str, f64)> {
+        let each = self.norms.iter();
+        each.flat_map(|it| it.entries.iter().map(|(name, norm)| (&it.names[name.clone()], *norm)))
     }
 
     /// The Euclidean norm, or infinity if any entry is not finite.
@@ -189,6 +238,9 @@ impl GradStats {
         self.tensors = self.tensors.saturating_add(other.tensors);
         self.nonfinite_count = self.nonfinite_count.saturating_add(other.nonfinite_count);
         self.nonfinite.extend_from_slice(&other.nonfinite);
+        for (name, norm) in other.norms() {
+            Arc::make_mut(self.norms.get_or_insert_default()).push(name, norm);
+        }
     }
 
     /// Says which tensors are not finite, where that has been found out apart from the sums.
@@ -223,7 +275,14 @@ impl GradStats {
             let sum = BinnedSum::load(TERMS[which], &stored);
             if sum.largest() > 0.0 { sum.finite_part() } else { BinnedSum::new(TERMS[which]) }
         });
-        let stats = Self { squares, elements, tensors, nonfinite_count, nonfinite: Vec::new() };
+        let stats = Self {
+            squares,
+            elements,
+            tensors,
+            nonfinite_count,
+            nonfinite: Vec::new(),
+            norms: None,
+        };
         let is_exact = stats.to_summary() == summary && elements.max(tensors) <= 1 << 53;
         require(is_exact, "a number is negative or not whole")?;
         let is_counted = nonfinite_count <= tensors.min(elements) && (tensors > 0 || elements == 0);

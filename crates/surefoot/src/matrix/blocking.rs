@@ -33,6 +33,25 @@ pub(super) struct Policy {
     pub splits: [Vec<usize>; 2],
 }
 
+/// The policy in the options of SOAP, Shampoo or Kron.
+macro_rules! policy {
+    ($options:ident, diagonals: $diagonals:literal) => {{
+        let &Self { max_precondition_dim, block_size, merge_dims, precondition_1d, .. } = $options;
+        let mut splits = [Vec::new(), Vec::new()];
+        splits[usize::from($options.output_axis != 0)] =
+            $options.splits.clone().unwrap_or_default();
+        Policy {
+            max_precondition_dim,
+            block_size,
+            merge_dims,
+            precondition_1d,
+            diagonals: $diagonals,
+            splits,
+        }
+    }};
+}
+pub(super) use policy;
+
 /// The blocks and factors of one tensor.
 #[derive(Clone, Debug)]
 pub(super) struct Blocking {
@@ -76,8 +95,14 @@ pub(super) struct Factors {
 }
 
 impl Policy {
-    pub const OPTIONS: &[&str] =
-        &["max_precondition_dim", "block_size", "merge_dims", "precondition_1d", "splits"];
+    pub const OPTIONS: &[&str] = &[
+        "max_precondition_dim",
+        "block_size",
+        "merge_dims",
+        "precondition_1d",
+        "splits",
+        "output_axis",
+    ];
 
     pub fn blocking(&self, shape: &[usize]) -> Blocking {
         let has_matrices = shape.len() > 1 || self.precondition_1d;

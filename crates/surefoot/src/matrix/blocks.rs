@@ -166,7 +166,43 @@ impl<'a> Blocks<'a> {
     /// Moves each factor in `packed` to `beta` times itself plus `1 - beta` times `X X'`, where `X`
     /// is its block unfolded along its axis. Diagonals are always overwritten.
     pub fn average_grams(&self, program: &mut Program, packed: &View, beta: f64) {
-        for factors in self.blocking.factors() {
+        self.average_grams_of(program, self.blocking.factors(), packed, beta);
+        if beta > 0.0 {
+            flush(program, packed);
+        }
+    }
+
+    /// The same, where `X` has first been multiplied along each other axis by its factor in `by`.
+    pub fn average_whitened_grams(
+        &self,
+        program: &mut Program,
+        packed: &View,
+        beta: f64,
+        by: &View,
+    ) {
+        let [data, spare] = [(); 2].map(|()| program.scratch(self.data.dtype(), self.data.shape()));
+        let mut whitened = Self { blocking: self.blocking, shape: self.shape.clone(), data, spare };
+        for (own, factors) in self.blocking.axes.iter().enumerate() {
+            program.copy(&whitened.data, &self.data);
+            for (_, axis) in
+                self.blocking.axes.iter().enumerate().filter(|(other, _)| *other != own)
+            {
+                axis.iter().for_each(|it| whitened.multiply_along(program, it, by, Factor::Plain));
+                whitened.swap();
+            }
+            whitened.average_grams_of(program, factors.iter(), packed, beta);
+        }
+        flush(program, packed);
+    }
+
+    fn average_grams_of<'f>(
+        &self,
+        program: &mut Program,
+        factors: impl Iterator<Item = &'f Factors>,
+        packed: &View,
+        beta: f64,
+    ) {
+        for factors in factors {
             let (x, gram) = (self.unfolded(program, factors), factors.of(packed));
             if factors.is_diagonal {
                 let sums = if x.is_dense() {
@@ -183,9 +219,6 @@ impl<'a> Blocks<'a> {
                     ProductForm { alpha: 1.0 - beta, beta, symmetric: true },
                 );
             }
-        }
-        if beta > 0.0 {
-            flush(program, packed);
         }
     }
 

@@ -14,7 +14,7 @@
 //! Unlike in `kron-torch`, refreshes follow a fixed rhythm, the probe is uniform, and the factors
 //! start at the scale of the first gradient. The damping keeps them bounded where gradients vanish.
 
-use super::blocking::{Blocking, Factors, Policy};
+use super::blocking::{Blocking, Factors, Policy, policy};
 use super::blocks::{Blocks, Factor, diagonals, set_identities};
 use super::prelude::*;
 use super::refresh::is_due;
@@ -61,8 +61,10 @@ options! {
         merge_dims: bool = true;
         /// Gives vectors a triangular factor rather than a diagonal one.
         precondition_1d: bool = false;
-        /// Cuts the first axis of a fused weight into these lengths, each a matrix of its own.
+        /// Cuts the outputs of a fused weight into these lengths, each a matrix of its own.
         splits: #[into] Option<Vec<usize>> = None, AT_LEAST_ONE;
+        /// The axis that `splits` cuts: 0, or 1 in a matrix that is stored with its inputs first.
+        output_axis: isize = 0;
     }
 }
 
@@ -74,7 +76,7 @@ impl Method for Kron {
     }
 
     fn check_shape(&self, shape: &[usize]) -> Result<()> {
-        splits::check_first_axis(&self.splits, shape)
+        splits::check_along(&self.splits, self.output_axis, shape)
     }
 
     fn layout_options(&self) -> &'static [&'static str] {
@@ -119,16 +121,7 @@ impl Method for Kron {
 
 impl Kron {
     fn policy(&self) -> Policy {
-        let &Self { max_precondition_dim, block_size, merge_dims, precondition_1d, .. } = self;
-        let splits = [self.splits.clone().unwrap_or_default(), Vec::new()];
-        Policy {
-            max_precondition_dim,
-            block_size,
-            merge_dims,
-            precondition_1d,
-            diagonals: true,
-            splits,
-        }
+        policy!(self, diagonals: true)
     }
 
     /// Fits the factors to `momentum`, whose squares add up to `square`.

@@ -19,13 +19,14 @@ mod splits;
 mod stiefel;
 pub(crate) mod sweeps;
 mod unfolding;
+mod whitening;
 
 pub use kron::Kron;
 pub use muon::{LrAdjustment, Muon};
 pub use newton_schulz::{NewtonSchulz, orthogonalize};
 pub use normuon::NorMuon;
 pub use shampoo::{Grafting, Shampoo};
-pub use soap::Soap;
+pub use soap::{Estimator, Soap};
 pub use soap_muon::SoapMuon;
 pub use stiefel::Stiefel;
 

@@ -13,7 +13,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::blocking::Policy;
+use super::blocking::{Policy, policy};
 use super::blocks::{Blocks, Factor, set_identities};
 use super::prelude::*;
 use super::refresh::is_due;
@@ -70,8 +70,10 @@ options! {
         merge_dims: bool = true;
         /// Preconditions vectors too.
         precondition_1d: bool = false;
-        /// Cuts the first axis of a fused weight into these lengths, each a matrix of its own.
+        /// Cuts the outputs of a fused weight into these lengths, each a matrix of its own.
         splits: #[into] Option<Vec<usize>> = None, AT_LEAST_ONE;
+        /// The axis that `splits` cuts: 0, or 1 in a matrix that is stored with its inputs first.
+        output_axis: isize = 0;
     }
 }
 
@@ -79,16 +81,7 @@ const PACKED: [&str; 2] = ["covariances", "roots"];
 
 impl Shampoo {
     fn policy(&self) -> Policy {
-        let &Self { max_precondition_dim, block_size, merge_dims, precondition_1d, .. } = self;
-        let splits = [self.splits.clone().unwrap_or_default(), Vec::new()];
-        Policy {
-            max_precondition_dim,
-            block_size,
-            merge_dims,
-            precondition_1d,
-            diagonals: false,
-            splits,
-        }
+        policy!(self, diagonals: false)
     }
 
     /// Updates the moments, and writes the grafted method's direction.
@@ -110,7 +103,7 @@ impl Method for Shampoo {
     }
 
     fn check_shape(&self, shape: &[usize]) -> Result<()> {
-        splits::check_first_axis(&self.splits, shape)
+        splits::check_along(&self.splits, self.output_axis, shape)
     }
 
     fn layout_options(&self) -> &'static [&'static str] {
@@ -120,6 +113,7 @@ impl Method for Shampoo {
             "merge_dims",
             "precondition_1d",
             "splits",
+            "output_axis",
             "grafting",
         ]
     }

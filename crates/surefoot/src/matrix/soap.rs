@@ -14,12 +14,26 @@
 //! The authors rotate `M` at every step. Here it is kept rotated and turned only by a refresh, which
 //! with the symmetry of `L` and `R` saves three eighths of the arithmetic.
 
-use super::blocking::{Blocking, Policy};
+use serde::{Deserialize, Serialize};
+
+use super::blocking::{Blocking, Policy, policy};
 use super::blocks::{Blocks, Factor, set_identities};
 use super::prelude::*;
 use super::refresh::is_due;
 use super::splits;
 use super::sweeps::{adapt, clamp_average, fill, flush, load_gradient};
+use super::whitening::whitening_factors;
+
+/// How [`Soap`] estimates the covariance along an axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Estimator {
+    /// From the gradient as it is.
+    Shampoo,
+    /// From the gradient whitened along its other axes, which is KL-SOAP (Lin et al. 2025).
+    Kl,
+}
 
 options! {
     /// Adam in a basis that follows the gradient's covariance along each axis. A parameter's first
@@ -56,8 +70,12 @@ options! {
         merge_dims: bool = false;
         /// Rotates vectors too.
         precondition_1d: bool = false;
-        /// Cuts the first axis of a fused weight into these lengths, each a matrix of its own.
+        /// Cuts the outputs of a fused weight into these lengths, each a matrix of its own.
         splits: #[into] Option<Vec<usize>> = None, AT_LEAST_ONE;
+        /// The axis that `splits` cuts: 0, or 1 in a matrix that is stored with its inputs first.
+        output_axis: isize = 0;
+        /// How the covariances are estimated: `shampoo`, or `kl` for KL-SOAP, which takes longer.
+        estimator: Estimator = Estimator::Shampoo;
     }
 }
 
@@ -65,16 +83,7 @@ pub(super) const PACKED: [&str; 2] = ["covariances", "bases"];
 
 impl Soap {
     fn policy(&self) -> Policy {
-        let &Self { max_precondition_dim, block_size, merge_dims, precondition_1d, .. } = self;
-        let splits = [self.splits.clone().unwrap_or_default(), Vec::new()];
-        Policy {
-            max_precondition_dim,
-            block_size,
-            merge_dims,
-            precondition_1d,
-            diagonals: false,
-            splits,
-        }
+        policy!(self, diagonals: false)
     }
 
     /// Several times the most that Adam's `|M| / sqrt(V)` can be. After a spike, a refresh could
@@ -92,7 +101,7 @@ impl Method for Soap {
     }
 
     fn check_shape(&self, shape: &[usize]) -> Result<()> {
-        splits::check_first_axis(&self.splits, shape)
+        splits::check_along(&self.splits, self.output_axis, shape)
     }
 
     fn layout_options(&self) -> &'static [&'static str] {
@@ -116,10 +125,21 @@ impl Method for Soap {
         let packed = blocking.packed(step, PACKED);
         let mut x = Blocks::new(step, &blocking);
         load_gradient(step, &x.whole());
-        if let Some([covariances, bases]) = &packed {
-            let program = &mut *step.program;
+        if let Some(both @ [covariances, bases]) = &packed {
+            let (program, beta) = (&mut *step.program, self.shampoo_beta.unwrap_or(self.betas.1));
             x.cut(program);
-            x.average_grams(program, covariances, self.shampoo_beta.unwrap_or(self.betas.1));
+            if self.estimator == Estimator::Kl && blocking.axes.len() > 1 {
+                // Before there are bases, the identity serves: nothing has been seen to whiten by.
+                if step.clock.is_first {
+                    set_identities(program, &blocking, bases);
+                }
+                let earlier = if step.clock.is_first { 0.0 } else { step.clock.step() - 1.0 };
+                let by =
+                    whitening_factors(program, &blocking, both, 1.0 - libm::pow(beta, earlier));
+                x.average_whitened_grams(program, covariances, beta, &by);
+            } else {
+                x.average_grams(program, covariances, beta);
+            }
             if step.clock.is_first {
                 find_bases(program, &blocking, covariances, bases);
             } else {

@@ -1,5 +1,7 @@
 //! A fused weight, such as query, key and value in one, as the matrices that it is made of.
 
+use surefoot_kernels::error;
+
 use super::prelude::*;
 
 /// The lengths into which an output axis is cut.
@@ -16,9 +18,35 @@ pub(super) fn check(splits: &Splits, outputs: usize) -> Result<()> {
     Ok(())
 }
 
-/// The same for a tensor whose outputs come first. A vector, such as the layer's bias, is never cut.
-pub(super) fn check_first_axis(splits: &Splits, shape: &[usize]) -> Result<()> {
-    if let [outputs, _, ..] = *shape { check(splits, outputs) } else { Ok(()) }
+/// The same for outputs that come first, or last in a matrix. A vector, such as the layer's bias, is
+/// never cut.
+pub(super) fn check_along(splits: &Splits, axis: isize, shape: &[usize]) -> Result<()> {
+    match (axis, shape) {
+        (0, &[outputs, _, ..]) | (1 | -1, &[_, outputs]) => check(splits, outputs),
+        _ if splits.is_none() || shape.len() < 2 => Ok(()),
+        _ => Err(error!(
+            InvalidOption,
+            "splits cannot cut axis {axis} of a tensor of shape {shape:?}"
+        )),
+    }
+}
+
+/// Records `work` on each part of some stacks of matrices, in row-major scratch.
+pub(super) fn for_each_part<const N: usize>(
+    program: &mut Program,
+    (splits, axis): (&Splits, usize),
+    stacks: [&View; N],
+    work: impl Fn(&mut Program, [&View; N]),
+) {
+    let Some(splits) = splits else { return work(program, stacks) };
+    for outputs in ranges(splits) {
+        let places = stacks.map(|stack| stack.narrow(axis, outputs.clone()));
+        let parts = places.each_ref().map(|place| program.dense(place));
+        work(program, parts.each_ref());
+        for (place, part) in places.iter().zip(parts).filter(|(place, _)| !place.is_dense()) {
+            program.copy(place, part);
+        }
+    }
 }
 
 pub(super) fn covers(splits: &[usize], len: usize) -> bool {

@@ -11,13 +11,14 @@
 //! transports the momentum separately; both are the same linear map, so here their sum is projected.
 
 use super::prelude::*;
+use super::splits;
 use super::sweeps::flush;
 use super::unfolding::Unfolding;
 use crate::Sgd;
 
 options! {
     /// SGD that keeps each matrix orthonormal, and plain SGD for vectors. The first step begins by
-    /// orthonormalising the weight. A tensor counts as its first axis against all the others.
+    /// orthonormalising the weight. A tensor counts as its output axis against all the others.
     ///
     /// # Example
     /// ```
@@ -38,12 +39,19 @@ options! {
         weight_decay: f64 = 0.0, NON_NEGATIVE;
         /// How many leading axes count separate matrices.
         stack_axes: usize = 0;
+        /// Which of the remaining axes holds the outputs, from the end if negative.
+        output_axis: isize = 0;
+        /// Cuts the outputs of a fused weight into these lengths, each a matrix of its own.
+        splits: #[into] Option<Vec<usize>> = None, AT_LEAST_ONE;
+        /// If this is off, every tensor takes plain SGD's step.
+        use_stiefel: bool = true;
     }
 }
 
 impl Stiefel {
-    fn unfolding(&self, shape: &[usize]) -> Option<Unfolding> {
-        Unfolding::new(shape, self.stack_axes, 0).expect("there is an axis 0")
+    fn unfolding(&self, shape: &[usize]) -> Unfolding {
+        let unfolding = Unfolding::new(shape, self.stack_axes, self.output_axis);
+        unfolding.ok().flatten().expect("it takes this tensor")
     }
 }
 
@@ -51,7 +59,7 @@ impl Fallback for Stiefel {
     type Rule = Sgd;
 
     fn takes(&self, shape: &[usize], _: bool) -> Result<bool> {
-        Ok(self.unfolding(shape).is_some())
+        Ok(self.use_stiefel && Unfolding::new(shape, self.stack_axes, self.output_axis)?.is_some())
     }
 
     fn fallback(&self) -> Sgd {
@@ -66,7 +74,11 @@ impl Method for Stiefel {
     }
 
     fn sharding(&self, shape: &[usize]) -> Sharding {
-        self.unfolding(shape).expect("a matrix").sharding(true)
+        self.unfolding(shape).sharding(true)
+    }
+
+    fn check_shape(&self, shape: &[usize]) -> Result<()> {
+        splits::check(&self.splits, self.unfolding(shape).outputs)
     }
 
     fn slots(&self, slots: &mut SlotList<'_>) {
@@ -74,51 +86,50 @@ impl Method for Stiefel {
     }
 
     fn record(&self, step: &mut Recorder<'_>) {
-        let unfolding = self.unfolding(step.weight.shape()).expect("a matrix");
-        let (dtype, weight, buffer) = (step.dtype(), step.weight(), step.slot("momentum_buffer"));
+        let unfolding = self.unfolding(step.weight.shape());
+        let (dtype, buffer) = (step.dtype(), step.slot("momentum_buffer"));
         let [w, m] = [(); 2].map(|()| unfolding.scratch(step.program, dtype));
         let (as_weight, as_buffer) = (unfolding.as_weight(&w), unfolding.as_weight(&m));
-        step.program.copy(&as_weight, weight.clone());
+        let orthonormalise = |program: &mut Program, [to, from]: [&View; 2]| {
+            program.linalg(Routine::Qr, [Matrices::new(to.clone(), from.clone())]);
+        };
+        let parts = (&self.splits, unfolding.axis_of_outputs());
+        step.program.copy(&as_weight, step.weight());
         if step.clock.is_first {
             step.program.copy(&m, &w);
-            step.program.linalg(Routine::Qr, [Matrices::new(w.clone(), m.clone())]);
+            splits::for_each_part(step.program, parts, [&w, &m], orthonormalise);
         }
         let x = Summed { sum: (&as_buffer).into(), buffer: buffer.clone(), grad: step.grad() };
         step.sweep::<Sum>(Rate { rate: self.momentum }, x);
-
-        let (lr, program) = (step.lr, &mut *step.program);
-        let tall = |x: &View| if x.shape()[1] < x.shape()[2] { x.t() } else { x.clone() };
-        let (tall_w, tall_m) = (tall(&w), tall(&m));
-        let &[stack, _, side] = tall_w.shape() else { unreachable!("a stack") };
-        let overlap = program.scratch(dtype, &[stack, side, side]);
-        let half = ProductForm { alpha: 0.5, ..ProductForm::PLAIN };
-        program.product(&overlap, &tall_w.t(), &tall_m, half);
-        let symmetric = program.scratch(dtype, overlap.shape());
-        let x = Mirrored {
-            sum: (&symmetric).into(),
-            matrix: (&overlap).into(),
-            transpose: overlap.t().into(),
-        };
-        program.sweep::<Symmetrize>(dtype, (), x);
-        program.product(
-            &tall_m,
-            &tall_w,
-            &symmetric,
-            ProductForm { alpha: -1.0, beta: 1.0, symmetric: false },
-        );
+        splits::for_each_part(step.program, parts, [&m, &w], project);
         if self.momentum > 0.0 {
-            flush(program, &m);
-            program.copy(buffer, as_buffer);
+            flush(step.program, &m);
+            step.program.copy(buffer, as_buffer);
         }
 
-        program.sweep::<Leave>(
-            dtype,
-            Rate { rate: lr },
+        step.sweep::<Leave>(
+            Rate { rate: step.lr },
             Left { point: (&m).into(), weight: (&w).into() },
         );
-        program.linalg(Routine::Qr, [Matrices::new(w, m)]);
-        program.copy(weight, as_weight);
+        splits::for_each_part(step.program, parts, [&w, &m], orthonormalise);
+        step.replace_weight(&as_weight);
     }
+}
+
+/// Projects each matrix of a stack to the tangent space at its weight.
+fn project(program: &mut Program, matrices_and_weights: [&View; 2]) {
+    let [m, w] =
+        matrices_and_weights.map(|x| if x.shape()[1] < x.shape()[2] { x.t() } else { x.clone() });
+    let &[stack, _, side] = w.shape() else { unreachable!("a stack") };
+    let [overlap, symmetric] = [(); 2].map(|()| program.scratch(w.dtype(), &[stack, side, side]));
+    program.product(&overlap, &w.t(), &m, ProductForm { alpha: 0.5, ..ProductForm::PLAIN });
+    let x = Mirrored {
+        sum: (&symmetric).into(),
+        matrix: (&overlap).into(),
+        transpose: overlap.t().into(),
+    };
+    program.sweep::<Symmetrize>(w.dtype(), (), x);
+    program.product(&m, &w, &symmetric, ProductForm { alpha: -1.0, beta: 1.0, symmetric: false });
 }
 
 fields! {

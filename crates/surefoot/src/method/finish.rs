@@ -5,18 +5,20 @@
 //! ```
 //!
 //! Cautious decay (Chen et al. 2025) spares the elements that the direction moves away from zero.
-//!
-//! Every method ends with this, but for Stiefel and Schedule-Free, which set the weight themselves.
+//! A method that sets the weight itself gives an [`Update`] in place of a [`Direction`]. Either way,
+//! the same pass keeps the [running average](super::average) and adds up a monitor's sums.
 
 use std::marker::PhantomData;
 
-use surefoot_kernels::fields;
-use surefoot_kernels::fields::Fields;
+use surefoot_kernels::fields::{Fields, Role};
 use surefoot_kernels::formula::Formula;
 use surefoot_kernels::lane::Lane;
 use surefoot_kernels::program::{Operand, View};
+use surefoot_kernels::{fields, formulas};
 
-use super::recorder::Recorder;
+use super::average::{AverageRate, take_in};
+use super::recorder::{MonitoredSums, Recorder};
+use crate::state::AVERAGE;
 
 /// The last part of a method's maths: what each element of the weight descends along.
 pub(crate) trait Direction: 'static {
@@ -31,27 +33,66 @@ pub(crate) trait Direction: 'static {
     fn direction<L: Lane>(k: &Self::Coefficients<L>, weight: L, x: &mut Self::Operands<L>) -> L;
 }
 
-fields! {
-    struct Rates { lr, decay_factor, outward_decay_factor }
-    struct Weight { weight: Update }
-    struct Stored { direction: Read }
+/// As [`Direction`], for what each element of the weight becomes.
+pub(crate) trait Update: 'static {
+    type Coefficients<T>: Fields<T>;
+    type Operands<T>: Fields<T>;
+
+    const FUSES_HALVES: bool = false;
+    const CLAMPS_GRADIENT: bool = true;
+
+    fn new_weight<L: Lane>(k: &Self::Coefficients<L>, weight: L, x: &mut Self::Operands<L>) -> L;
 }
 
-struct Finish<D>(PhantomData<D>);
+fields! {
+    struct Rates { lr, decay_factor, outward_decay_factor }
+    struct Stored { value: Read }
+    struct Weight { weight: Update }
+    struct Optional { average, of_weight: SumOfSquares, of_update: SumOfSquares, of_gradient: SumOfGradientSquares }
+    struct WeightSum { weight: Read, sum: SumOfSquares }
+    struct GradientSum { grad: Gradient, sum: SumOfGradientSquares }
+}
 
-impl<D: Direction> Formula for Finish<D> {
+struct Descent<D>(PhantomData<D>);
+
+impl<D: Direction> Update for Descent<D> {
     type Coefficients<T> = (Rates<T>, D::Coefficients<T>);
-    type Operands<T> = (Weight<T>, D::Operands<T>);
+    type Operands<T> = D::Operands<T>;
 
     const FUSES_HALVES: bool = D::FUSES_HALVES;
     const CLAMPS_GRADIENT: bool = D::CLAMPS_GRADIENT;
 
     #[inline(always)]
-    fn apply<L: Lane>((rates, k): &Self::Coefficients<L>, (own, x): &mut Self::Operands<L>) {
-        let direction = D::direction(k, own.weight, x);
-        let is_outward = (direction * own.weight).lt(direction.lit(0.0));
+    fn new_weight<L: Lane>(
+        (rates, k): &Self::Coefficients<L>,
+        weight: L,
+        x: &mut D::Operands<L>,
+    ) -> L {
+        let direction = D::direction(k, weight, x);
+        let is_outward = (direction * weight).lt(direction.lit(0.0));
         let factor = L::select(is_outward, rates.outward_decay_factor, rates.decay_factor);
-        own.weight = direction.mul_add(-rates.lr, own.weight * factor);
+        direction.mul_add(-rates.lr, weight * factor)
+    }
+}
+
+struct Finish<U>(PhantomData<U>);
+
+impl<U: Update> Formula for Finish<U> {
+    type Coefficients<T> = (AverageRate<T>, U::Coefficients<T>);
+    type Operands<T> = ((Weight<T>, U::Operands<T>), Optional<T>);
+
+    const FUSES_HALVES: bool = U::FUSES_HALVES;
+    const CLAMPS_GRADIENT: bool = U::CLAMPS_GRADIENT;
+
+    #[inline(always)]
+    fn apply<L: Lane>(
+        (rate, k): &Self::Coefficients<L>,
+        ((own, x), optional): &mut Self::Operands<L>,
+    ) {
+        let old = own.weight;
+        own.weight = U::new_weight(k, old, x);
+        optional.average = take_in(rate, optional.average, own.weight);
+        (optional.of_weight, optional.of_update) = (old, own.weight - old);
     }
 }
 
@@ -61,8 +102,26 @@ impl Direction for Stored<()> {
 
     #[inline(always)]
     fn direction<L: Lane>((): &(), _: L, x: &mut Stored<L>) -> L {
-        x.direction
+        x.value
     }
+}
+
+impl Update for Stored<()> {
+    type Coefficients<T> = ();
+    type Operands<T> = Stored<T>;
+
+    #[inline(always)]
+    fn new_weight<L: Lane>((): &(), _: L, x: &mut Stored<L>) -> L {
+        x.value
+    }
+}
+
+formulas! {
+    fn SumWeight<L>(_: (), x: WeightSum<L>) {
+        x.sum = x.weight;
+    }
+
+    fn SumGradient<L>(_: (), _x: GradientSum<L>) {}
 }
 
 impl Recorder<'_> {
@@ -70,15 +129,68 @@ impl Recorder<'_> {
     pub fn finish<D: Direction>(&mut self, k: D::Coefficients<f64>, x: D::Operands<Operand>) {
         let outward_decay_factor = if self.is_decay_cautious { 1.0 } else { self.decay_factor };
         let rates = Rates { lr: self.lr, decay_factor: self.decay_factor, outward_decay_factor };
-        self.sweep::<Finish<D>>((rates, k), (Weight { weight: self.weight() }, x));
+        self.update::<Descent<D>>((rates, k), x);
     }
 
     /// The same for a direction that is already in memory. Only such a one can be handed to other
     /// processes, which then [finish](super::Action::Finish) their own shards.
     pub fn finish_along(&mut self, direction: &View) {
-        match self.storage.writes_direction {
-            true => self.program.copy(self.weight, direction),
-            false => self.finish::<Stored<()>>((), Stored { direction: direction.into() }),
+        if !self.storage.writes_direction {
+            return self.finish::<Stored<()>>((), Stored { value: direction.into() });
         }
+        self.program.copy(self.weight, direction);
+        self.sum_gradient();
+    }
+
+    /// Gives the weight the values of a view.
+    pub fn replace_weight(&mut self, values: &View) {
+        self.update::<Stored<()>>((), Stored { value: values.into() });
+    }
+
+    /// The one way in which a step writes the weight.
+    pub fn update<U: Update>(&mut self, k: U::Coefficients<f64>, x: U::Operands<Operand>) {
+        let mut has_gradient = false;
+        U::Operands::from_fn(|field| has_gradient |= field.role == Role::Gradient);
+        let mut optional = Optional {
+            average: self.slot(AVERAGE),
+            of_weight: self.monitored_sum(|sums| &mut sums.weight),
+            of_update: self.monitored_sum(|sums| &mut sums.update),
+            of_gradient: Operand::Absent,
+        };
+        match has_gradient {
+            true => optional.of_gradient = self.monitored_sum(|sums| &mut sums.gradient),
+            false => self.sum_gradient(),
+        }
+
+        // A sparse step reaches only some rows, but these two concern them all.
+        let is_sparse = self.program.rows.is_some();
+        if is_sparse {
+            optional.average = Operand::Absent;
+            if let sum @ Operand::Sum(_) =
+                std::mem::replace(&mut optional.of_weight, Operand::Absent)
+            {
+                self.sweep::<SumWeight>((), WeightSum { weight: self.weight(), sum });
+            }
+        }
+        let own = Weight { weight: self.weight() };
+        self.sweep::<Finish<U>>((self.average_rate(), k), ((own, x), optional));
+        if is_sparse {
+            self.update_average();
+        }
+    }
+
+    /// For a method whose last pass does not read the gradient.
+    fn sum_gradient(&mut self) {
+        if self.clock.monitored.is_some_and(|sums| sums.has_gradient) {
+            let sum = self.monitored_sum(|sums| &mut sums.gradient);
+            self.sweep::<SumGradient>((), GradientSum { grad: self.grad(), sum });
+        }
+    }
+
+    /// A sum among the outputs, if the step is monitored. Its position goes to the given place.
+    fn monitored_sum(&mut self, place: fn(&mut MonitoredSums) -> &mut Option<usize>) -> Operand {
+        let Some(sums) = &mut self.clock.monitored else { return Operand::Absent };
+        *place(sums) = Some(self.program.output_len());
+        self.program.output_sum()
     }
 }

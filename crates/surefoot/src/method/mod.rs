@@ -1,5 +1,6 @@
 //! What an algorithm must say: which state it keeps for a tensor, and what a step does to it.
 
+mod average;
 mod finish;
 mod recorder;
 mod shard;
@@ -10,13 +11,13 @@ use surefoot_kernels::blocks::Blocks;
 use surefoot_kernels::codec::Codec;
 use surefoot_kernels::round::Half;
 
-pub(crate) use finish::Direction;
-pub(crate) use recorder::{Clock, Recorder, Storage};
+pub(crate) use finish::{Direction, Update};
+pub(crate) use recorder::{Clock, MonitoredSums, Recorder, Storage};
 pub use shard::{Shard, Sharding};
 
 use crate::Dtype;
 use crate::options::Options;
-use crate::state::{Counters, SlotSpec};
+use crate::state::SlotSpec;
 use crate::width::EightBit;
 
 /// An algorithm, for one tensor at a time and for any device.
@@ -85,9 +86,14 @@ pub(crate) trait Method: Options {
         Sharding::Elementwise
     }
 
-    /// Whether an action concerns a parameter with these counters. This may also refuse it.
-    fn acts(&self, action: Action, _counters: &Counters) -> Result<bool> {
-        Ok(action.has_slots_of_step())
+    /// Whether it averages the weights by itself, and swaps that average in `record_action`.
+    fn has_own_average(&self) -> bool {
+        false
+    }
+
+    /// Whether it takes estimates of the Hessian.
+    fn takes_hessian(&self) -> bool {
+        false
     }
 
     /// As `record`, for an action other than a step.
@@ -138,6 +144,11 @@ impl Action {
     /// Whether it needs the slots of a step.
     pub fn has_slots_of_step(self) -> bool {
         matches!(self, Self::Step | Self::Allocate)
+    }
+
+    /// Whether it swaps an average of the weights in or out.
+    pub fn is_swap(self) -> bool {
+        matches!(self, Self::Eval | Self::Train)
     }
 
     /// Whether each parameter comes with a gradient, or with something in its place.

@@ -11,6 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Method;
 use super::shard::Shard;
 use crate::Dtype;
+use crate::estimate::Estimate;
 use crate::precision::Precision;
 use crate::state::{Counters, SlotSpec, WEIGHT};
 
@@ -26,6 +27,22 @@ pub(crate) struct Clock {
     pub is_new: bool,
     /// That of the arithmetic.
     pub dtype: Dtype,
+    /// Whether the slot of the running average is new.
+    pub is_average_new: bool,
+    /// Prodigy's estimate, before and after this step.
+    pub estimates: [Estimate; 2],
+    /// `None` unless this step is monitored.
+    pub monitored: Option<MonitoredSums>,
+}
+
+/// Where a monitored step's sums of squares start among its program's outputs, once it has them.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct MonitoredSums {
+    /// Whether it is given a gradient, and not a direction in its place.
+    pub has_gradient: bool,
+    pub gradient: Option<usize>,
+    pub weight: Option<usize>,
+    pub update: Option<usize>,
 }
 
 impl Clock {
@@ -56,6 +73,8 @@ pub(crate) struct Storage {
     pub shard: Option<Shard>,
     /// As in [`Setup`](crate::engine::Setup).
     pub writes_direction: bool,
+    /// The decay rate of its running average, if it has one.
+    pub average: Option<f64>,
     pub slots: Vec<SlotSpec>,
 }
 

@@ -322,14 +322,21 @@ impl Optimizer {
         self.run(params, Action::HessianFromGradient(factor), None)
     }
 
-    /// Swaps in the averaged weights of [`AdamWScheduleFree`](crate::AdamWScheduleFree), which are
-    /// the ones to evaluate and to ship. Other algorithms' parameters are left alone.
+    /// Has the following steps give [`Report::monitored`], or stop. The norms are added up inside the
+    /// step's own pass, and change no bit of the run.
+    pub fn set_monitoring(&mut self, is_on: bool) {
+        self.engine.is_monitoring = is_on;
+    }
+
+    /// Swaps in the weights to evaluate and to ship: the running [`average`](crate::AdamW::average),
+    /// or else that of [`AdamWScheduleFree`](crate::AdamWScheduleFree). A parameter that has neither
+    /// is left alone.
     pub fn eval<'a>(&mut self, params: impl IntoIterator<Item = Param<'a>>) -> Result<()> {
         self.run(params, Action::Eval, None).map(drop)
     }
 
-    /// Undoes [`eval`](Self::eval), bit for bit. Where a weight has been changed meanwhile, training
-    /// goes on from its new value.
+    /// Undoes [`eval`](Self::eval), bit for bit. Only Schedule-Free goes on from a weight's new value,
+    /// if that has been changed meanwhile.
     pub fn train<'a>(&mut self, params: impl IntoIterator<Item = Param<'a>>) -> Result<()> {
         self.run(params, Action::Train, None).map(drop)
     }
@@ -424,7 +431,12 @@ impl Optimizer {
         run(
             engine,
             plan,
-            Request { guard: guard.as_mut(), stats, transport: None, lr_scale: Some(lr_scale) },
+            Request {
+                guard: guard.as_mut(),
+                stats,
+                lr_scale: Some(lr_scale),
+                ..Request::default()
+            },
         )
     }
 }

@@ -117,7 +117,7 @@ impl Store {
 /// Converts the array of a slot, if it is there in another width. A weight keeps only the second
 /// plane that it uses.
 fn fit_width(slots: &mut Vec<Slot>, spec: &SlotSpec, specs: &[SlotSpec]) -> Result<()> {
-    if spec.is_of_weight() {
+    if spec.is_plane_of_weight() {
         slots.retain(|slot| slot.name == spec.name || !WEIGHT_SLOTS.contains(&&*slot.name));
     }
     let find = |name: &str| Some(slots.iter().find(|slot| slot.name == name)?.buffer.tensor());

@@ -75,14 +75,32 @@ impl Rule for Adam {
 }
 
 impl AdamW {
-    /// AdamW for the tensors that another method does not take, with that method's decay and sign.
+    /// AdamW for the tensors that another method does not take, with the options that all share.
     pub(crate) fn beside(method: &dyn Options, lr: f64, betas: (f64, f64), eps: f64) -> Self {
-        let Common { weight_decay, cautious_weight_decay, maximize, .. } = method.common();
-        Self { lr, betas, eps, weight_decay, amsgrad: false, cautious_weight_decay, maximize }
+        let Common { weight_decay, cautious_weight_decay, average, maximize, .. } = method.common();
+        Self {
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad: false,
+            cautious_weight_decay,
+            average,
+            maximize,
+        }
     }
 
     fn as_adam(&self) -> Adam {
-        let &Self { lr, betas, eps, weight_decay, amsgrad, cautious_weight_decay, maximize } = self;
+        let &Self {
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            cautious_weight_decay,
+            average,
+            maximize,
+        } = self;
         Adam {
             lr,
             betas,
@@ -91,6 +109,7 @@ impl AdamW {
             amsgrad,
             decoupled_weight_decay: true,
             cautious_weight_decay,
+            average,
             maximize,
         }
     }

@@ -8,8 +8,6 @@
 //!
 //! So a new rate takes effect one step late.
 
-use surefoot_kernels::formula::Formula;
-
 use super::prelude::*;
 
 options! {
@@ -53,21 +51,18 @@ impl Method for Asgd {
         let (lr, t) = (step.lr, step.clock.step());
         let [eta, mu] = ["eta", "mu"].map(|name| *step.clock.scalar(name));
         let k = Coefficients { l2: self.weight_decay, keep: 1.0 - self.lambd * eta, eta, mu };
-        let x = Operands { weight: step.weight(), grad: step.grad(), ax: step.slot("ax") };
-        step.sweep::<Update>(k, x);
+        step.update::<Self>(k, Operands { grad: step.grad(), ax: step.slot("ax") });
         step.clock.set_rounded("eta", lr / libm::pow(1.0 + self.lambd * lr * t, self.alpha));
         step.clock.set_rounded("mu", 1.0 / (t - self.t0).max(1.0));
     }
 }
 
 fields! {
-    struct Coefficients { l2, keep, eta, mu }
-    struct Operands { weight: Update, grad: Gradient, ax: Update }
+    pub(crate) struct Coefficients { l2, keep, eta, mu }
+    pub(crate) struct Operands { grad: Gradient, ax: Update }
 }
 
-struct Update;
-
-impl Formula for Update {
+impl Update for Asgd {
     type Coefficients<T> = Coefficients<T>;
     type Operands<T> = Operands<T>;
 
@@ -75,9 +70,10 @@ impl Formula for Update {
     const CLAMPS_GRADIENT: bool = false;
 
     #[inline(always)]
-    fn apply<L: Lane>(k: &Coefficients<L>, x: &mut Operands<L>) {
-        let grad = x.weight.zero_unless(k.l2.is_set()).mul_add(k.l2, x.grad);
-        x.weight = grad.mul_add(-k.eta, x.weight * k.keep);
-        x.ax = L::select(k.mu.eq(k.mu.lit(1.0)), x.weight, x.ax.lerp(x.weight, k.mu));
+    fn new_weight<L: Lane>(k: &Coefficients<L>, weight: L, x: &mut Operands<L>) -> L {
+        let grad = weight.zero_unless(k.l2.is_set()).mul_add(k.l2, x.grad);
+        let weight = grad.mul_add(-k.eta, weight * k.keep);
+        x.ax = L::select(k.mu.eq(k.mu.lit(1.0)), weight, x.ax.lerp(weight, k.mu));
+        weight
     }
 }

@@ -19,6 +19,7 @@ pub(crate) mod mars;
 pub(crate) mod maths;
 pub(crate) mod nadam;
 pub(crate) mod nadamw;
+pub(crate) mod prodigy;
 pub(crate) mod qhadamw;
 pub(crate) mod radam;
 pub(crate) mod rmsprop;
@@ -40,6 +41,7 @@ pub(crate) mod prelude {
     pub(crate) use crate::Dtype;
     pub(crate) use crate::method::{
         Action, Clock, Direction, Fallback, Method, Recorder, Sharding, SlotList, SuppliedSlot,
+        Update,
     };
     pub(crate) use crate::options::*;
     pub(crate) use crate::state::Counters;

@@ -12,9 +12,8 @@
 //! element that the caller changes meanwhile starts again, with `x`, `y` and `z` at its new value.
 //! Since `z` is a weight and not a moment, it keeps its precision under `bf16` state.
 
-use surefoot_kernels::codec::Codec;
-
 use super::prelude::*;
+use crate::state::{EVALUATING, PARKED};
 
 options! {
     /// AdamW that averages its iterates in place of decaying its rate (Defazio et al. 2024).
@@ -43,8 +42,6 @@ options! {
 
 /// Low enough that the average's weights cannot overflow.
 const POWER: Range = Range { description: "from 0 to 4", contains: |x| (0.0..=4.0).contains(&x) };
-const PARKED: &str = "train_weight";
-const EVALUATING: &str = "evaluating";
 
 impl Method for AdamWScheduleFree {
     fn validate(&self) -> Result<()> {
@@ -60,24 +57,14 @@ impl Method for AdamWScheduleFree {
         &[("lr_max", 0.0), ("weight_sum", 0.0), (EVALUATING, 0.0)]
     }
 
-    fn acts(&self, action: Action, counters: &Counters) -> Result<bool> {
-        let is_evaluating = counters.scalars.get(EVALUATING) == Some(1.0);
-        let message = "it holds the averaged weights; call train() before a step";
-        ensure!(!(is_evaluating && action.has_slots_of_step()), InvalidInput, "{message}");
-        Ok(match action {
-            Action::Eval => !is_evaluating && counters.step > 0,
-            Action::Train => is_evaluating,
-            _ => action.has_slots_of_step(),
-        })
+    fn has_own_average(&self) -> bool {
+        true
     }
 
     fn slots(&self, slots: &mut SlotList<'_>) {
         slots.exact("z", slots.shape);
         if slots.action.has_slots_of_step() {
             slots.moment("exp_avg_sq");
-        } else {
-            let is_consumed = slots.action == Action::Train;
-            slots.push(PARKED, slots.shape, Codec::nearest(slots.dtype)).is_consumed = is_consumed;
         }
     }
 
@@ -93,18 +80,11 @@ impl Method for AdamWScheduleFree {
         let (first, lr_of_y) = (flag(clock.is_first), lr * (1.0 - self.betas.0 * (1.0 - share)));
         let k = Coefficients { first, l2: self.weight_decay, share, lr_of_y, lr };
         let adam = AdamCoefficients::new(self.betas, self.eps, clock);
-        step.sweep::<Update>(
-            (k, adam),
-            Operands { y: step.weight(), grad: step.grad(), ..step.state() },
-        );
+        step.update::<Self>((k, adam), Operands { grad: step.grad(), ..step.state() });
     }
 
     fn record_action(&self, action: Action, step: &mut Recorder<'_>) {
         let (weight, parked) = (step.weight, step.view(PARKED));
-        *step.clock.scalar(EVALUATING) = flag(action == Action::Eval);
-        if action == Action::Eval {
-            step.program.copy(parked, weight);
-        }
         // `x` goes to the weight alone, so a master copy still holds `y` when the weight returns.
         let x = step.program.scratch(weight.dtype(), weight.shape());
         let points = Points { x: (&x).into(), y: step.as_weight(parked), z: step.slot("z") };
@@ -118,22 +98,28 @@ impl Method for AdamWScheduleFree {
 }
 
 fields! {
-    struct Coefficients { first, l2, share, lr_of_y, lr }
-    struct Operands { y: Update, grad: Gradient, z: Update, exp_avg_sq }
+    pub(crate) struct Coefficients { first, l2, share, lr_of_y, lr }
+    pub(crate) struct Operands { grad: Gradient, z: Update, exp_avg_sq }
     struct Share { share }
     struct Points { x: Write, y: Read, z: Read }
     struct Resumed { weight: Update, z: Update, x: Read, y: Read }
 }
 
-formulas! {
-    fn Update<L>((k, adam): (Coefficients<L>, AdamCoefficients<L>), x: Operands<L>) {
-        let z = L::select(k.first.is_set(), x.y, x.z);
-        x.exp_avg_sq = add_square(x.exp_avg_sq * adam.beta2, adam.rate2, x.grad);
-        let direction = x.y.mul_add(k.l2, adam.divide(x.grad, x.exp_avg_sq));
-        x.y = direction.mul_add(-k.lr_of_y, x.y.lerp(z, k.share));
-        x.z = direction.mul_add(-k.lr, z);
-    }
+impl Update for AdamWScheduleFree {
+    type Coefficients<T> = (Coefficients<T>, AdamCoefficients<T>);
+    type Operands<T> = Operands<T>;
 
+    #[inline(always)]
+    fn new_weight<L: Lane>((k, adam): &Self::Coefficients<L>, y: L, x: &mut Operands<L>) -> L {
+        let z = L::select(k.first.is_set(), y, x.z);
+        x.exp_avg_sq = add_square(x.exp_avg_sq * adam.beta2, adam.rate2, x.grad);
+        let direction = y.mul_add(k.l2, adam.divide(x.grad, x.exp_avg_sq));
+        x.z = direction.mul_add(-k.lr, z);
+        direction.mul_add(-k.lr_of_y, y.lerp(z, k.share))
+    }
+}
+
+formulas! {
     fn Average<L>(k: Share<L>, points: Points<L>) {
         points.x = points.y.lerp(points.z, k.share);
     }

@@ -45,8 +45,8 @@ impl Method for Sophia {
         step.finish::<Self>(k, Operands { grad: step.grad(), ..step.state() });
     }
 
-    fn acts(&self, action: Action, _: &Counters) -> Result<bool> {
-        Ok(!matches!(action, Action::Eval | Action::Train))
+    fn takes_hessian(&self) -> bool {
+        true
     }
 
     fn record_action(&self, action: Action, step: &mut Recorder<'_>) {

@@ -148,6 +148,18 @@ pub fn all() -> Vec<Case> {
             0xe3a0cf3c0f9ea170,
             adafactor(1e-9),
         ),
+        // The references know one tensor each, and Prodigy's estimate covers them all.
+        Case {
+            shapes: &[&[7, 5]],
+            tolerance: (1e-4, 1e-11),
+            ..Case::new(usual!(Prodigy).lr(0.5).d0(LR).d_coef(3.0), 0x1, prodigy(0.5, 3.0, 1))
+        },
+        Case {
+            shapes: &[&[7, 5]],
+            large_shapes: &[&[1], &[0], &[3, 11], &[131, 521]],
+            tolerance: (1e-4, 1e-11),
+            ..Case::new(usual!(Prodigy).lr(0.5).d0(LR).slice_p(3), 0x2, prodigy(0.5, 1.0, 3))
+        },
     ];
     cases.extend(matrix_cases::all());
     cases.extend(kfac_cases::all());

@@ -6,7 +6,9 @@ mod dense;
 #[path = "matrix_cases/references.rs"]
 mod references;
 
-use surefoot::{Grafting, Kron, LrAdjustment, Muon, NorMuon, Shampoo, Soap, SoapMuon, Stiefel};
+use surefoot::{
+    Estimator, Grafting, Kron, LrAdjustment, Muon, NorMuon, Shampoo, Soap, SoapMuon, Stiefel,
+};
 
 use crate::cases::Case;
 use crate::references::{BETAS, DECAY, EPS, LR};
@@ -63,6 +65,12 @@ pub fn all() -> Vec<Case> {
             shapes: NEARLY_SQUARE,
             tolerance: (2e-4, 1e-11),
             ..Case::new(soap_options.clone(), 0xfef5618acf1ef7d8, soap)
+        },
+        Case {
+            shapes: &[&[7, 7], &[33], &[2, 3, 4]],
+            large_shapes: &[&[19, 6, 5]],
+            tolerance: (2e-4, 1e-11),
+            ..Case::new(soap_options.clone().estimator(Estimator::Kl), 0x3, kl_soap)
         },
         Case {
             shapes: &[&[7, 7], &[3, 7, 4]],

@@ -267,3 +267,27 @@ pub fn adafactor(eps: f64) -> impl Fn(&[usize]) -> Reference {
         })
     }
 }
+
+pub fn prodigy(lr: f64, d_coef: f64, slice: usize) -> impl Fn(&[usize]) -> Reference {
+    move |shape| {
+        let [mut m, mut v, mut s, mut start] = [(); 4].map(|()| vec![0.0; shape.iter().product()]);
+        let (mut d, mut numerator, beta3) = (LR, 0.0, B2.sqrt());
+        Box::new(move |t, w, g| {
+            if t == 1 {
+                start = w.to_vec();
+            }
+            numerator *= beta3;
+            for i in (0..w.len()).step_by(slice) {
+                numerator += lr * d * d * g[i] * (start[i] - w[i]);
+                s[i] = beta3 * s[i] + lr * d * d * g[i];
+            }
+            let next = d.max(d_coef * numerator / s.iter().map(|s| s.abs()).sum::<f64>());
+            for i in 0..w.len() {
+                average(&mut m[i], B1, d * g[i], t);
+                average(&mut v[i], B2, (d * g[i]).powi(2), t);
+                w[i] -= lr * d * (m[i] / (v[i].sqrt() + next * EPS) + DECAY * w[i]);
+            }
+            d = next;
+        })
+    }
+}

@@ -1,12 +1,12 @@
 //! `surefoot-gpt race`: one model, trained on the same batches by several optimizers, each at
 //! several rates.
 
+mod result;
 mod run;
 mod table;
 #[cfg(test)]
 mod tests;
 
-use std::fmt;
 use std::fs;
 use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
@@ -20,11 +20,12 @@ use crate::optimizers::Choice;
 use crate::plot::Point;
 use crate::text::Text;
 use crate::{plot, positive};
+use result::Outcome;
 use run::{Run, Track};
 
 /// Who races unless the user says otherwise.
-const FIELD: &[&str] = &["adamw", "muon", "soap", "shampoo", "kron", "kfac"];
-const STEPS: u64 = 325;
+const FIELD: &[&str] = &["adamw", "muon", "soap-muon", "soap", "shampoo", "kron", "kfac"];
+const STEPS: u64 = 250;
 /// AdamW also runs this long for every [`STEPS`] of the others, to set a mark for them to reach.
 const LONG_STEPS: u64 = 500;
 
@@ -34,8 +35,8 @@ pub struct Args {
     /// The text to learn; its last tenth is held out [default: Surefoot's own sources]
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
-    /// Who races, each for --steps unless it says otherwise [default: AdamW, Muon, SOAP,
-    /// Shampoo, Kron and K-FAC, and AdamW again for about 1.5 times as long]
+    /// Who races, each for --steps unless it says otherwise [default: AdamW, Muon, SOAPMuon,
+    /// SOAP, Shampoo, Kron and K-FAC, and AdamW again for twice as long]
     #[arg(long, value_name = "NAME[:STEPS],...", value_delimiter = ',')]
     optimizers: Vec<Entry>,
     /// The length of a run, over which the rate rises and falls
@@ -54,6 +55,9 @@ pub struct Args {
     /// Decides the first weights and the order of the data
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    /// Repeats each best rate with this many further seeds, and reports their mean and range
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seeds: u64,
     /// Gets race.md, race.svg and the finished runs, from which a repeated command goes on
     #[arg(long, value_name = "DIR", default_value = "race")]
     out: PathBuf,
@@ -123,7 +127,7 @@ impl Sweep {
     fn run(track: &Track, optimizer: Choice, steps: u64, args: &Args) -> Result<Self> {
         let mut sweep = Self { optimizer, steps, runs: Vec::new() };
         for multiple in &args.rates {
-            sweep.add(track, multiple * optimizer.default_lr)?;
+            sweep.add(track, multiple * optimizer.default_lr, args.seed)?;
         }
         for _ in 0..args.widen {
             let Some(edge) = sweep.edge() else { break };
@@ -131,16 +135,16 @@ impl Sweep {
                 Edge::Lowest => sweep.runs[0].lr / 2.0,
                 Edge::Highest => sweep.runs[sweep.runs.len() - 1].lr * 2.0,
             };
-            sweep.add(track, lr)?;
+            sweep.add(track, lr, args.seed)?;
         }
         Ok(sweep)
     }
 
-    fn add(&mut self, track: &Track, lr: f64) -> Result<()> {
+    fn add(&mut self, track: &Track, lr: f64, seed: u64) -> Result<()> {
         // To 6 digits, so that the rate in the table, given to `--lr`, repeats the run exactly.
         let lr: f64 = format!("{lr:.5e}").parse()?;
         if let Err(index) = self.runs.binary_search_by(|run| run.lr.total_cmp(&lr)) {
-            self.runs.insert(index, track.run(self.optimizer, lr, self.steps)?);
+            self.runs.insert(index, track.run(self.optimizer, lr, self.steps, seed)?);
         }
         Ok(())
     }
@@ -151,6 +155,16 @@ impl Sweep {
         finished.min_by(|a, b| a.1.loss.total_cmp(&b.1.loss))
     }
 
+    /// What the best rate gives: with seeds that did not choose it, if any are asked for.
+    fn outcome(&self, track: &Track, args: &Args) -> Result<Option<Outcome>> {
+        let Some((best, _)) = self.best() else { return Ok(None) };
+        let seeds = (1..=args.seeds).map(|offset| args.seed.wrapping_add(offset));
+        let others = seeds.map(|seed| track.run(self.optimizer, best.lr, self.steps, seed));
+        let others = others.collect::<Result<Vec<_>>>()?;
+        let runs = if others.is_empty() { std::slice::from_ref(best) } else { &others };
+        Ok(Some(Outcome::of(self.optimizer.name, self.steps, runs)))
+    }
+
     /// The end beyond which a better rate may lie, if there is one.
     fn edge(&self) -> Option<Edge> {
         match self.best() {
@@ -158,12 +172,6 @@ impl Sweep {
             Some((best, _)) if best.lr > self.runs[0].lr => None,
             _ => Some(Edge::Lowest),
         }
-    }
-}
-
-impl fmt::Display for Sweep {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, {} steps", self.optimizer.name, self.steps)
     }
 }
 
@@ -180,11 +188,18 @@ fn race(args: &Args, config: Config, batch: usize) -> Result<String> {
     let sweep = |(optimizer, steps)| Sweep::run(&track, optimizer, steps, args);
     let sweeps = args.field().into_iter().map(sweep).collect::<Result<Vec<_>>>()?;
 
-    let tables = format!("{}\n{}\n{}", table::best(&sweeps), table::all(&sweeps), track.describe());
+    let outcomes = sweeps.iter().filter_map(|sweep| sweep.outcome(&track, args).transpose());
+    let outcomes = outcomes.collect::<Result<Vec<_>>>()?;
+
+    let tables =
+        [table::outcomes(&outcomes), table::best(&sweeps), table::all(&sweeps), track.describe()]
+            .join("\n");
     replace(&args.out.join("race.md"), &tables)?;
-    let curves = sweeps.iter().filter_map(|sweep| {
-        let (best, finish) = sweep.best()?;
-        Some((format!("{sweep}: {:.3}", finish.loss), &best.curve[..]))
+    let curves = outcomes.iter().filter_map(|it| {
+        Some((
+            format!("{}, {} steps: {:.3}", it.name, it.steps, it.curve.last()?.loss),
+            &it.curve[..],
+        ))
     });
     replace(&args.out.join("race.svg"), &plot::race(&curves.collect::<Vec<_>>())?)?;
     Ok(tables)

@@ -55,26 +55,30 @@ impl<'a> Track<'a> {
 
     /// A footnote for the tables.
     pub fn describe(&self) -> String {
+        let (seed, isa, threads) = (self.args.seed, self.machine.isa(), self.machine.threads());
+        let of_results = match self.args.seeds {
+            0 => String::new(),
+            count => format!(" The first table has the means of {count} other seeds."),
+        };
         format!(
-            "Loss is in nats per held-out byte, with seed {}. Seconds are of training alone, on {} \
-             (threads: {}).\n",
-            self.args.seed,
-            self.machine.isa(),
-            self.machine.threads()
+            "Loss is in nats per held-out byte. Rates are chosen with seed {seed}.{of_results} The \
+             mark is the final loss of AdamW's longest run. Seconds are of training alone, on {isa} \
+             (threads: {threads}).\n"
         )
     }
 
     /// The run from its file, or else trained now.
-    pub fn run(&self, optimizer: Choice, lr: f64, steps: u64) -> Result<Run> {
+    pub fn run(&self, optimizer: Choice, lr: f64, steps: u64, seed: u64) -> Result<Run> {
         let Self { config, batch, args, .. } = *self;
-        let recipe = Recipe { config, batch, optimizer, lr, steps, seed: args.seed };
+        let recipe =
+            Recipe { config, batch, optimizer, lr, steps, seed, guard: Default::default() };
         let mut trainer = Trainer::new(self.text, recipe)?;
 
         // The settings are in the name, so a race under other ones overwrites no run of this one.
         let settings = self.settings(&trainer);
         let (name, digest) = (optimizer.name, sha256([settings.to_string()]));
         let path = self.folder.join(format!("{name}-{steps}-{lr:e}-{}.json", &digest[..12]));
-        let label = format!("{name}, {steps} steps at {lr:e}");
+        let label = format!("{name}, {steps} steps at {lr:e}, seed {seed}");
         if let Some(run) = read(&path).filter(|run| run.settings == settings) {
             eprintln!("{label}: done before");
             return Ok(run);
@@ -92,7 +96,7 @@ impl<'a> Track<'a> {
     }
 
     fn settings(&self, trainer: &Trainer) -> Value {
-        let Recipe { config, batch, optimizer, lr, steps, seed } = trainer.recipe;
+        let Recipe { config, batch, optimizer, lr, steps, seed, .. } = trainer.recipe;
         let Config { layers, width, heads, context } = config;
         let parameters = trainer.model.parameters.iter();
         let options = parameters.map(|it| json!((optimizer.algorithm)(lr, it)).to_string());
@@ -116,7 +120,7 @@ fn train(trainer: &mut Trainer, validate_every: u64, curve: &mut Vec<Point>) -> 
     let steps = trainer.recipe.steps;
     let bar = progress_bar(steps)?;
     for step in 1..=steps {
-        bar.set_message(format!("loss {:.3}", trainer.step()?));
+        bar.set_message(format!("loss {:.3}", trainer.step()?.0));
         bar.inc(1);
         if step % validate_every == 0 || step == steps {
             let loss = trainer.evaluate(Trainer::validation_loss)?;

@@ -1,9 +1,28 @@
 //! The results of a race, as Markdown that also lines up in a terminal.
 
+use super::result::Outcome;
 use super::run::Run;
 use super::{Edge, Sweep};
 
 type Row = [String; 6];
+
+/// Each optimizer's final loss, and when it reaches that of AdamW's longest run.
+pub fn outcomes(outcomes: &[Outcome]) -> String {
+    let longest = outcomes.iter().filter(|it| it.name == "adamw").max_by_key(|it| it.steps);
+    let mark = longest.and_then(|it| it.curve.last());
+    let rows = outcomes.iter().map(|it| {
+        let [lowest, highest] = it.range;
+        let [loss, range] = it.curve.last().map_or(["diverged".into(), String::new()], |end| {
+            [format!("{:.4}", end.loss), format!("{lowest:.4} to {highest:.4}")]
+        });
+        let reached = mark.and_then(|mark| it.reaches(mark.loss));
+        let [steps, seconds] = reached.map_or(Default::default(), |[steps, seconds]| {
+            [format!("{:.0}", steps.ceil()), format!("{seconds:.1}")]
+        });
+        [it.name.into(), it.steps.to_string(), loss, range, steps, seconds]
+    });
+    table(["Optimizer", "Steps", "Loss", "Range", "Steps to the mark", "Seconds to the mark"], rows)
+}
 
 /// Each sweep's best run, lowest loss first.
 pub fn best(sweeps: &[Sweep]) -> String {
@@ -22,7 +41,7 @@ pub fn best(sweeps: &[Sweep]) -> String {
         };
         row(sweep, run, note)
     });
-    table("Best rate", rows)
+    table(["Optimizer", "Steps", "Best rate", "Loss", "Seconds", "Note"], rows)
 }
 
 /// Every run.
@@ -34,7 +53,7 @@ pub fn all(sweeps: &[Sweep]) -> String {
             None => row(sweep, run, if best == Some(run.lr) { "best" } else { "" }),
         })
     });
-    table("Rate", rows)
+    table(["Optimizer", "Steps", "Rate", "Loss", "Seconds", "Note"], rows)
 }
 
 fn row(sweep: &Sweep, run: &Run, note: &str) -> Row {
@@ -44,9 +63,8 @@ fn row(sweep: &Sweep, run: &Run, note: &str) -> Row {
     [name.into(), steps.to_string(), format!("{rate:e}"), loss, seconds, note.into()]
 }
 
-fn table(rate: &str, rows: impl Iterator<Item = Row>) -> String {
-    let heads = ["Optimizer", "Steps", rate, "Loss", "Seconds", "Note"].map(String::from);
-    let mut rows: Vec<Row> = [heads].into_iter().chain(rows).collect();
+fn table(heads: [&str; 6], rows: impl Iterator<Item = Row>) -> String {
+    let mut rows: Vec<Row> = [heads.map(String::from)].into_iter().chain(rows).collect();
     let widths: [usize; 6] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).fold(0, usize::max));
     rows.insert(1, widths.map(|width| "-".repeat(width)));

@@ -38,12 +38,17 @@ impl Folder {
 
     /// The cells of the table of best runs, and of the table of all.
     fn race(&self, flags: &str) -> [Vec<Vec<String>>; 2] {
+        let [_, best, all] = self.tables(flags);
+        [best, all]
+    }
+
+    fn tables(&self, flags: &str) -> [Vec<Vec<String>>; 3] {
         let args = Args { text: Some(self.path("text")), out: self.path("out"), ..args(flags) };
         let tables = race(&args, TINY, BATCH).unwrap();
         assert_eq!(fs::read_to_string(self.path("out/race.md")).unwrap(), tables);
         let cells = |line: &str| line.split('|').skip(1).map(|cell| cell.trim().into()).collect();
         let mut tables = tables.split("\n\n").map(|it| it.lines().skip(2).map(cells).collect());
-        [tables.next().unwrap(), tables.next().unwrap()]
+        [(); 3].map(|()| tables.next().unwrap())
     }
 
     fn runs(&self) -> Vec<PathBuf> {
@@ -57,9 +62,9 @@ fn the_default_field_has_a_longer_adamw_and_nobody_enters_twice() {
     let field = |flags| -> Vec<_> {
         args(flags).field().into_iter().map(|(choice, steps)| (choice.name, steps)).collect()
     };
-    assert_eq!(field("")[..3], [("adamw", 500), ("adamw", 325), ("muon", 325)]);
-    assert_eq!(field("--steps 13")[..2], [("adamw", 20), ("adamw", 13)]);
-    assert_eq!(field("--optimizers Lion,sgd:7,lion:325"), [("lion", 325), ("sgd", 7)]);
+    assert_eq!(field("")[..3], [("adamw", 500), ("adamw", 250), ("muon", 250)]);
+    assert_eq!(field("--steps 13")[..2], [("adamw", 26), ("adamw", 13)]);
+    assert_eq!(field("--optimizers Lion,sgd:7,lion:250"), [("lion", 250), ("sgd", 7)]);
 }
 
 #[test]
@@ -73,7 +78,15 @@ fn a_row_has_the_loss_of_a_run_that_never_stopped_to_validate() {
     for row in &all {
         let optimizer = Choice::from_str(&row[0], false).unwrap();
         let (steps, lr) = (row[1].parse().unwrap(), row[2].parse().unwrap());
-        let recipe = Recipe { config: TINY, batch: BATCH, optimizer, lr, steps, seed: 0 };
+        let recipe = Recipe {
+            config: TINY,
+            batch: BATCH,
+            optimizer,
+            lr,
+            steps,
+            seed: 0,
+            guard: Default::default(),
+        };
         let mut trainer = Trainer::new(&text, recipe).unwrap();
         (0..steps).try_for_each(|_| trainer.step().map(drop)).unwrap();
         assert_eq!(row[3], format!("{:.4}", trainer.evaluate(Trainer::validation_loss).unwrap()));
@@ -132,4 +145,19 @@ fn a_repeated_race_trains_only_what_it_lacks() {
     folder.write_text("sphinx of black quartz, judge my vow now. ");
     assert_ne!(race("--rates 1")[0][0][3], loss);
     assert_eq!(folder.runs().len(), 5);
+}
+
+#[test]
+fn further_seeds_give_a_mean_a_range_and_the_way_to_adamws_loss() {
+    let folder = Folder::new();
+    let flags = "--optimizers adamw:10,muon:40,sgd:1 --rates 1 --validate-every 4";
+    let [outcomes, ..] = folder.tables(&format!("{flags} --seeds 2"));
+    let number = |text: &String| text.parse::<f64>().unwrap();
+    let mut losses =
+        [1, 2].map(|seed| folder.race(&format!("{flags} --seed {seed}"))[1][0][3].clone());
+    losses.sort();
+    let [adamw, muon, sgd] = &outcomes[..] else { panic!("{outcomes:?}") };
+    assert_eq!(adamw[3], losses.join(" to "));
+    assert!((number(&adamw[2]) - losses.iter().map(number).sum::<f64>() / 2.0).abs() < 1e-4);
+    assert!(adamw[4] == "10" && number(&muon[4]) < 40.0 && sgd[4].is_empty(), "{outcomes:?}");
 }

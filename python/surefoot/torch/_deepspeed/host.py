@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from surefoot.torch._base import Base
-from surefoot.torch._deepspeed.refusals import check_eval, check_guard, check_method
+from surefoot.torch._deepspeed.refusals import check_all_gradients, check_eval, check_method
 from surefoot.torch._deepspeed.wrappers import Unfused, Wrapper
 from surefoot.torch._engine import Group
 from surefoot.torch._ranks import Ranks, callers
@@ -71,9 +71,9 @@ class Host:
         self._training_state: object = None
 
     def follow(self, optimizer: Base) -> None:
-        if guarded := optimizer._guarded_groups():
-            check_guard(self.engine, self.wrapper, self.given.partitioned, guarded[0]["guard"])
-        ranks = replace(self.given, deepspeed=self)
+        if is_joint := optimizer._needs_all_gradients():
+            check_all_gradients(self.engine, self.wrapper, self.given.partitioned, optimizer)
+        ranks = replace(self.given, deepspeed=self, model_names=optimizer._ranks.model_names)
         if self.wrapper is None:
             if optimizer._algorithm == "kfac" and ranks.replicas is None:
                 ranks = ranks.with_replicas(self.engine.seq_data_parallel_group)
@@ -81,9 +81,9 @@ class Host:
             self._name_copies(optimizer.param_groups, self.wrapper)
         else:
             self._name_partitions(optimizer.param_groups)
-            # Only a guard has anything to tell the other ranks.
+            # Only a guard or a shared estimate has anything to tell the other ranks.
             group = (
-                (ranks.process_group or self.wrapper.inner.dp_process_group) if guarded else None
+                (ranks.process_group or self.wrapper.inner.dp_process_group) if is_joint else None
             )
             ranks = replace(ranks, process_group=group, partitioned=True)
         if ranks != optimizer._ranks:
@@ -104,14 +104,14 @@ class Host:
             run(grads)
 
     def _step(self, optimizer: Base, wrapper: Wrapper, outcome: Outcome, run: Run) -> None:
-        """ZeRO calls once for each master. A guard has to see them all before any is changed, so
-        then the earlier calls only keep their gradients, and the last takes the whole step."""
+        """ZeRO calls once for each master. If all must be seen before any is changed, the
+        earlier calls only keep their gradients, and the last takes the whole step."""
         if len(masters := wrapper.turns()) < 2:
             return run(None)
         [(group, master)] = [(it, one) for it in optimizer.param_groups for one in it["params"]]
         if master is masters[0]:
             self._held, optimizer._earlier_outcomes = [], []
-        if not optimizer._guarded_groups():
+        if not optimizer._needs_all_gradients():
             run(None)
             if master is not masters[-1]:
                 optimizer._earlier_outcomes.append(outcome)
@@ -124,7 +124,7 @@ class Host:
             wrapper.write_back()
 
     def _switch(self, optimizer: Base, wrapper: Wrapper, action: _Action, run: Run) -> None:
-        """Schedule-Free changes the masters, which DeepSpeed copies to the model only in a step."""
+        """A swap changes the masters, which DeepSpeed copies to the model only in a step."""
         # `Trainer` calls `train` before every batch, which must not gather the model each time.
         if action == "train" and self._training_state is optimizer.state:
             return

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import distributed
 
-from surefoot.torch._base import Base
+from surefoot.torch._base import Base, has_loss_scale
 from surefoot.torch._deepspeed.wrappers import Partitioned, Unfused, Wrapper
 
 _WITHOUT_ZERO = "use ZeRO stage 0, or fully_shard in place of DeepSpeed"
@@ -39,24 +39,26 @@ def check_method(engine: Any, wrapper: Wrapper | None, optimizer: Base) -> None:
         )
 
 
-def check_guard(
-    engine: Any, wrapper: Wrapper | None, partitioned: bool, guard: dict[str, Any]
+def check_all_gradients(
+    engine: Any, wrapper: Wrapper | None, partitioned: bool, optimizer: Base
 ) -> None:
-    if guard["loss_scale"] is not None:
+    """For a guard, or for an estimate that all parameters share."""
+    if has_loss_scale(optimizer._guarded_groups()):
         raise ValueError(
             "DeepSpeed would clip gradients with the guard's loss_scale still in them; leave "
             "scaling to its fp16 section"
         )
+    reader, harm, remedy = "a guard", "clip by its own norm", _OWN_CLIPPING
+    if optimizer._shares_estimate:
+        reader, harm, remedy = type(optimizer).__name__, "find its own rate", "use AdamW"
     if not isinstance(wrapper, Unfused | Partitioned | None):
-        raise ValueError(
-            f"a guard may not see all the gradients under {wrapper.name}; {_OWN_CLIPPING}"
-        )
+        raise ValueError(f"{reader} may not see all the gradients under {wrapper.name}; {remedy}")
     if engine is None or partitioned:
         return
     if engine.has_moe_layers or engine.seq_dp_world_size < distributed.get_world_size():
         raise ValueError(
-            "DeepSpeed has given the ranks different parts of the model, so each would clip by "
-            f"its own norm; {_OWN_CLIPPING}"
+            f"DeepSpeed has given the ranks different parts of the model, so each would {harm}; "
+            f"{remedy}"
         )
 
 

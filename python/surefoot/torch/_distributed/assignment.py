@@ -33,6 +33,8 @@ class Place:
     owner: int | None = None
     # Whether this rank's elements go into the job's norm.
     is_counted: bool = True
+    # Whether what this rank's engine is shown of it goes into the job's sums.
+    is_step_counted: bool = True
 
     @property
     def label(self) -> str:
@@ -83,7 +85,9 @@ class Assignment:
         self.has_owners = any(place.owner is not None for place in self.places)
         has_sums = any(place.sharding == "all_reduce" and place.is_cut for place in self.places)
         # A rank cannot tell what the others in a `process_group` hold, so they always consult.
-        self.needs_consensus = self.has_owners or has_sums or self._ranks.process_group is not None
+        self.shares_estimate = optimizer._shares_estimate
+        has_group = self._ranks.process_group is not None
+        self.needs_consensus = self.has_owners or has_sums or has_group or self.shares_estimate
 
     def fits(self, groups: list[dict[str, Any]]) -> bool:
         """Whether these are still the parameters that it was made for."""
@@ -167,6 +171,12 @@ class Assignment:
                 )
             else:
                 place.is_counted = rank == first
+            is_in_first_mesh = place.layout is None or first in place.layout.ranks
+            place.is_step_counted = (
+                place.is_counted
+                if place.owner is None
+                else place.owner == rank and is_in_first_mesh
+            )
 
 
 def _place(param: Tensor, name: str, sharding: _Sharding, flops: float) -> Place:

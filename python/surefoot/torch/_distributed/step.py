@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -59,6 +60,8 @@ class _StandIn:
                 new.add(slot.name)
             if is_owned or slot.is_replicated:
                 plain.add(slot.name)
+        if place.owner is not None and not place.gets_direction:
+            return
         for name, value in entry.items():
             if place.layout and isinstance(value, Tensor) and name in new and name not in plain:
                 whole = next((it.shape for it in slots if it.name == name), place.layout.shape)
@@ -87,8 +90,10 @@ class DistributedStep:
         self._engine, self._action, self._guarded = engine, action, guarded
         self._places = (place for it in assignments.values() for place in it.places)
         needs_consensus = bool(guarded) or any(it.needs_consensus for it in assignments.values())
+        needs_consensus |= engine.is_monitoring
         needs_consensus = action.startswith("hessian") or (action == "step" and needs_consensus)
         self._consensus = Consensus(assignments, engine) if needs_consensus else None
+        self._leader = next(it for it in assignments.values() if not it.is_local)
         self._stand_ins: list[tuple[NativeGroup, _StandIn]] = []
         self._grads: list[tuple[str, Place, Tensor]] = []
         # What goes to its owner before the step, and what comes back after it.
@@ -104,12 +109,12 @@ class DistributedStep:
         """As `Engine.run`. Every rank applies the action, or skips it, or raises."""
         engine, action, consensus = self._engine, self._action, self._consensus
         if consensus is None:
-            engine.run(
-                outcome, action, [*map(self._show, groups)], self._guarded, lacks_scale, factor
-            )
+            shown = [*map(self._show, groups)]
+            gather, returns = self._transfers()
+            gather()
+            engine.run(outcome, action, shown, self._guarded, lacks_scale, factor)
             if not outcome.skipped:
-                with interrupted_on_error(engine):
-                    self._commit()
+                self._finish(outcome, returns)
             return
         try:
             shown = [*map(self._show, groups)]
@@ -124,12 +129,35 @@ class DistributedStep:
         with interrupted_on_error(engine, FloatingPointError, ValueError):
             engine.run(outcome, action, shown, self._guarded, lacks_scale, factor, agreement)
         if not outcome.skipped:
-            with interrupted_on_error(engine):
-                for transfer in returns:
-                    transfer()
-                if self._finishing:
-                    engine.run(_native.Outcome(), "finish", self._finishing, [], False)
-                self._commit()
+            self._finish(outcome, returns)
+
+    def _finish(self, outcome: _native.Outcome, returns: list[Transfer]) -> None:
+        engine, finished = self._engine, _native.Outcome()
+        with interrupted_on_error(engine):
+            for transfer in returns:
+                transfer()
+            if self._finishing:
+                engine.run(finished, "finish", self._finishing, [], False)
+            self._commit()
+            if engine.is_monitoring and self._action == "step":
+                outcome.monitored = self._joint_norms(outcome, finished)
+
+    def _joint_norms(
+        self, stepped: _native.Outcome, finished: _native.Outcome
+    ) -> list[tuple[str, tuple[float, float, float]]]:
+        """The monitored norms of whole tensors, from those of each rank's parts."""
+        place_of = {name: place for name, place, _ in self._grads}
+        own = [it for it in stepped.monitored if place_of[it[0]].is_step_counted]
+        own += [it for it in finished.monitored if place_of[it[0]].is_counted]
+        parts: dict[str, list[tuple[float, float, float]]] = {name: [] for name in place_of}
+        for theirs in self._leader.exchange.all_gather_object(own).values():
+            for name, norms in theirs:
+                parts.setdefault(name, []).append(norms)
+        joint = ((name, zip(*each, strict=True)) for name, each in parts.items() if each)
+        return [
+            (name, (math.hypot(*grad), math.hypot(*weight), math.hypot(*update)))
+            for name, (grad, weight, update) in joint
+        ]
 
     def _show(self, group: NativeGroup) -> NativeGroup:
         """The group with stand-ins for its parameters."""
@@ -167,6 +195,10 @@ class DistributedStep:
     def _at_owner(self, own: _StandIn, owner: int, finishing: list[_StandIn]) -> _StandIn:
         """The whole tensors on their owner. Empty ones elsewhere keep the counters in step."""
         place, weight, grad, layout = own.place, own.weight, own.grad, own.place.layout
+        is_swap = self._action in ("eval", "train")
+        if is_swap and place.gets_direction:
+            # Each shard keeps its own part of the average.
+            return own
         dtype = (
             torch.promote_types(weight.dtype, torch.float32)
             if place.gets_direction
@@ -178,9 +210,9 @@ class DistributedStep:
                 weight.new_empty(place.kept_shape(place.param.shape), dtype=dtype),
                 grad,
             )
-        if grad is None or self._action != "step" or self._consensus is None:
+        if not (self._is_swapped(own) if is_swap else grad is not None and self._action == "step"):
             return whole
-        exchange = self._consensus.exchange
+        exchange = self._leader.exchange
         if layout is None:
             self._replicas.append((weight, owner))
             if owner == exchange.rank:
@@ -188,10 +220,12 @@ class DistributedStep:
         whole.weight = _buffer(
             exchange, place, "weight", place.kept_shape(place.param.shape), dtype
         )
-        whole.grad = _buffer(exchange, place, "gradient", whole.weight.shape, grad.dtype)
+        if grad is not None:
+            whole.grad = _buffer(exchange, place, "gradient", whole.weight.shape, grad.dtype)
         if layout is None:
             return whole
-        self._gathered.append(OwnedTensor(layout, grad, owner, whole.grad))
+        if grad is not None and whole.grad is not None:
+            self._gathered.append(OwnedTensor(layout, grad, owner, whole.grad))
         if place.gets_direction:
             direction = _buffer(exchange, place, "direction", weight.shape, dtype)
             finishing.append(_StandIn(place, weight, direction, own.placement, own.entry))
@@ -201,13 +235,23 @@ class DistributedStep:
             self._scattered.append(moved)
         return whole
 
+    def _is_swapped(self, own: _StandIn) -> bool:
+        entry = own.entry or {}
+        return "average" in entry and bool(entry.get("evaluating")) == (self._action == "train")
+
+    def _transfers(self) -> tuple[Transfer, list[Transfer]]:
+        """Those to the owners and those from them."""
+        if not (self._gathered or self._replicas):
+            return (lambda: None), []
+        exchange = self._leader.exchange
+        returns = [exchange.scattering(self._scattered), exchange.broadcasting(self._replicas)]
+        return exchange.gathering(self._gathered), returns
+
     def _prepare(
         self, consensus: Consensus, shown: list[NativeGroup], factor: float
     ) -> tuple[Transfer, list[Transfer]]:
-        """Does whatever can fail on one rank alone. Returns the transfers to and from owners."""
-        exchange = consensus.exchange
-        gather, returns = exchange.gathering(self._gathered), [exchange.scattering(self._scattered)]
-        returns.append(exchange.broadcasting(self._replicas))
+        """Does whatever can fail on one rank alone."""
+        transfers = self._transfers()
         if self._finishing:
             self._engine.rehearse("finish", self._finishing, factor)
         self._engine.rehearse(self._action, shown, factor)
@@ -219,7 +263,7 @@ class DistributedStep:
             [(name, grad) for name, place, grad in self._grads if not place.is_counted],
             self._guarded[0]["guard_counters"]["loss_scale"] if is_scaled else 1.0,
         )
-        return gather, returns
+        return transfers
 
     def _commit(self) -> None:
         for group, stand_in in self._stand_ins:

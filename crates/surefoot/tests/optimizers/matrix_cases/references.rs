@@ -154,15 +154,41 @@ fn turn((basis, covariance): (&mut Matrix, &Matrix)) -> Matrix {
 
 /// The average of the gradient stays unrotated.
 pub fn soap(shape: &[usize]) -> Reference {
+    soap_with(shape, false)
+}
+
+pub fn kl_soap(shape: &[usize]) -> Reference {
+    soap_with(shape, true)
+}
+
+/// Divides by the root of a covariance, with its eigenvalues as estimated in a basis. `seen` is the
+/// weight of its gradients, and the rest is the identity that it starts from.
+fn whitening(covariance: &Matrix, basis: &Matrix, seen: f64) -> Matrix {
+    let (n, rotated) = (basis.len(), product(&product(basis, covariance), &transpose(basis)));
+    let mean = (0..n).map(|i| rotated[i][i]).sum::<f64>() / n as f64;
+    let value = |i: usize| if seen > 0.0 { seen * rotated[i][i] / mean } else { 0.0 } + 1.0 - seen;
+    matrix(n, n, |i, j| basis[i][j] / (value(i) + 1e-4).sqrt())
+}
+
+fn soap_with(shape: &[usize], is_kl: bool) -> Reference {
     let (shape, len) = (shape.to_vec(), shape.iter().product());
     let sides = if shape.len() < 2 { &[] } else { &shape[..] };
     let mut covariances: Vec<_> = sides.iter().map(|&n| matrix(n, n, |_, _| 0.0)).collect();
     let (mut bases, mut m, mut v) = (Vec::new(), vec![0.0; len], vec![0.0; len]);
     Box::new(move |call, w, g| {
+        let (t, before) = (call - 1, covariances.clone());
         for (axis, covariance) in covariances.iter_mut().enumerate() {
-            *covariance = mix(SHAMPOO_BETA, covariance, 1.0 - SHAMPOO_BETA, &gram(g, &shape, axis));
+            let factor = |(other, covariance): (usize, &Matrix)| {
+                let (seen, plain) = (1.0 - SHAMPOO_BETA.powi(t), identity(covariance.len()));
+                match is_kl && other != axis {
+                    true => whitening(covariance, bases.get(other).unwrap_or(&plain), seen),
+                    false => plain,
+                }
+            };
+            let g = along_axes(g, &shape, &Vec::from_iter(before.iter().enumerate().map(factor)));
+            *covariance =
+                mix(SHAMPOO_BETA, covariance, 1.0 - SHAMPOO_BETA, &gram(&g, &shape, axis));
         }
-        let t = call - 1;
         if t == 0 {
             bases = covariances.iter().map(|covariance| eigen(covariance).1).collect();
             return;

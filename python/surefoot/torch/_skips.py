@@ -1,0 +1,116 @@
+"""What else must stand still when a step is skipped: the schedule, and BatchNorm's statistics."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from surefoot import _native
+from surefoot._checks import require
+from surefoot.torch._listener import StepListener, require_optimizer
+from surefoot.torch._optimizer import Optimizer
+
+_Scheduler = TypeVar("_Scheduler")
+
+
+def pause_on_skip(scheduler: _Scheduler) -> _Scheduler:
+    """Has a scheduler's `step` do nothing after a skipped step, and returns that scheduler.
+
+    It is for a scheduler that you step after each step of the optimizer, and not once an epoch. It
+    may be inside accelerate's wrapper. Its state dict stays the same.
+    """
+    inner: Any = getattr(scheduler, "scheduler", scheduler)
+    if not (hasattr(inner, "optimizer") and hasattr(inner, "step")):
+        raise TypeError(f"scheduler must be a scheduler, got {type(scheduler).__name__}")
+    require_optimizer(inner.optimizer)
+    if not isinstance(inner, _Pausing):
+        # A scheduler's state dict is its attributes, so a new `step` cannot be one of them.
+        inner.__class__ = _pausing(inner.__class__)
+    return scheduler
+
+
+class _Pausing:
+    optimizer: object
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        if not require_optimizer(self.optimizer).last_step.skipped:
+            super().step(*args, **kwargs)  # type: ignore[misc]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_pausing, (type(self).__bases__[1],), vars(self)
+
+
+@cache
+def _pausing(scheduler: type) -> type:
+    return type(scheduler.__name__, (_Pausing, scheduler), {})
+
+
+def _new_pausing(scheduler: type) -> object:
+    return object.__new__(_pausing(scheduler))
+
+
+class RestoreBatchNorm(StepListener):
+    """Puts the running statistics of a model's BatchNorm and InstanceNorm layers back after a bad
+    batch, which has changed them before the optimizer sees its gradients.
+
+    They return to what they were after the last good step, or after the last `load_state_dict`. A
+    batch is bad if its step is skipped or a spike, or if it leaves a statistic that is not finite.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        require("model", model, nn.Module, "a module")
+        self._layers: list[Any] = [
+            it for it in model.modules() if isinstance(it, _NormBase) and it.track_running_stats
+        ]
+        self._engine, self._saved = _native.Engine(), dict[nn.Module, list[Tensor]]()
+        super().__init__(optimizer)
+        self._hooks = [it.register_load_state_dict_post_hook(_Resave(self)) for it in self._layers]
+        for layer in self._layers:
+            self._save(layer)
+
+    def remove(self) -> None:
+        """Stops following the optimizer and the model."""
+        super().remove()
+        for hook in self._hooks:
+            hook.remove()
+
+    def _save(self, layer: nn.Module) -> None:
+        self._saved[layer] = [it.clone() for it in _statistics(layer)]
+
+    @torch.no_grad()
+    def _after_step(self, optimizer: Optimizer) -> None:
+        if not self._layers:
+            return
+        current = [it for layer in self._layers for it in _statistics(layer)]
+        saved = [it for layer in self._layers for it in self._saved[layer]]
+        if len(current) != len(saved):
+            # A lazy layer has only now got its shape.
+            for layer in self._layers:
+                self._save(layer)
+        elif current:
+            report = optimizer.last_step
+            is_finite = self._engine.measure([it for it in current if it.is_floating_point()])
+            is_bad = report.skipped or report.spikes or not is_finite
+            torch._foreach_copy_(*((current, saved) if is_bad else (saved, current)))
+
+
+class _Resave:
+    """A hook after a load. A copy of the model gets one that does nothing."""
+
+    def __init__(self, owner: RestoreBatchNorm | None = None) -> None:
+        self._owner = owner
+
+    def __call__(self, layer: nn.Module, _: object) -> None:
+        if self._owner is not None:
+            self._owner._save(layer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Resave, ()
+
+
+def _statistics(layer: nn.Module) -> list[Tensor]:
+    return [it for it in layer.buffers(recurse=False) if not nn.parameter.is_lazy(it)]
