@@ -18,6 +18,7 @@ RICH_OPTIONS = {
     "Adam": {"amsgrad": True},
     "RMSprop": {"momentum": 0.5, "centered": True},
     "Adagrad": {"initial_accumulator_value": 0.1},
+    "Prodigy": {"d0": 1.0},
     "QHAdamW": {"nus": (0.7, 1.0)},
 }
 # Every first-order class, with options under which it keeps all the state that it can.

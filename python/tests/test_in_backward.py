@@ -15,7 +15,7 @@ from support import FAMILY, assert_same, maker
 from surefoot import Guard
 
 METHODS = [
-    *(pytest.param(maker(cls), id=cls.__name__) for cls in FAMILY),
+    *(pytest.param(maker(cls), id=cls.__name__) for cls in FAMILY if cls is not optim.Prodigy),
     *(
         optim.Muon,
         optim.NorMuon,

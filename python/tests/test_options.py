@@ -21,7 +21,9 @@ SHARED = [cls for cls in FAMILY if hasattr(torch.optim, cls.__name__)]
 def test_defaults_are_those_of_rust(cls):
     optimizer = cls(weights())
     in_rust = json.loads(optimizer._method.defaults())
-    defaults = {"cautious_weight_decay": False} | optimizer.defaults
+    defaults = optimizer._options(
+        {"cautious_weight_decay": False, "average": None} | optimizer.defaults
+    )
     assert json.loads(json.dumps({name: defaults[name] for name in in_rust})) == in_rust
 
 

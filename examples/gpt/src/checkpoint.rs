@@ -9,6 +9,7 @@ use surefoot::ops::Generator;
 use surefoot::{Attachments, Checkpoint};
 
 use crate::guard::UNSET;
+use crate::history::History;
 use crate::sha256;
 use crate::train::{Recipe, Trainer};
 
@@ -36,8 +37,9 @@ impl RunFile {
         Ok(Self { path: directory.join("checkpoint.safetensors"), flags })
     }
 
-    pub fn save(&self, trainer: &Trainer) -> Result<()> {
-        let mut attachments = Attachments::new()
+    pub fn save(&self, trainer: &Trainer, history: &History) -> Result<()> {
+        let mut attachments = history
+            .attach(Attachments::new())
             .attach("losses", &[trainer.losses.len()], &trainer.losses)
             .metadata("generator", serde_json::to_string(&trainer.generator.state())?)
             .metadata("seconds", trainer.seconds.to_string());
@@ -51,16 +53,16 @@ impl RunFile {
     }
 
     /// Brings `trainer` to where the run was saved. False if it has not been saved yet.
-    pub fn resume(&self, trainer: &mut Trainer) -> Result<bool> {
+    pub fn resume(&self, trainer: &mut Trainer, history: &mut History) -> Result<bool> {
         let failed = || format!("cannot resume from {:?}", self.path);
         let exists = self.path.try_exists().with_context(failed)?;
         if exists {
-            self.load(trainer).with_context(failed)?;
+            self.load(trainer, history).with_context(failed)?;
         }
         Ok(exists)
     }
 
-    fn load(&self, trainer: &mut Trainer) -> Result<()> {
+    fn load(&self, trainer: &mut Trainer, history: &mut History) -> Result<()> {
         let checkpoint = Checkpoint::open(&self.path)?;
         let metadata = |key| checkpoint.metadata(key).context("another program wrote it");
         let generator = metadata("generator")?;
@@ -82,6 +84,7 @@ impl RunFile {
 
         let losses = checkpoint.tensors().find(|&(name, ..)| name == "losses");
         let steps = losses.context("it has no losses")?.2.iter().product();
+        history.load(&checkpoint, steps)?;
         trainer.losses = vec![0.0; steps];
         Ok(checkpoint.read("losses", &[steps], &mut trainer.losses)?)
     }

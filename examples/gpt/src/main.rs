@@ -146,25 +146,26 @@ fn run(args: &Args) -> Result<()> {
 
 /// Takes the steps that are left, from the checkpoint if there is one.
 fn train(trainer: &mut Trainer, args: &Args) -> Result<History> {
+    let names = trainer.model.parameters.iter().map(|it| it.name.clone()).collect();
+    let mut history = History::new(args.steps, names);
     let checkpoint = args.checkpoint.as_deref().map(|d| RunFile::new(d, trainer)).transpose()?;
     if let Some(checkpoint) = &checkpoint
-        && checkpoint.resume(trainer)?
+        && checkpoint.resume(trainer, &mut history)?
     {
         eprintln!("resuming after step {} of {}", trainer.steps_done(), args.steps);
     }
 
     let bar = progress_bar(args.steps)?.with_position(trainer.steps_done());
-    let mut history = History::new(trainer.steps_done()..args.steps);
     for step in trainer.steps_done()..args.steps {
-        trainer.optimizer.set_monitoring(args.plot.is_some() && history.wants_norms(step));
+        trainer.optimizer.set_monitoring(history.wants_norms());
         let (loss, report) = trainer.step()?;
-        history.add(step, &report);
+        history.add(&report);
         bar.set_message(format!("loss {loss:.3}"));
         bar.inc(1);
         if let Some(checkpoint) = &checkpoint
             && ((step + 1) % args.checkpoint_every == 0 || step + 1 == args.steps)
         {
-            checkpoint.save(trainer)?;
+            checkpoint.save(trainer, &history)?;
         }
     }
     Ok(history)

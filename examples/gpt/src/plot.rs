@@ -46,26 +46,25 @@ pub fn run(title: &str, losses: &[f32], val_loss: f32, history: &History) -> Res
     let (top, rest) = area.split_vertically(380);
     let (middle, bottom) = rest.split_vertically(240);
     loss_panel(&top, title, losses, val_loss)?;
-    // A run that had ended before it was resumed has only its losses.
-    if !history.monitored.is_empty() {
-        norm_panel(&middle, history)?;
-        ratio_panel(&bottom, history)?;
-    }
+    norm_panel(&middle, history)?;
+    ratio_panel(&bottom, history)?;
     area.present()?;
     drop((top, middle, bottom, rest, area));
     Ok(svg)
 }
 
 fn norm_panel(area: &Area, history: &History) -> Result<()> {
-    let all = || (history.steps.start + 1..).zip(&history.grad_norms).filter(|(_, it)| it.0 > 0.0);
-    let norms = || all().map(|(step, &(norm, _))| (step, norm));
+    let each =
+        || (1..).zip(&history.steps).map(|(step, it)| (step, f64::from(it[0]), it[1] == 1.0));
+    let all = || each().filter(|it| it.1.is_normal());
+    let norms = || all().map(|(step, norm, _)| (step, norm));
     let [bottom, top] =
         [f64::min, f64::max].map(|pick| norms().map(|it| it.1).reduce(pick).unwrap_or(1.0));
     let mut chart = ChartBuilder::on(area)
         .margin(20)
         .x_label_area_size(25)
         .y_label_area_size(LABEL_WIDTH)
-        .build_cartesian_2d(0..history.steps.end, (bottom / 2.0..top * 2.0).log_scale())?;
+        .build_cartesian_2d(0..history.steps.len(), (bottom / 2.0..top * 2.0).log_scale())?;
     chart
         .configure_mesh()
         .y_desc("gradient norm (x: skipped)")
@@ -74,25 +73,23 @@ fn norm_panel(area: &Area, history: &History) -> Result<()> {
         .bold_line_style(BLACK.mix(0.1))
         .draw()?;
     chart.draw_series(LineSeries::new(norms(), TRAINING))?;
-    let skips = all().filter(|(_, it)| it.1);
+    let skips = all().filter(|it| it.2);
     chart.draw_series(
-        skips.map(|(step, it)| Cross::new((step, it.0), 5, VALIDATION.stroke_width(2))),
+        skips.map(|(step, norm, _)| Cross::new((step, norm), 5, VALIDATION.stroke_width(2))),
     )?;
     Ok(())
 }
 
 fn ratio_panel(area: &Area, history: &History) -> Result<()> {
-    let ((least, most), weights) = (RATIO_EXPONENTS, &history.monitored[0].1);
+    let ((least, most), weights) = (RATIO_EXPONENTS, &history.names);
     let mut chart = ChartBuilder::on(area)
         .caption(format!("update / weight, from 1e{least} (dark) to 1e{most} (light)"), FONT)
         .margin(20)
         .x_label_area_size(45)
         .y_label_area_size(LABEL_WIDTH)
-        .build_cartesian_2d(0..history.steps.end, (0..weights.len() - 1).into_segmented())?;
+        .build_cartesian_2d(0..history.steps.len(), (0..weights.len() - 1).into_segmented())?;
     let name = |row: &SegmentValue<usize>| match row {
-        SegmentValue::CenterOf(row) => {
-            weights.get(*row).map_or(String::new(), |it| it.name.clone())
-        }
+        SegmentValue::CenterOf(row) => weights.get(*row).cloned().unwrap_or_default(),
         _ => String::new(),
     };
     chart
@@ -103,11 +100,13 @@ fn ratio_panel(area: &Area, history: &History) -> Result<()> {
         .y_labels(weights.len())
         .y_label_formatter(&name)
         .draw()?;
-    for (step, weights) in &history.monitored {
-        let end = history.steps.end.min(step + history.interval());
-        chart.draw_series(weights.iter().enumerate().map(|(row, norms)| {
-            let share = (norms.update_ratio().log10().clamp(least, most) - least) / (most - least);
-            let corners = [(*step, SegmentValue::Exact(row)), (end, SegmentValue::Exact(row + 1))];
+    let interval = history.interval as usize;
+    for (step, ratios) in (0..).step_by(interval).zip(history.ratios.chunks(weights.len())) {
+        let end = history.steps.len().min(step + interval);
+        let known = ratios.iter().enumerate().filter(|(_, ratio)| !ratio.is_nan());
+        chart.draw_series(known.map(|(row, &ratio)| {
+            let share = (f64::from(ratio).log10().clamp(least, most) - least) / (most - least);
+            let corners = [(step, SegmentValue::Exact(row)), (end, SegmentValue::Exact(row + 1))];
             Rectangle::new(corners, ViridisRGB::get_color(share).filled())
         }))?;
     }

@@ -40,7 +40,7 @@ class Report:
     nonfinite: list[str | int] = field(default_factory=list)
     fallbacks: int = 0
     raised_damping: dict[str, float] = field(default_factory=dict)
-    skip_reason: Literal["nonfinite", "spike", "error"] | None = None
+    skip_reason: Literal["nonfinite", "spike", "error"] | None = field(default=None, compare=False)
     spikes: list[str | int] = field(default_factory=list)
     grad_norms: Mapping[str | int, float] | None = field(default=None, compare=False, repr=False)
 

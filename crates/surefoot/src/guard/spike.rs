@@ -9,8 +9,8 @@ use surefoot_kernels::{Result, ensure};
 
 /// What the guard does about a step whose norm is far above the recent ones.
 ///
-/// That is more than 6 deviations above their mean, on a logarithmic scale, and at least 3 times that
-/// mean. After 16 spikes in a row, or once they have made up over a fifth of the steps for a while,
+/// That is more than 6 deviations above their mean, on a logarithmic scale, but from 3 to 1,000 times
+/// that mean. After 16 spikes in a row, or once they have made up over a fifth of the steps for a while,
 /// the higher norms count as usual.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -26,6 +26,8 @@ const MEMORY: u64 = 50;
 const DEVIATIONS: f64 = 6.0;
 /// The least ratio of a spike to the usual norm, for norms that hardly vary.
 const LEAST_RATIO: f64 = 3.0;
+/// The ratio that is a spike however much they vary, as they do in a run's first steps.
+const GREATEST_RATIO: f64 = 1000.0;
 /// What is assumed of a history of one norm. It is wide, and later norms soon outweigh it.
 const FIRST_VARIANCE: f64 = 1.0;
 /// A norm counts as no further below the mean than this, so that one empty batch does not make the
@@ -68,7 +70,7 @@ impl NormHistory {
 
     /// The largest norm that is no spike.
     pub(super) fn limit(&self) -> f64 {
-        let ratio = libm::exp(DEVIATIONS * self.variance.sqrt()).max(LEAST_RATIO);
+        let ratio = libm::exp(DEVIATIONS * self.variance.sqrt()).clamp(LEAST_RATIO, GREATEST_RATIO);
         if self.starts_again() { f64::INFINITY } else { self.usual() * ratio }
     }
 

@@ -1,17 +1,12 @@
 //! The running average of the weights, for every method.
 
-use surefoot::{Algorithm, ErrorKind, Optimizer, Rounding, bf16};
+use surefoot::{AdamW, Optimizer, Rounding, bf16};
 use surefoot_kernels::testing::same_on_every_path;
 
 use crate::cases::{Case, all};
 use crate::model::{Model, Number, lean, load, saved};
 
 const DECAY: f64 = 0.75;
-
-/// Schedule-Free has an average of its own.
-fn cases() -> impl Iterator<Item = Case> {
-    all().into_iter().filter(|case| case.algorithm.name() != "adamw_schedule_free")
-}
 
 fn averaging(case: &Case) -> Optimizer {
     Optimizer::new(case.with("average", DECAY)).unwrap()
@@ -25,7 +20,7 @@ fn swap<T: Number>(model: &mut Model<T>, optimizer: &mut Optimizer, is_in: bool)
 
 #[test]
 fn it_is_the_moving_average_of_an_unchanged_run() {
-    for case in cases() {
+    for case in all() {
         let (mut model, mut optimizer) = (Model::<f64>::new(case.shapes), averaging(&case));
         let mut plain = (model.clone(), Optimizer::new(case.algorithm.clone()).unwrap());
         let mut expected = model.weights.concat();
@@ -50,7 +45,7 @@ fn it_is_the_moving_average_of_an_unchanged_run() {
 fn a_run_goes_on_exactly_from_a_checkpoint_of_the_averaged_weights() {
     let storages: [fn(Optimizer) -> Optimizer; 3] =
         [|it| it, lean, |it| it.with_rounding(Rounding::Master)];
-    for (case, store) in cases().zip(storages.iter().cycle()) {
+    for (case, store) in all().into_iter().zip(storages.iter().cycle()) {
         let run = |stops: bool| {
             let (mut model, mut optimizer) =
                 (Model::<bf16>::new(case.shapes), store(averaging(&case)));
@@ -73,12 +68,9 @@ fn a_run_goes_on_exactly_from_a_checkpoint_of_the_averaged_weights() {
 }
 
 #[test]
-fn a_bad_rate_and_a_second_average_are_refused() {
-    for (name, rate) in [("adamw", 1.0), ("adamw", -0.1), ("adamw_schedule_free", 0.9)] {
-        let mut options = Algorithm::named(name).unwrap().options();
-        options["average"] = rate.into();
-        let error = Algorithm::from_options(name, options).and_then(Optimizer::new).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::InvalidOption);
-        assert!(error.to_string().contains("average"), "{error}");
+fn a_bad_rate_is_refused() {
+    for rate in [1.0, -0.1, f64::NAN] {
+        let error = Optimizer::new(AdamW::new().average(rate)).unwrap_err();
+        assert!(error.to_string().contains("average must be"), "{error}");
     }
 }

@@ -152,13 +152,17 @@ pub fn all() -> Vec<Case> {
         Case {
             shapes: &[&[7, 5]],
             tolerance: (1e-4, 1e-11),
-            ..Case::new(usual!(Prodigy).lr(0.5).d0(LR).d_coef(3.0), 0x1, prodigy(0.5, 3.0, 1))
+            ..Case::new(usual!(Prodigy).lr(0.5).d0(D0).d_coef(15.0), 0x0fa138ca17210c3a, prodigy(0.5, 15.0, 1))
         },
         Case {
             shapes: &[&[7, 5]],
             large_shapes: &[&[1], &[0], &[3, 11], &[131, 521]],
             tolerance: (1e-4, 1e-11),
-            ..Case::new(usual!(Prodigy).lr(0.5).d0(LR).slice_p(3), 0x2, prodigy(0.5, 1.0, 3))
+            ..Case::new(
+                usual!(Prodigy).lr(0.5).d0(D0).d_coef(9.0).slice_p(3),
+                0xbb220efa1d40c71e,
+                prodigy(0.5, 9.0, 3),
+            )
         },
     ];
     cases.extend(matrix_cases::all());

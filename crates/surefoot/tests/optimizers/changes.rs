@@ -83,7 +83,8 @@ fn weights_that_change_between_eval_and_train_are_kept() {
         optimizer.train(model.params(&grads)).unwrap();
         assert!(model.weights[0].iter().all(|&it| it == 7.0), "{:?}", case.algorithm);
         assert_eq!(model.weights[1..], trained.weights[1..]);
-        if case.algorithm.name() != "stiefel" {
+        // Stiefel goes back to its manifold, and Prodigy's rate grows with the distance covered.
+        if !["stiefel", "prodigy"].contains(&case.algorithm.name()) {
             model.run(&mut optimizer, 6..=8);
             assert!(
                 model.weights[0].iter().all(|it| (it - 7.0).abs() < 1.0),

@@ -11,7 +11,9 @@ fn raising() -> Guard {
 
 #[test]
 fn it_gives_the_bits_and_the_report_of_an_ordinary_step() {
-    for case in all().into_iter().filter(|case| case.algorithm.name() != "kfac") {
+    for case in
+        all().into_iter().filter(|case| !["kfac", "prodigy"].contains(&case.algorithm.name()))
+    {
         let plain = || Optimizer::new(case.algorithm.clone()).unwrap();
         let guarded = || lean(plain()).with_guard(raising()).unwrap();
         for [mut whole, mut in_parts] in [[plain(), plain()], [guarded(), guarded()]] {
@@ -31,7 +33,8 @@ fn what_needs_all_gradients_first_is_refused() {
     let guarded = |guard| Optimizer::new(AdamW::new()).unwrap().with_guard(guard).unwrap();
     let skipping = Guard::new();
     let kfac = Optimizer::new(Kfac::new()).unwrap();
-    for mut optimizer in [guarded(raising().max_norm(1.0)), guarded(skipping), kfac] {
+    let prodigy = Optimizer::new(Prodigy::new()).unwrap();
+    for mut optimizer in [guarded(raising().max_norm(1.0)), guarded(skipping), kfac, prodigy] {
         assert_eq!(optimizer.in_backward().unwrap_err().kind(), ErrorKind::InvalidOption);
     }
 }

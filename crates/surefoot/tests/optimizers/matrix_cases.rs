@@ -70,7 +70,7 @@ pub fn all() -> Vec<Case> {
             shapes: &[&[7, 7], &[33], &[2, 3, 4]],
             large_shapes: &[&[19, 6, 5]],
             tolerance: (2e-4, 1e-11),
-            ..Case::new(soap_options.clone().estimator(Estimator::Kl), 0x3, kl_soap)
+            ..Case::new(soap_options.clone().estimator(Estimator::Kl), 0x0793b55f5f236079, kl_soap)
         },
         Case {
             shapes: &[&[7, 7], &[3, 7, 4]],

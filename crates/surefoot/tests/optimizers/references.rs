@@ -8,6 +8,8 @@ pub const BETAS: (f64, f64) = (0.85, 0.95);
 pub const EPS: f64 = 1e-3;
 /// Sophia's, so large that its Hessian counts.
 pub const RHO: f64 = 40.0;
+/// Prodigy's first estimate.
+pub const D0: f64 = 1e-3;
 pub const DECAY: f64 = 0.1;
 const B1: f64 = BETAS.0;
 const B2: f64 = BETAS.1;
@@ -271,7 +273,7 @@ pub fn adafactor(eps: f64) -> impl Fn(&[usize]) -> Reference {
 pub fn prodigy(lr: f64, d_coef: f64, slice: usize) -> impl Fn(&[usize]) -> Reference {
     move |shape| {
         let [mut m, mut v, mut s, mut start] = [(); 4].map(|()| vec![0.0; shape.iter().product()]);
-        let (mut d, mut numerator, beta3) = (LR, 0.0, B2.sqrt());
+        let (mut d, mut numerator, beta3) = (D0, 0.0, B2.sqrt());
         Box::new(move |t, w, g| {
             if t == 1 {
                 start = w.to_vec();
@@ -288,6 +290,7 @@ pub fn prodigy(lr: f64, d_coef: f64, slice: usize) -> impl Fn(&[usize]) -> Refer
                 w[i] -= lr * d * (m[i] / (v[i].sqrt() + next * EPS) + DECAY * w[i]);
             }
             d = next;
+            assert!(t < 50 || d > 1.5 * D0, "the case must make the estimate grow: {d}");
         })
     }
 }

@@ -38,6 +38,11 @@ fn a_large_spike_does_not_hide_the_next_even_across_a_checkpoint() {
 }
 
 #[test]
+fn a_wild_start_does_not_let_a_spike_in() {
+    assert_eq!(skips(&mut watching(Spike::Skip), &[5.0, 2.0, 60.0, 1e5, 9.0, 1e5]), [3, 5]);
+}
+
+#[test]
 fn falling_norms_are_no_spikes() {
     for seed in 0..20 {
         let falling = usual(seed, 1500).into_iter().zip(0..).map(|(it, t)| it * 0.998_f64.powi(t));
