@@ -60,6 +60,31 @@ def clipped_fused(params: list[nn.Parameter]) -> Callable[[], object]:
     return lambda: (nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
 
 
+def monitored(params: list[nn.Parameter]) -> Callable[[], object]:
+    optimizer = optim.AdamW(params)
+    optim.Monitor(optimizer, every=1)
+    return optimizer.step
+
+
+def loop_of_norms(params: list[nn.Parameter]) -> Callable[[], object]:
+    optimizer, before = torch.optim.AdamW(params, fused=True), [*map(torch.empty_like, params)]
+
+    @torch.no_grad()
+    def step() -> object:
+        torch._foreach_copy_(before, params)
+        optimizer.step()
+        pairs = zip(params, before, strict=True)
+        return [(new.grad.norm(), old.norm(), old.sub_(new).norm()) for new, old in pairs]
+
+    return step
+
+
+def averaged_fused(params: list[nn.Parameter]) -> Callable[[], object]:
+    optimizer, weights = torch.optim.AdamW(params, fused=True), [it.detach() for it in params]
+    averages = [it.clone() for it in weights]
+    return lambda: (optimizer.step(), torch._foreach_lerp_(averages, weights, 1e-3))
+
+
 def imported(module: str, name: str) -> Make:
     return lambda params: getattr(importlib.import_module(module), name)(params).step
 
@@ -140,15 +165,15 @@ COMPARISONS = [
     against_f32("8-bit AdamW, f32 weights", EIGHT_BIT, FUSED_F32, 0.7, torch.float32),
     against_f32("8-bit AdamW, bf16 weights", EIGHT_BIT, FUSED_F32, 0.7, torch.bfloat16),
     against_f32("8-bit AdamW, split bf16 weights", LEAN, FUSED_F32, None, torch.bfloat16),
-    *(
-        Comparison(
-            "8-bit AdamW against its like",
-            EIGHT_BIT,
-            name,
-            imported(f"{name}.optim", "AdamW8bit"),
-            20,
-        )
-        for name in ("bitsandbytes", "torchao")
+    Comparison("Prodigy", plain(optim.Prodigy), "prodigyopt", imported("prodigyopt", "Prodigy"), 4),
+    Comparison("Monitored AdamW", monitored, *OWN_F32, 1 / 1.15),
+    Comparison("Monitored AdamW against a loop", monitored, "norm() + fused", loop_of_norms, None),
+    Comparison(
+        "AdamW with an average",
+        plain(optim.AdamW, average=0.999),
+        "fused + _foreach_lerp_",
+        averaged_fused,
+        None,
     ),
     against_f32("AdamW, f16 weights", plain(optim.AdamW), OWN_F32, 0.9, torch.float16),
     against_f32(
@@ -171,7 +196,7 @@ COMPARISONS = [
         clipping(optim.clip_grad_norm_),
         "torch",
         clipping(nn.utils.clip_grad_norm_),
-        None,
+        1.1,
     ),
     Comparison("Guarded AdamW, 1,000 tensors of 1,024", guarded(), *CLIP_FUSED, 4, MANY, calls=10),
     Comparison(

@@ -139,7 +139,7 @@ def main() -> None:
         ours, theirs = compare(
             chosen.rounds, *(partial(torch_style, c, 2**20, 20) for c in classes)
         )
-        row(work, ours, "torch.optim.LBFGS", theirs, 1.4)
+        row(work, ours, "torch.optim.LBFGS", theirs, 1.6)
 
     if chosen.wants(work := "SSBroyden, 2,000 variables"):
         dense = partial(surefoot.minimize, method="SSBroyden")

@@ -1,5 +1,6 @@
 """Times the matrix methods on the four matrices of one GPT-2 block."""
 
+import importlib
 from collections.abc import Callable
 
 import pytorch_optimizer
@@ -51,14 +52,55 @@ class MuonInF32(torch.optim.Optimizer):
             assert param.grad is not None
             rows, columns = param.shape
             x = param.grad.lerp(buffer.lerp_(param.grad, 0.05), 0.95)
+            x = self.precondition(param, x)
             x = x.T if rows > columns else x
             x.div_(x.norm().clamp(min=1e-7))
             for _ in range(5):
                 gram = x @ x.T
                 polynomial = torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
                 x = torch.addmm(x, polynomial, x, beta=3.4445)
-            stride = 1e-3 * max(1, rows / columns) ** 0.5
-            param.mul_(1 - 1e-4).add_(x.T if rows > columns else x, alpha=-stride)
+            rate = 1e-3 * max(1, rows / columns) ** 0.5
+            param.mul_(1 - 1e-4).add_(x.T if rows > columns else x, alpha=-rate)
+
+    def precondition(self, param: torch.Tensor, momentum: torch.Tensor) -> torch.Tensor:
+        return momentum
+
+
+class SoapMuonInF32(MuonInF32):
+    """The maths of `SOAPMuon`, with a refresh in every fifth step."""
+
+    def precondition(self, param: torch.Tensor, momentum: torch.Tensor) -> torch.Tensor:
+        state, sides = self.state[param], (param.grad, param.grad.T)
+        if not state:
+            grams = [0.1 * it @ it.T for it in sides]
+            bases = [torch.linalg.eigh(it).eigenvectors.flip(1) for it in grams]
+            state.update(step=1, grams=grams, bases=bases, square=torch.zeros_like(param))
+            return momentum
+        state["step"] += 1
+        for gram, side in zip(state["grams"], sides, strict=True):
+            gram.addmm_(side, side.T, beta=0.9, alpha=0.1)
+        left, right = state["bases"]
+        rotated = left.T @ momentum @ right
+        state["square"].mul_(0.9).addcmul_(rotated, rotated, value=0.1)
+        direction = left @ rotated.div_(state["square"].sqrt().add_(1e-8)) @ right.T
+        for axis in range(2 if state["step"] % 5 == 0 else 0):
+            image = state["grams"][axis] @ state["bases"][axis]
+            order = (image * state["bases"][axis]).sum(0).argsort(descending=True)
+            state["bases"][axis] = torch.linalg.qr(image[:, order]).Q
+            state["square"] = state["square"].index_select(axis, order)
+        return direction
+
+
+def heavyball_soap(params: list[torch.Tensor]) -> torch.optim.Optimizer:
+    optimizer = importlib.import_module("heavyball").SOAP(params, precondition_frequency=PERIOD)
+
+    # It overwrites the gradients.
+    def copy_gradients(*_: object) -> None:
+        for param in params:
+            param.grad = param.grad.clone()
+
+    optimizer.register_step_pre_hook(copy_gradients)
+    return optimizer
 
 
 def their_shampoo(params: list[torch.Tensor]) -> torch.optim.Optimizer:
@@ -74,7 +116,8 @@ def their_shampoo(params: list[torch.Tensor]) -> torch.optim.Optimizer:
 
 # The work, its width, the steps in a turn, ours, the peer's name, the peer, and the target.
 ROWS: list[tuple[str, int, int, Make, str, Make, float | None]] = [
-    ("Muon, width 768", 768, 1, optim.Muon, "the same in f32 torch", MuonInF32, 1.8),
+    ("Muon, width 768", 768, 1, optim.Muon, "the same in f32 torch", MuonInF32, 3),
+    ("SOAPMuon, width 384", 384, PERIOD, optim.SOAPMuon, "the same in f32 torch", SoapMuonInF32, 2),
     # Without bf16 instructions, torch would take minutes at the full width.
     ("Muon as shipped, width 192", 192, 1, optim.Muon, "torch.optim.Muon", torch.optim.Muon, None),
     (
@@ -84,7 +127,16 @@ ROWS: list[tuple[str, int, int, Make, str, Make, float | None]] = [
         lambda params: optim.SOAP(params, precondition_frequency=PERIOD),
         "pytorch_optimizer",
         lambda params: pytorch_optimizer.SOAP(params, precondition_frequency=PERIOD),
-        1.6,
+        2,
+    ),
+    (
+        "SOAP against HeavyBall, width 384",
+        384,
+        PERIOD,
+        lambda params: optim.SOAP(params, precondition_frequency=PERIOD),
+        "HeavyBall",
+        heavyball_soap,
+        None,
     ),
     (
         "Shampoo, width 384",

@@ -14,8 +14,8 @@ fn main() -> Result<()> {
     heading("Linear algebra");
     product([768, 768, 768], Transposed::Neither, Some(0.95))?;
     product([768, 3072, 768], Transposed::Neither, Some(0.95))?;
-    product([1, 2048, 2048], Transposed::Neither, None)?;
-    product([2048, 2048, 1], Transposed::Neither, None)?;
+    product([1, 2048, 2048], Transposed::Neither, Some(1.0))?;
+    product([2048, 2048, 1], Transposed::Neither, Some(1.0))?;
     product([16, 2048, 2048], Transposed::Right, None)?;
     product([2048, 128, 512], Transposed::Right, None)?;
     product([2048, 512, 128], Transposed::Neither, None)?;

@@ -206,6 +206,9 @@ impl BinnedSum {
                 Terms::SingleSquares if T::DTYPE == Dtype::F32 => {
                     split_squares(simd, numbers, top, upcoming)
                 }
+                Terms::Values if T::DTYPE == Dtype::F32 => {
+                    split_singles(simd, numbers, top, upcoming)
+                }
                 terms => split_terms(simd, numbers, terms, top, upcoming),
             };
             // This has passed over any NaN, which shows in the parts.
@@ -254,6 +257,43 @@ fn split_terms<T: Real, S: Simd>(
         );
     }
     (largest, [total(sums[0]), total(sums[1]), total(sums[2])])
+}
+
+/// [`split_terms`] for the values of `f32`, whose range leaves an `f64` room to scale the units in
+/// place of the terms. Some sums are written as multiply-adds, since those have units of their own.
+#[inline(always)]
+fn split_singles<T: Real, S: Simd>(
+    simd: S,
+    numbers: &[T],
+    top: i32,
+    upcoming: Upcoming,
+) -> Split<T, S> {
+    // Only zeros lie lower.
+    let top = top.max(-4);
+    let unit = |bin: usize| power_of_two(BIN_BITS * (top - bin as i32));
+    let rounders = [0, 1, 2].map(|bin| ROUNDER * unit(bin));
+    let (mut largest, zero) = (Vector::splat(simd, T::default()), Vector::splat(simd, 0.0));
+    let (mut sums, one) = ([[zero; 3]; 2], zero.lit(std::hint::black_box(1.0)));
+    let width = Vector::<T, S>::WIDTH;
+    for (turn, numbers) in numbers.chunks_exact(width).enumerate() {
+        upcoming.prefetch(turn * width);
+        let numbers = Vector::load(simd, numbers);
+        largest = largest.max(numbers.abs());
+        T::widen(
+            numbers,
+            #[inline(always)]
+            |offset, mut rest| {
+                for (sum, rounder) in sums[usize::from(offset > 0)].iter_mut().zip(rounders) {
+                    let part = rest.mul_add(one, rest.lit(rounder)) - rest.lit(rounder);
+                    *sum = part.mul_add(one, *sum);
+                    rest = rest - part;
+                }
+            },
+        );
+    }
+    let [low, high] = sums;
+    let totals = [total(low[0] + high[0]), total(low[1] + high[1]), total(low[2] + high[2])];
+    (largest, [0, 1, 2].map(|bin| totals[bin] / unit(bin)))
 }
 
 /// [`split_terms`] in four operations. The square of an `f32` is exact in `f64`, and its lowest bit is

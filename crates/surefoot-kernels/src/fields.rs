@@ -18,8 +18,11 @@ pub enum Role {
     Sum,
     /// The same, after squaring.
     SumOfSquares,
+    /// The same, but a CPU adds the squares in the sweep's own precision, which costs next to nothing.
+    /// The result then depends on the device and the layout, so nothing may be computed from it.
+    RoughSquares,
     /// The same of the `Gradient` operand, whatever the formula leaves in this one.
-    SumOfGradientSquares,
+    RoughGradientSquares,
 }
 
 impl Role {
@@ -45,7 +48,13 @@ impl Role {
     /// Whether all elements are summed.
     #[inline(always)]
     pub fn reduces(self) -> bool {
-        matches!(self, Role::Sum | Role::SumOfSquares | Role::SumOfGradientSquares)
+        matches!(self, Role::Sum | Role::SumOfSquares) || self.is_rough()
+    }
+
+    /// Whether that sum need not be exact.
+    #[inline(always)]
+    pub fn is_rough(self) -> bool {
+        matches!(self, Role::RoughSquares | Role::RoughGradientSquares)
     }
 }
 

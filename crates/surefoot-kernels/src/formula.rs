@@ -105,7 +105,7 @@ pub(crate) fn evaluate<F: Formula, L: Lane>(
             Role::Read | Role::Gradient => {}
             Role::Moment => store(position, role, value.flush_subnormal(), salt),
             Role::Update => updates[position] = value,
-            Role::SumOfGradientSquares => store(position, role, salt, salt),
+            Role::RoughGradientSquares => store(position, role, salt, salt),
             _ => store(position, role, value, salt),
         },
     );

@@ -96,6 +96,7 @@ pub enum SkipReason {
 }
 
 /// The Euclidean norms of one parameter in a [monitored](crate::Optimizer::set_monitoring) step.
+/// The squares are added in the weight's arithmetic, so in `f32` an element under 1e-22 counts as 0.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TensorNorms {

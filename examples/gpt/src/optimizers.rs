@@ -51,7 +51,7 @@ const CHOICES: &[Choice] = &[
     Choice::new("lamb", 3e-2, |lr, p| Lamb::new().lr(lr).betas(BETAS).weight_decay(decay(p)).into()),
     Choice::new("adafactor", 3e-2, |lr, _| Adafactor::new().lr(lr).into()),
     // Its rate multiplies the one that it finds.
-    Choice::new("prodigy", 1.0, |lr, p| Prodigy::new().lr(lr).betas(BETAS).use_bias_correction(true).weight_decay(decay(p)).into()),
+    Choice::new("prodigy", 1.0, |lr, p| Prodigy::new().lr(lr).betas(BETAS).weight_decay(decay(p)).into()),
     Choice::new("muon", 1.4e-2, |lr, p| tuned!(Muon, lr, p).into()),
     Choice::new("normuon", 2e-2, |lr, p| tuned!(NorMuon, lr, p).into()),
     // Factors for the long side of a feed-forward layer would cost more time than they save steps.

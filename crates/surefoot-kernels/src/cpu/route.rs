@@ -21,6 +21,8 @@ pub(super) enum Route<'a> {
     Absent,
     /// The kernel writes the terms to a tile, from which they are added up.
     Sum,
+    /// The kernel adds the squares to the sums at the start of a tile.
+    RoughSum,
     Noise(Key),
     /// A piece's elements are neighbours in memory, where the kernel reads and writes them.
     Direct(&'a Array),
@@ -55,6 +57,7 @@ impl<'a> Routes<'a> {
         for (index, &(role, ref operand)) in job.operands.iter().enumerate() {
             each[index] = match operand {
                 Operand::Absent => Route::Absent,
+                Operand::Sum(_) if role.is_rough() => Route::RoughSum,
                 Operand::Sum(_) => Route::Sum,
                 Operand::Noise(key) => Route::Noise(*key),
                 Operand::Array(array) => {
@@ -90,7 +93,8 @@ impl<'a> Routes<'a> {
                     }
                 }
             };
-            needs_tiles |= !matches!(each[index], Route::Absent | Route::Direct(_));
+            needs_tiles |=
+                !matches!(each[index], Route::Absent | Route::Direct(_) | Route::RoughSum);
         }
         let sums = each.iter().filter(|route| matches!(route, Route::Sum)).count();
         let (is_random, blocks) = (job.is_random(), job.blocks);

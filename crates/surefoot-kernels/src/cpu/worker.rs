@@ -17,7 +17,7 @@ use crate::kernel::access::Mixed;
 use crate::kernel::piece::Piece;
 use crate::kernel::{GRAIN, TILE};
 use crate::order::CHUNK;
-use crate::vector::Real;
+use crate::vector::{MAX_WIDTH, Real};
 
 thread_local! {
     /// Kept from sweep to sweep, since clearing them takes longer than a small sweep.
@@ -121,9 +121,17 @@ impl<'b, T: Real> Worker<'b, T> {
         }
         let each = &routes.each[..job.operands.len()];
         let mut upcoming = [Upcoming::default(); MAX_SUMS];
+        // Padding must not count, so a padded piece has a rough sum for each element.
+        let lanes = if piece.len() == len { GRAIN } else { TILE };
         // SAFETY: the call's views have these elements, and the pointers are made for this kernel.
         unsafe {
             let mut pointers = self.load(job, routes, call, piece.start, len);
+            pointers.sum_lanes = lanes;
+            for (_, Aligned(tile)) in
+                each.iter().zip(&mut *self.tiles).filter(|it| matches!(it.0, Route::RoughSum))
+            {
+                tile[..lanes.min(len)].fill(T::default());
+            }
             if routes.stages_salts {
                 pointers.operands[each.len()] = self.tiles[each.len()].0.as_mut_ptr().cast();
             }
@@ -156,6 +164,13 @@ impl<'b, T: Real> Worker<'b, T> {
                     let (sum, upcoming) = sums.next().expect("the sums were counted");
                     sum.add(self.isa, &mut tile[..len], upcoming);
                 }
+                Route::RoughSum => {
+                    let (sum, _) = sums.next().expect("the sums were counted");
+                    let squares = tile[..lanes.min(piece.len())].iter().map(|it| it.to_double());
+                    let mut terms = [T::default(); 2 * MAX_WIDTH];
+                    terms[0] = T::from_double(squares.sum::<f64>().sqrt());
+                    sum.add(self.isa, &mut terms, Upcoming::default());
+                }
                 _ => {}
             }
         }
@@ -179,6 +194,7 @@ impl<'b, T: Real> Worker<'b, T> {
             // SAFETY: the flag is aligned, and all threads set it in this way alone.
             nonfinite: flag.map(|flag| unsafe { AtomicU32::from_ptr(flag) }),
             len,
+            sum_lanes: GRAIN,
         };
         let each = routes.each[..job.operands.len()].iter().zip(&mut *self.tiles);
         for (index, (route, Aligned(buffer))) in each.enumerate() {

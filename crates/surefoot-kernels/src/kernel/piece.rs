@@ -25,6 +25,9 @@ pub struct Piece<'a> {
     pub(crate) nonfinite: Option<&'a AtomicU32>,
     /// A multiple of four times every vector width.
     pub(crate) len: usize,
+    /// A rough sum has this many partial sums in place of `len` terms, or `len` if that is fewer. It is
+    /// a power of two, and at least a grain.
+    pub(crate) sum_lanes: usize,
 }
 
 /// A formula's machine code. As methods, the loops are compiled with the formula's own module, so in
@@ -110,7 +113,14 @@ unsafe fn run_singly<F: Formula, T: Real>(piece: &Piece<'_>) {
             |operand, _| unsafe { piece.read::<T>(operand, position) },
             |is_finite| piece.note_finite::<Single<T>>(is_finite),
             // SAFETY: the same.
-            |operand, _, value, _| unsafe { piece.write(operand, position, value.0) },
+            |operand, role, value, _| unsafe {
+                if role.is_rough() {
+                    let lane = position % piece.sum_lanes;
+                    piece.write(operand, lane, value.mul_add(value, piece.read(operand, lane)).0);
+                } else {
+                    piece.write(operand, position, value.0);
+                }
+            },
         );
     }
 }
@@ -126,7 +136,7 @@ unsafe fn run_with<F: Formula, T: Real, S: Simd, A: Access<T>>(
     let zero = A::zero(simd);
     let (k, scale) = piece.constants::<F, _>(zero);
     // A copy, so that stores through the pointers cannot be thought to change them.
-    let (operands, upcoming) = (piece.operands, piece.upcoming);
+    let (operands, upcoming, last_lane) = (piece.operands, piece.upcoming, piece.sum_lanes - 1);
 
     let width = size_of::<A::Lanes<S>>() / size_of::<T>();
     for position in (0..piece.len / width).map(|turn| turn * width) {
@@ -146,6 +156,11 @@ unsafe fn run_with<F: Formula, T: Real, S: Simd, A: Access<T>>(
             #[inline(always)]
             |operand, role, value, salt| match operands[operand] {
                 first if first.is_null() => {}
+                // SAFETY: the operand has these partial sums.
+                first if role.is_rough() => unsafe {
+                    let sums = first.cast::<T>().add(position & last_lane).cast::<A::Lanes<S>>();
+                    sums.write_unaligned(value.mul_add(value, sums.read_unaligned()))
+                },
                 // SAFETY: the operand has `len` elements.
                 first => unsafe {
                     access.store(simd, Place { operand, role, first, position }, value, salt)

@@ -105,11 +105,40 @@ unsafe fn transpose_square<T: Real, S: Simd>(
     source: *const T,
     source_stride: usize,
 ) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let rows = transposed(simd, source, source_stride);
+        for (index, &row) in rows[..Vector::<T, S>::WIDTH].iter().enumerate() {
+            store(row, target.add(index * target_stride));
+        }
+    }
+}
+
+/// The columns of a square whose side is one vector.
+///
+/// # Safety
+/// That many vectors, a stride apart, are readable at `source`.
+#[inline(always)]
+pub(super) unsafe fn transposed<T: Real, S: Simd>(
+    simd: S,
+    source: *const T,
+    stride: usize,
+) -> [Vector<T, S>; MAX_WIDTH] {
     let width = Vector::<T, S>::WIDTH;
     let mut rows = [Vector::splat(simd, T::default()); MAX_WIDTH];
+    #[cfg(target_arch = "x86_64")]
+    if size_of::<T>() == 4 && width == 8 {
+        // SAFETY: the caller's promise. Such a vector is that register, and proves that the CPU has it.
+        let columns = unsafe { transposed_by_avx(source.cast(), stride) };
+        for (row, column) in rows.iter_mut().zip(&columns) {
+            // SAFETY: as above.
+            *row = unsafe { std::mem::transmute_copy(column) };
+        }
+        return rows;
+    }
     for (index, row) in rows[..width].iter_mut().enumerate() {
         // SAFETY: the caller's promise.
-        *row = unsafe { load(simd, source.add(index * source_stride)) };
+        *row = unsafe { load(simd, source.add(index * stride)) };
     }
     // A perfect shuffle rotates the bits of an element's index by one, so these swap its halves.
     for _ in 0..width.ilog2() {
@@ -119,9 +148,35 @@ unsafe fn transpose_square<T: Real, S: Simd>(
             (rows[2 * index], rows[2 * index + 1]) = (Vector(low), Vector(high));
         }
     }
-    for (index, &row) in rows[..width].iter().enumerate() {
-        // SAFETY: the caller's promise.
-        unsafe { store(row, target.add(index * target_stride)) };
+    rows
+}
+
+/// AVX's shuffles are quick only within each half of a register, so the loads do the crossing.
+///
+/// # Safety
+/// As for [`transposed`], on a CPU with AVX.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn transposed_by_avx(source: *const f32, stride: usize) -> [std::arch::x86_64::__m256; 8] {
+    use std::arch::x86_64::*;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut columns = [_mm256_setzero_ps(); 8];
+        for first in [0, 4] {
+            let mut rows = [_mm256_setzero_ps(); 4];
+            for (index, row) in rows.iter_mut().enumerate() {
+                let low = source.add(index * stride + first);
+                *row = _mm256_loadu2_m128(low.add(4 * stride), low);
+            }
+            let [a, b, c, d] = rows;
+            let low = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
+            let high = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
+            for (at, (upper, lower)) in [(first, low), (first + 2, high)] {
+                columns[at] = _mm256_shuffle_ps::<0x44>(upper, lower);
+                columns[at + 1] = _mm256_shuffle_ps::<0xee>(upper, lower);
+            }
+        }
+        columns
     }
 }
 

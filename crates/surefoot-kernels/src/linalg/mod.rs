@@ -27,6 +27,7 @@ mod product;
 mod qr;
 mod rotations;
 pub(crate) mod routines;
+mod thin;
 mod tile;
 mod triangular;
 mod tridiagonal;

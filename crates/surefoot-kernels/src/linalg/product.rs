@@ -20,6 +20,7 @@ use crate::pool;
 
 use super::copy::{ROWS_AHEAD, copy_raw, mirror};
 use super::line::line;
+use super::thin;
 use super::tile::{Strip, TILE_ROWS, tile_cols};
 use super::view::{MatMut, MatRef, Raw, pieces};
 use crate::float_mode::DefaultFloatMode;
@@ -136,7 +137,9 @@ impl<'a, T: Real> Product<'a, T> {
         let (c, a, b) = (c.raw, a.raw, b.raw);
         assert!(check_shapes(c, a, b).is_ok() && (outputs == Outputs::All || c.rows == c.cols));
         // Tiles are stored by rows. The transposed product has the same bits.
-        let by_columns = outputs == Outputs::All && c.col_stride != 1 && c.row_stride == 1;
+        let is_column = thin::suits(b.t(), a.t());
+        let by_columns = c.rows > 1 && c.col_stride != 1 && c.row_stride == 1;
+        let by_columns = outputs == Outputs::All && (by_columns || is_column);
         let (c, a, b) = if by_columns { (c.t(), b.t(), a.t()) } else { (c, a, b) };
         Self { outputs, c, alpha, a, b, beta, isa: isa(), borrow: PhantomData }
     }
@@ -239,7 +242,11 @@ impl<T: Real> Product<'_, T> {
     /// # Safety
     /// No other thread touches this block of `c` or, if it is mirrored, its image.
     unsafe fn compute(&self, sizes: &BlockSizes, rows: Range<usize>, cols: Range<usize>) {
-        let inner = self.a.cols;
+        let (inner, b) = (self.a.cols, self.b.part(0..self.a.cols, cols.clone()));
+        if thin::suits(self.a, b) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.compute_row(self.c.part(rows, cols), b) };
+        }
         let padded_cols = cols.len().next_multiple_of(sizes.panel);
         let carried = if inner > sizes.depth { sizes.rows * padded_cols } else { 0 };
         let lens = [sizes.depth * A_ROWS, sizes.depth * padded_cols, carried];
@@ -290,6 +297,22 @@ impl<T: Real> Product<'_, T> {
             // SAFETY: the caller's promise.
             unsafe { mirror(self.isa, self.c, rows, cols) };
         }
+    }
+
+    /// # Safety
+    /// As for [`compute`](Self::compute), for part of a single row and its columns of B.
+    unsafe fn compute_row(&self, c: Raw<T>, b: Raw<T>) {
+        // SAFETY: the scratch holds the sums, and the caller vouches for `c`.
+        with_scratch([2 * c.cols, 0, 0], |[sums, ..]: [*mut T; 3]| unsafe {
+            thin::row_times(self.isa, sums, self.a, b);
+            for col in 0..c.cols {
+                let (target, sum) = (c.at(0, col), *sums.add(col));
+                *target = match self.beta == T::default() {
+                    true => self.alpha * sum,
+                    false => T::fused(self.alpha, sum, self.beta * *target),
+                };
+            }
+        });
     }
 
     /// Lays out a block of B as panels for `rows` rows of outputs. Returns the first panel and the

@@ -48,9 +48,9 @@ fields! {
     struct Rates { lr, decay_factor, outward_decay_factor }
     struct Stored { value: Read }
     struct Weight { weight: Update }
-    struct Optional { average, of_weight: SumOfSquares, of_update: SumOfSquares, of_gradient: SumOfGradientSquares }
-    struct WeightSum { weight: Read, sum: SumOfSquares }
-    struct GradientSum { grad: Gradient, sum: SumOfGradientSquares }
+    struct Optional { average, of_weight: RoughSquares, of_update: RoughSquares, of_gradient: RoughGradientSquares }
+    struct WeightSum { weight: Read, sum: RoughSquares }
+    struct GradientSum { grad: Gradient, sum: RoughGradientSquares }
 }
 
 struct Descent<D>(PhantomData<D>);

@@ -83,6 +83,17 @@ fn small_products_equal_the_naive_loop_in_every_layout() {
 }
 
 #[test]
+fn a_single_row_or_column_equals_the_naive_loop() {
+    for (k, n) in [(0, 40), (5, 32), (16, 33), (53, 111), (600, 2100)] {
+        for layout in if n > 1000 { 0..4 } else { 0..8 } {
+            check(f32::mul_add, [1, k, n], layout, false);
+            check(f32::mul_add, [n, k, 1], layout, false);
+            check(f64::mul_add, [1, k.min(53), n], layout, false);
+        }
+    }
+}
+
+#[test]
 fn products_of_many_blocks_equal_the_naive_loop() {
     check(f32::mul_add, [101, 401, 277], 1, false);
     check(f32::mul_add, [790, 390, 21], 2, false);

@@ -152,7 +152,11 @@ pub fn all() -> Vec<Case> {
         Case {
             shapes: &[&[7, 5]],
             tolerance: (1e-4, 1e-11),
-            ..Case::new(usual!(Prodigy).lr(0.5).d0(D0).d_coef(15.0), 0x0fa138ca17210c3a, prodigy(0.5, 15.0, 1))
+            ..Case::new(
+                usual!(Prodigy).lr(0.5).d0(D0).d_coef(15.0),
+                0x0fa138ca17210c3a,
+                prodigy(0.5, 15.0, 1),
+            )
         },
         Case {
             shapes: &[&[7, 5]],

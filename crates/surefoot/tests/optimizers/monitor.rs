@@ -1,10 +1,10 @@
 //! The norms that a monitored step adds up.
 
-use surefoot::{Guard, Optimizer, bf16};
+use surefoot::{Guard, Optimizer, Sgd, bf16};
 use surefoot_kernels::testing::same_on_every_path;
 
 use crate::cases::{Case, all};
-use crate::model::{Model, lean};
+use crate::model::{Model, lean, step};
 
 fn clipped(case: &Case, is_monitored: bool) -> Optimizer {
     let optimizer = Optimizer::new(case.algorithm.clone()).unwrap();
@@ -33,6 +33,19 @@ fn the_norms_are_those_of_the_gradient_the_weight_and_its_change() {
                 let is_near = found.iter().zip(expected).all(|(a, b)| (a - b).abs() <= 1e-6 * b);
                 assert!(is_near, "{:?}, p{at}: {found:?}, not {expected:?}", case.algorithm);
             }
+        }
+    }
+}
+
+#[test]
+fn they_are_right_for_long_tensors_of_any_usual_size() {
+    for size in [0.0, 1e-17_f32, 0.3, 1e17] {
+        let mut optimizer = Optimizer::new(Sgd::new().lr(0.5)).unwrap();
+        optimizer.set_monitoring(true);
+        let report = step(&mut optimizer, &mut vec![size; 40_000], &vec![size; 40_000]).unwrap();
+        let (found, expected) = (&report.monitored()[0], 200.0 * f64::from(size));
+        for norm in [found.grad_norm, found.weight_norm, 2.0 * found.update_norm] {
+            assert!((norm - expected).abs() <= 1e-5 * expected, "{found:?}");
         }
     }
 }

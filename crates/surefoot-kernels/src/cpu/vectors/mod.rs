@@ -67,9 +67,15 @@ impl Vectors for Cpu {
 
         let chunks = TASK_READS.div_ceil(work.vectors().count().max(1) * CHUNK);
         let tasks = pieces(0..len, chunks * CHUNK).zip(partials.chunks_mut(chunks * width));
-        pool::for_each(tasks, |(task, partials)| {
+        let run_task = |(task, partials): (_, &mut [f64])| {
             pieces(task, CHUNK).zip(partials.chunks_mut(width)).for_each(|(at, to)| run(at, to));
-        });
+        };
+        // L-BFGS takes products with its history and then combines it, by turns. So one of the two
+        // goes backwards, and each begins with what the other has left in the cache.
+        match work.combinations().next() {
+            Some(_) => pool::for_each(tasks.rev(), run_task),
+            None => pool::for_each(tasks, run_task),
+        }
         for partial in partials.chunks(width) {
             for (index, (total, &part)) in results.iter_mut().zip(partial).enumerate() {
                 let is_max = index.checked_sub(work.products()).is_some_and(|index| index % 2 == 1);
@@ -107,7 +113,10 @@ unsafe fn run_chunk<T: Real>(
 }
 
 #[inline(always)]
-fn pieces(range: Range<usize>, size: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+fn pieces(
+    range: Range<usize>,
+    size: usize,
+) -> impl ExactSizeIterator<Item = Range<usize>> + DoubleEndedIterator {
     range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }
 
