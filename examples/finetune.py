@@ -21,6 +21,7 @@ from transformers import (
 
 import surefoot
 import surefoot.torch as optim
+from surefoot.transformers import SurefootCallback
 
 
 def positive(text: str) -> int:
@@ -118,6 +119,7 @@ def main() -> None:
         processing_class=tokenizer,
         data_collator=torch.utils.data.default_collate,
         optimizer_cls_and_kwargs=(optim.AdamW, options),
+        callbacks=[SurefootCallback()],
     )
     trainer.train(resume_from_checkpoint=args.resume)
     print(f"peak memory: {peak_bytes(trainer.args.device) / 2**20:,.0f} MiB")

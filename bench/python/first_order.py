@@ -167,6 +167,14 @@ COMPARISONS = [
     against_f32("8-bit AdamW, split bf16 weights", LEAN, FUSED_F32, None, torch.bfloat16),
     Comparison("Prodigy", plain(optim.Prodigy), "prodigyopt", imported("prodigyopt", "Prodigy"), 4),
     Comparison("Monitored AdamW", monitored, *OWN_F32, 1 / 1.15),
+    Comparison(
+        "Monitored AdamW, bf16",
+        monitored,
+        "Surefoot",
+        plain(optim.AdamW),
+        None,
+        dtype=torch.bfloat16,
+    ),
     Comparison("Monitored AdamW against a loop", monitored, "norm() + fused", loop_of_norms, None),
     Comparison(
         "AdamW with an average",

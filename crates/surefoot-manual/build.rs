@@ -1,29 +1,17 @@
-//! Makes a test of each page's Rust blocks. As doctests they would need lines for `main` and for
-//! their inputs, which only rustdoc hides.
+//! Makes a test of each page's Rust blocks. As doctests they would need lines for `main`,
+//! which only rustdoc hides.
 
 use std::error::Error;
 use std::fmt::Write;
 use std::path::Path;
 use std::{env, fs};
 
-/// Each page, with the code that defines what its blocks take for granted.
-const PAGES: &[(&str, &str)] = &[
-    ("README", ""),
-    ("docs/checkpoints", ""),
-    ("docs/guard", ""),
-    ("docs/linalg", "let samples: Vec<f32> = (0..64_000).map(|i| (i % 101) as f32).collect();"),
-    (
-        "docs/minimisation",
-        "let (start, lower, upper, mut gradient) = ([3.0], [1.0], [4.0], [0.0]);
-         let objective = |x: &[f64], gradient: &mut [f64]| { gradient[0] = 2.0 * x[0]; x[0] * x[0] };",
-    ),
-    ("docs/ops", ""),
-    ("docs/optimizers", ""),
-];
+/// The pages that have any.
+const PAGES: &[&str] = &["README", "docs/checkpoints"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     let mut tests = String::new();
-    for (page, context) in PAGES {
+    for page in PAGES {
         let path = format!("../../{page}.md");
         println!("cargo::rerun-if-changed={path}");
         let text = fs::read_to_string(&path)?;
@@ -34,7 +22,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         });
         let body: String = body.ok_or(format!("{page} has no Rust block"))?;
         let name = page.to_lowercase().replace(['/', '-'], "_");
-        writeln!(tests, "#[test] fn {name}() -> Outcome {{ start()?; {context} {body} Ok(()) }}")?;
+        writeln!(tests, "#[test] fn {name}() -> Outcome {{ start()?; {body} Ok(()) }}")?;
     }
     Ok(fs::write(Path::new(&env::var("OUT_DIR")?).join("pages.rs"), tests)?)
 }

@@ -1,7 +1,8 @@
 """Dense linear algebra on NumPy arrays, with the same bits on any machine and thread count.
 
 Results are `float32` if every argument fits that, else `float64`. A matrix that cannot be
-factored raises `numpy.linalg.LinAlgError`, which is a `ValueError`.
+factored raises `numpy.linalg.LinAlgError`, which is a `ValueError`. The Rust module
+`surefoot::linalg` states the bounds on their errors.
 """
 
 from typing import Any, TypeAlias

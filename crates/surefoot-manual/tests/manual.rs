@@ -1,7 +1,7 @@
 //! The Rust code in the README and the manual, which `build.rs` gathers.
 
 // A block shows how to get a value, and leaves its use to the reader.
-#![allow(unused_variables, clippy::redundant_closure, clippy::useless_vec)]
+#![allow(unused_variables, clippy::useless_vec)]
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 

@@ -19,7 +19,7 @@
 //!
 //! Start at [`Optimizer`]. A step happens whole or not at all, and a run that is saved and loaded
 //! continues exactly as if it had never stopped.
-
+#![doc = include_str!("guide.md")]
 #![forbid(unsafe_code)]
 
 mod accumulate;

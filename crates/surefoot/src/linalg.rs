@@ -28,6 +28,7 @@
 //! block_inverse(&mut inverses, &blocks, 2, 1e-3, &mut workspace)?;
 //! # Ok::<(), surefoot::Error>(())
 //! ```
+#![doc = include_str!("linalg.md")]
 
 pub use surefoot_kernels::linalg::{
     MatMut, MatRef, Workspace, block_inverse, block_solve, cholesky, eigh, inverse_root, matmul,

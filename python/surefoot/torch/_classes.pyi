@@ -264,6 +264,9 @@ class Sophia(SophiaBase):
         eps: The least denominator.
         weight_decay: Each step shrinks the weight by this times the learning rate.
 
+    Call `update_hessian` about every 10 steps. The 20th step without it is an error. This
+    follows `pytorch_optimizer.SophiaH`, but divides by `rho` where that clips at `p`.
+
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "sophia"
@@ -426,7 +429,16 @@ class Muon(MuonBase):
         adamw_eps: Added to AdamW's denominator.
 
     It takes the arguments of `torch.optim.Muon`. `for_model` sorts a model's parameters for you.
-    If a group with `use_muon=False` is given its own `lr`, `betas` or `eps`, they are AdamW's.
+    Otherwise vectors, and groups with `use_muon=False`, go to AdamW, and everything decays.
+    PyTorch's class iterates in `bfloat16`, so its steps differ from these by about 1.5%.
+
+    In a group, AdamW's rate is `adamw_lr * lr / base_lr`, where `base_lr` is the `lr` that the
+    group was made with. So any schedule reaches both parts, and you can edit `adamw_lr` too.
+
+    - A group that is made with a tenth of the optimizer's `lr` gets a tenth of its `adamw_lr`.
+    - If every group has its own `lr`, `adamw_lr` goes with the highest of those and the
+      optimizer's. With `lr=0` it goes with 0.02, or with 3e-3 under `"match_rms_adamw"`.
+    - If a group with `use_muon=False` is given its own `lr`, `betas` or `eps`, they are AdamW's.
 
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
@@ -514,6 +526,10 @@ class SOAP(SoapBase):
     """Adam in a basis that follows the gradient's covariance along each axis. A parameter's first
     step only finds that basis, and leaves the weight as it is.
 
+    As in the authors' code, the decay follows the update. A tensor without factors gets Adam.
+    Where the first gradient is not square, part of the first basis is arbitrary, so two correct
+    implementations soon part ways.
+
     Args:
         lr: The learning rate.
         betas: The decay rates of the averages of the rotated gradient and of its square.
@@ -534,8 +550,13 @@ class SOAP(SoapBase):
         estimator: How the covariances are estimated: `shampoo`, or `kl` for KL-SOAP, which
             takes longer.
 
-    `for_model` sorts a model's parameters for you. As in the authors' code, a `shampoo_beta` of
-    -1 means the default.
+    `for_model` sorts a model's parameters for you.
+
+    The options that fix the layout of the state, such as `block_size`, cannot change in mid-run.
+    Gradients are clamped to where their squares add up to a finite number. A decomposition that
+    fails leaves the last good factor in place, and the report's `fallbacks` counts it.
+
+    As in the authors' code, a `shampoo_beta` of -1 means the default.
 
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
@@ -545,6 +566,7 @@ class SOAP(SoapBase):
 class Shampoo(KroneckerBase):
     """Preconditions each axis by an inverse root of the gradient's covariance, and takes the length
     of the step from a simpler method, whose learning rate therefore carries over.
+    A tensor without factors takes that method's step.
 
     Args:
         lr: The learning rate.
@@ -570,6 +592,10 @@ class Shampoo(KroneckerBase):
 
     `for_model` sorts a model's parameters for you.
 
+    The options that fix the layout of the state, such as `block_size`, cannot change in mid-run.
+    Gradients are clamped to where their squares add up to a finite number. A decomposition that
+    fails leaves the last good factor in place, and the report's `fallbacks` counts it.
+
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
     _algorithm = "shampoo"
@@ -580,7 +606,8 @@ class Kron(KroneckerBase):
     takes no root and no eigendecomposition. Its random probes follow the optimizer's seed.
 
     Args:
-        lr: The learning rate, which is about the root mean square of a step.
+        lr: The learning rate, which is about the root mean square of a step, and at least 1/1.1
+            of it. Use about a third of AdamW's.
         momentum: The decay rate of the average of the gradient.
         eps: Momentum much smaller than this is not amplified to full size.
         weight_decay: Each step shrinks the weight by this times the learning rate.
@@ -600,6 +627,10 @@ class Kron(KroneckerBase):
             inputs first.
 
     `for_model` sorts a model's parameters for you.
+
+    The options that fix the layout of the state, such as `block_size`, cannot change in mid-run.
+    Gradients are clamped to where their squares add up to a finite number. A decomposition that
+    fails leaves the last good factor in place, and the report's `fallbacks` counts it.
 
     The other keywords, such as `guard`, are those of its base class `Optimizer`.
     """
@@ -630,6 +661,27 @@ class KFAC(KfacBase):
     """The natural gradient, with each layer's curvature taken as a Kronecker product of two
     factors (Martens and Grosse 2015). Parameters outside the observed layers go to AdamW.
 
+    While `kl_clip` binds, it sets the length of the step and `lr` does not. It goes by the
+    weight's rate. A bias may be in another group, with its own rate, momentum and decay. Observing
+    is most of the cost, so try a `factor_frequency` of 5 or 10.
+
+    The loss may have any scale. It is measured in a unit, saved as `loss_unit`, which rises if the
+    output gradients outgrow it. As the loss vanishes, the observations are scaled up to keep the
+    largest output factor at a trace of 0.03, or a run that had converged would spike.
+
+    - A step whose observations are not finite is skipped, even without a guard. A skip drops the
+      batch's observations, and a checkpoint never holds any.
+    - A guard clips observations with their gradients, and they count for at most 16 times their
+      factor. A layer's first one is replaced if the second differs in size by that much.
+    - A block without an inverse keeps its last. The layer's damping then rises 100 times, and
+      each success halves it. The report has `fallbacks` and `raised_damping`.
+    - A layer without a new observation uses the factors that it has. One that has never had any
+      takes AdamW's step, and is reported.
+
+    An m x n layer has 2mn + 2m² + 2n² numbers of state, of which the factors are never narrow.
+    Observations take m² + n² more, and a step 3mn + m² + n² of scratch, which under `kl_clip` all
+    layers hold at once.
+
     Args:
         lr: The learning rate of the layers.
         damping: What is added to the curvature's eigenvalues, roughly: each factor gets a
@@ -651,7 +703,27 @@ class KFAC(KfacBase):
         adamw_eps: Added to AdamW's denominator.
 
     Its layers are the model's `Linear`, ungrouped `Conv2d` and transformers' `Conv1D` modules.
-    The loss may have any scale, since it is measured in a unit that its first gradients set.
+    Each row of a linear layer's input counts as an example, and each image of a convolution. These
+    go to AdamW: a subclass with its own `forward`, a parametrized weight, a weight that is tied to
+    another kind of module, and the `out_proj` of `MultiheadAttention`, which is never called.
+    Schedules scale AdamW's rate with `lr`, as under `Muon`.
+
+    Each `backward` that reaches a weight brings new examples, and so does each call of a layer. So
+    micro-batches add up to their batch, and evaluation leaves no trace. The observations follow
+    when the gradients are zeroed, or are all multiplied by one number, as by a clip. Of the passes
+    of `torch.autograd.grad` only the last counts, and none once `backward` has left a gradient.
+    `torch.func` transforms are not observed.
+
+    A bias is part of its layer if it is in the optimizer, and not frozen, when the weight is added.
+    The state keeps that choice as `has_bias`, and a load follows it. For distributed checkpoint,
+    build the optimizer as the run did, and only then freeze or thaw what the run did.
+
+    The hooks keep each layer's input until its backward pass, and break `torch.compile`'s graph at
+    each layer. Observing a convolution takes about 2k² times its input, for a k x k kernel. In a
+    copy of the model they do nothing, but remove them before you pickle it.
+
+    Replicas add up their observations by one `all_reduce`, and all skip if one has seen a NaN. If
+    no group is given or found, each rank keeps its own factors, and a warning says so.
 
     Other arguments:
         model: It gets hooks, which last until `remove_hooks` or the end of the optimizer.

@@ -32,7 +32,27 @@ _LR = 0.1
 
 class KfacBase(WithAdamW):
     """Its layers are the model's `Linear`, ungrouped `Conv2d` and transformers' `Conv1D` modules.
-    The loss may have any scale, since it is measured in a unit that its first gradients set.
+    Each row of a linear layer's input counts as an example, and each image of a convolution. These
+    go to AdamW: a subclass with its own `forward`, a parametrized weight, a weight that is tied to
+    another kind of module, and the `out_proj` of `MultiheadAttention`, which is never called.
+    Schedules scale AdamW's rate with `lr`, as under `Muon`.
+
+    Each `backward` that reaches a weight brings new examples, and so does each call of a layer. So
+    micro-batches add up to their batch, and evaluation leaves no trace. The observations follow
+    when the gradients are zeroed, or are all multiplied by one number, as by a clip. Of the passes
+    of `torch.autograd.grad` only the last counts, and none once `backward` has left a gradient.
+    `torch.func` transforms are not observed.
+
+    A bias is part of its layer if it is in the optimizer, and not frozen, when the weight is added.
+    The state keeps that choice as `has_bias`, and a load follows it. For distributed checkpoint,
+    build the optimizer as the run did, and only then freeze or thaw what the run did.
+
+    The hooks keep each layer's input until its backward pass, and break `torch.compile`'s graph at
+    each layer. Observing a convolution takes about 2k² times its input, for a k x k kernel. In a
+    copy of the model they do nothing, but remove them before you pickle it.
+
+    Replicas add up their observations by one `all_reduce`, and all skip if one has seen a NaN. If
+    no group is given or found, each rank keeps its own factors, and a warning says so.
 
     Other arguments:
         model: It gets hooks, which last until `remove_hooks` or the end of the optimizer.

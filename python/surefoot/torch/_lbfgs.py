@@ -203,6 +203,24 @@ class _Minimiser(torch.optim.Optimizer):
 class LBFGS(_Minimiser, torch.optim.LBFGS):
     """`torch.optim.LBFGS`, which also backs off from losses and gradients that are not finite.
 
+    A `step` makes no probes, so it ends where PyTorch's tolerances are met, and `converged` rests
+    on the last steps alone. A first point that already meets a tolerance is thus `unconfirmed`.
+    While the gradient is steep, a flat step does not end a `step` until some twenty have followed
+    it, or a search straight downhill has found no more.
+
+    Without a line search it takes PyTorch's steps and calls the closure as often. But it judges a
+    pair's curvature relative to its size, where PyTorch drops every pair with `s·y <= 1e-10`. Like
+    PyTorch it does not evaluate the last move of a `step`. If that was to a loss that is not
+    finite, the next `step` takes it back, and later ones are evaluated if `max_eval` allows.
+
+    If the closure raises, the weights are the last accepted ones. A loss or gradient that is not
+    finite at weights that you supplied raises `FloatingPointError`. A gradient that the closure
+    leaves unset counts as zero, and if it sets none, the reason is `no_gradient`.
+
+    The vectors stay on the first parameter's device, and are at least `float32`. Changing the
+    bounds, even in place, forgets the history. `state_dict` holds the whole solver, but from
+    PyTorch's own state dict only the options and counters are taken.
+
     Args:
         params: One group of parameters.
         lr: Multiplies the first step that is tried along each direction.

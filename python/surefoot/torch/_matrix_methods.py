@@ -45,7 +45,12 @@ class _ForModel(Optimizer):
 
 
 class KroneckerBase(_ForModel, Preconditioned):
-    """`for_model` sorts a model's parameters for you."""
+    """`for_model` sorts a model's parameters for you.
+
+    The options that fix the layout of the state, such as `block_size`, cannot change in mid-run.
+    Gradients are clamped to where their squares add up to a finite number. A decomposition that
+    fails leaves the last good factor in place, and the report's `fallbacks` counts it.
+    """
 
     _later_options: ClassVar = {"output_axis": 0, "estimator": "shampoo"}
     _model_groups: ClassVar = [
@@ -56,8 +61,9 @@ class KroneckerBase(_ForModel, Preconditioned):
 
 
 class SoapBase(KroneckerBase):
-    """`for_model` sorts a model's parameters for you. As in the authors' code, a `shampoo_beta` of
-    -1 means the default."""
+    __doc__ = f"""{KroneckerBase.__doc__}
+    As in the authors' code, a `shampoo_beta` of -1 means the default.
+    """
 
     def _options(self, group: Group) -> Group:
         return group | {"shampoo_beta": None} if group["shampoo_beta"] == -1 else group

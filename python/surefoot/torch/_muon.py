@@ -30,7 +30,16 @@ _GROUPS: list[tuple[set[Role], Group]] = [
 
 class MuonBase(Routed):
     """It takes the arguments of `torch.optim.Muon`. `for_model` sorts a model's parameters for you.
-    If a group with `use_muon=False` is given its own `lr`, `betas` or `eps`, they are AdamW's.
+    Otherwise vectors, and groups with `use_muon=False`, go to AdamW, and everything decays.
+    PyTorch's class iterates in `bfloat16`, so its steps differ from these by about 1.5%.
+
+    In a group, AdamW's rate is `adamw_lr * lr / base_lr`, where `base_lr` is the `lr` that the
+    group was made with. So any schedule reaches both parts, and you can edit `adamw_lr` too.
+
+    - A group that is made with a tenth of the optimizer's `lr` gets a tenth of its `adamw_lr`.
+    - If every group has its own `lr`, `adamw_lr` goes with the highest of those and the
+      optimizer's. With `lr=0` it goes with 0.02, or with 3e-3 under `"match_rms_adamw"`.
+    - If a group with `use_muon=False` is given its own `lr`, `betas` or `eps`, they are AdamW's.
     """
 
     # More groups would keep the scheduler of a saved Muon run from loading.
@@ -50,12 +59,32 @@ class MuonBase(Routed):
         The weights of hidden layers that mix channels are orthogonalised, and the rest go to AdamW.
         Gains and biases do not decay. Print the optimizer to see what went where.
 
+        The groups are in this order, without the empty ones:
+
+        1. Hidden linear, attention, recurrent and convolutional layers, with LoRA's factors of
+           them, and matrices of your own that are named like `weight`, `qkv_weight` or `w1`.
+        2. With `output_axis=1`, transformers' `Conv1D` and transposed convolutions.
+        3. With `stack_axes=1`, the weights of three axes in a module of experts.
+        4. With `use_muon=False`, embeddings and heads with their adapters, and everything else.
+
+        A head is a layer that the model declares through `get_output_embeddings` or
+        `get_classifier`, one with a name such as `lm_head`, `classifier` or `score`, or one whose
+        outputs no other layer could take. Of a head with several layers, only the last counts. If
+        there is no such sign, it is the last layer, unless that belongs to a repeated block.
+
+        A load takes over the routing, decay and rates of the saved run. Distributed checkpoint
+        needs the same routing, so if it reports a missing key, turn its folder into a file with
+        `format_utils.dcp_to_torch_save`, and give the optimizer's part to `load_state_dict`.
+
         Args:
             head: The output layer, or a list of them, in place of those that are found.
             split_fused: Treats fused weights, such as query, key and value in one, as separate
-                matrices. By default `NorMuon` and `SOAPMuon` do, and `Muon` does not.
+                matrices. By default `NorMuon` and `SOAPMuon` do, and `Muon` does not. It knows
+                `MultiheadAttention` and layers named `qkv`, `qkv_proj`, `Wqkv`, `to_qkv`, `c_attn`
+                or `gate_up_proj`. Each kind gets a group. Experts and LoRA's factors stay whole.
             options: The arguments of the class. Without an `lr`, the rates default to `lr=0.02` and
-                `adamw_lr=3e-3`, or to `lr=adamw_lr` under `"match_rms_adamw"`.
+                `adamw_lr=3e-3`, or to `lr=adamw_lr` under `"match_rms_adamw"`. If you pass `lr`,
+                pass `adamw_lr` too, which otherwise has the default of the class.
 
         >>> from surefoot.torch import Muon
         >>> model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8), nn.Linear(8, 50))

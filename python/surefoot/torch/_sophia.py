@@ -11,6 +11,9 @@ from surefoot.torch._untraced import untraced
 
 
 class SophiaBase(Optimizer):
+    """Call `update_hessian` about every 10 steps. The 20th step without it is an error. This
+    follows `pytorch_optimizer.SophiaH`, but divides by `rho` where that clips at `p`."""
+
     @untraced
     def update_hessian(
         self, estimates: Iterable[Tensor | None] | None = None, *, factor: float = 1.0

@@ -181,6 +181,25 @@ fn steps_that_nobody_waits_for_are_skipped_and_counted_as_on_the_cpu() {
 }
 
 #[test]
+fn a_gpu_finds_the_spikes_that_the_cpu_finds() {
+    for spike in [Spike::Skip, Spike::Clip] {
+        let [expected, found] = [cpu(), emulated(true).0.device()].map(|device| {
+            let mut model = Placed::<f32>::new(&[device], &[&[5, 7], &[9]]);
+            let guard = Guard::new().max_norm(3.0).spike(spike);
+            let mut optimizer = Optimizer::new(AdamW::new()).unwrap().with_guard(guard).unwrap();
+            let reports = Vec::from_iter((1..=9).map(|step| {
+                let mut grads = model.model.grads(step);
+                grads[1][0] = if [5, 7].contains(&step) { 1e5 } else { 1.0 };
+                model.step_with(&mut optimizer, &grads).unwrap()
+            }));
+            (saved(&optimizer), reports, model.weights())
+        });
+        assert!(found == expected);
+        assert_eq!(found.1.iter().filter(|report| report.spikes() == ["p1"]).count(), 2);
+    }
+}
+
+#[test]
 fn every_method_runs_on_two_gpus_and_the_cpu_at_once() {
     let (first, second) = (emulated(false).0, emulated(true).0);
     for case in all() {

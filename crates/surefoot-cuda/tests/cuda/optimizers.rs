@@ -69,6 +69,27 @@ fn every_optimizer_matches_the_cpu_in_f32_and_f64() {
 }
 
 #[test]
+fn an_average_and_a_monitor_match_the_cpu() {
+    let algorithms: [Algorithm; 2] =
+        [AdamW::new().average(0.9).into(), Muon::new().ns_half(false).average(0.9).into()];
+    for algorithm in algorithms {
+        let [expected, found] = [cpu(), emulated(true).0.device()].map(|device| {
+            let mut model = Placed::<bf16>::new(&[device], &[&[9, 5], &[130]]);
+            let mut optimizer = guarded(algorithm.clone());
+            optimizer.set_monitoring(true);
+            let [_, report] = [1, 2].map(|step| model.step(&mut optimizer, step).unwrap());
+            let norms = report
+                .monitored()
+                .iter()
+                .flat_map(|it| [it.grad_norm, it.weight_norm, it.update_norm]);
+            (Vec::from_iter(norms), saved(&optimizer), model.weights())
+        });
+        assert!(found.1 == expected.1 && found.2 == expected.2 && found.0.len() == 6);
+        assert!(found.0.iter().zip(expected.0).all(|(a, b)| (a / b - 1.0).abs() < 1e-6));
+    }
+}
+
+#[test]
 fn every_optimizer_matches_the_cpu_in_halves() {
     // By turns, since a codec's code is the same under every method.
     for (index, case) in cases().enumerate() {

@@ -50,7 +50,7 @@ const TASKS_PER_THREAD: usize = 4;
 /// Computes `c = alpha * a * b + beta * c`. With `beta` zero, `c` is not read.
 ///
 /// Each output is one chain of fused multiply-adds over the inner dimension, in order, scaled at
-/// the end. It is an error if the shapes do not fit.
+/// the end: by `alpha * sum`, or else `fma(alpha, sum, beta * c)`. It is an error if the shapes do not fit.
 pub fn matmul<T: Real>(
     c: MatMut<'_, T>,
     alpha: T,

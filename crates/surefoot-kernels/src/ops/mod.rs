@@ -8,6 +8,9 @@
 //! relative error of one `f32` rounding. A result may be off by a further 2⁻¹²⁶, the smallest
 //! normal number.
 //!
+//! The element-wise functions keep NaN as NaN, and have the right limit at either infinity. Empty
+//! input gives empty output.
+//!
 //! ```
 //! # use surefoot_kernels as surefoot;
 //! use surefoot::ops;

@@ -36,6 +36,27 @@ options! {
     /// The natural gradient, with each layer's curvature taken as a Kronecker product of two
     /// factors (Martens and Grosse 2015). Parameters outside the observed layers go to AdamW.
     ///
+    /// While `kl_clip` binds, it sets the length of the step and `lr` does not. It goes by the
+    /// weight's rate. A bias may be in another group, with its own rate, momentum and decay. Observing
+    /// is most of the cost, so try a `factor_frequency` of 5 or 10.
+    ///
+    /// The loss may have any scale. It is measured in a unit, saved as `loss_unit`, which rises if the
+    /// output gradients outgrow it. As the loss vanishes, the observations are scaled up to keep the
+    /// largest output factor at a trace of 0.03, or a run that had converged would spike.
+    ///
+    /// - A step whose observations are not finite is skipped, even without a guard. A skip drops the
+    ///   batch's observations, and a checkpoint never holds any.
+    /// - A guard clips observations with their gradients, and they count for at most 16 times their
+    ///   factor. A layer's first one is replaced if the second differs in size by that much.
+    /// - A block without an inverse keeps its last. The layer's damping then rises 100 times, and
+    ///   each success halves it. The report has `fallbacks` and `raised_damping`.
+    /// - A layer without a new observation uses the factors that it has. One that has never had any
+    ///   takes AdamW's step, and is reported.
+    ///
+    /// An m x n layer has 2mn + 2m² + 2n² numbers of state, of which the factors are never narrow.
+    /// Observations take m² + n² more, and a step 3mn + m² + n² of scratch, which under `kl_clip` all
+    /// layers hold at once.
+    ///
     /// # Example
     /// ```
     /// use surefoot::{Kfac, Layer, Optimizer, Param, Tensor};

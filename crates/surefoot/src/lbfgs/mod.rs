@@ -15,7 +15,24 @@
 //! [`Solver`] can also be driven one evaluation at a time, and saved between any two. It checks a
 //! point before it calls it a minimum. A [`Batch`] runs many problems at once, and
 //! [`Method::SsBroyden`] keeps a dense inverse Hessian. [`History`] and [`direction`] give the
-//! search direction alone, for loops of your own.
+//! search direction alone, for loops of your own. They leave out pairs without positive curvature.
+//!
+//! ```
+//! # use surefoot::lbfgs::{Lbfgs, Solver};
+//! let mut solver = Solver::new(Lbfgs::new().history_size(20), &[3.0_f64])?;
+//! while let Some(&[x]) = solver.ask() {
+//!     solver.tell(x * x, &[2.0 * x])?;
+//! }
+//! # Ok::<(), surefoot::Error>(())
+//! ```
+//!
+//! # Cost
+//!
+//! With `m` pairs, an iteration passes over them twice. With bounds it passes three times, or up to
+//! `m + 2` times when more than 1 variable in 32 meets or leaves a bound. After a check has rescaled
+//! the variables, the two passes take `4m` dependent steps. SSBroyden passes once over a triangle of
+//! its matrix. Pairs are allocated as they come, and a check takes eight vectors of `f64` on the host.
+//! Dot products and the small matrices are in `f64` whatever the dtype.
 
 mod batch;
 mod bounded;

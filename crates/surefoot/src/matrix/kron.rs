@@ -38,7 +38,8 @@ options! {
     /// # Ok::<(), surefoot::Error>(())
     /// ```
     pub struct Kron as "Kron(lr, momentum, weight_decay)" {
-        /// The learning rate, which is about the root mean square of a step.
+        /// The learning rate, which is about the root mean square of a step, and at least 1/1.1 of
+        /// it. Use about a third of AdamW's.
         lr: f64 = 1e-3, RATE;
         /// The decay rate of the average of the gradient.
         momentum: f64 = 0.9, DECAY;

@@ -36,6 +36,7 @@ pub enum Grafting {
 options! {
     /// Preconditions each axis by an inverse root of the gradient's covariance, and takes the length
     /// of the step from a simpler method, whose learning rate therefore carries over.
+    /// A tensor without factors takes that method's step.
     ///
     /// # Example
     /// ```

@@ -39,6 +39,10 @@ options! {
     /// Adam in a basis that follows the gradient's covariance along each axis. A parameter's first
     /// step only finds that basis, and leaves the weight as it is.
     ///
+    /// As in the authors' code, the decay follows the update. A tensor without factors gets Adam.
+    /// Where the first gradient is not square, part of the first basis is arbitrary, so two correct
+    /// implementations soon part ways.
+    ///
     /// # Example
     /// ```
     /// use surefoot::{Optimizer, Soap};

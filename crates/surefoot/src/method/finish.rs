@@ -28,6 +28,8 @@ pub(crate) trait Direction: 'static {
     /// As in [`Formula`].
     const FUSES_HALVES: bool = false;
     const CLAMPS_GRADIENT: bool = true;
+    /// Whether halves are fused in a step with an average or a monitor too.
+    const FUSES_TRACKED_HALVES: bool = false;
 
     /// It must be `#[inline(always)]`.
     fn direction<L: Lane>(k: &Self::Coefficients<L>, weight: L, x: &mut Self::Operands<L>) -> L;
@@ -40,6 +42,7 @@ pub(crate) trait Update: 'static {
 
     const FUSES_HALVES: bool = false;
     const CLAMPS_GRADIENT: bool = true;
+    const FUSES_TRACKED_HALVES: bool = false;
 
     fn new_weight<L: Lane>(k: &Self::Coefficients<L>, weight: L, x: &mut Self::Operands<L>) -> L;
 }
@@ -61,6 +64,7 @@ impl<D: Direction> Update for Descent<D> {
 
     const FUSES_HALVES: bool = D::FUSES_HALVES;
     const CLAMPS_GRADIENT: bool = D::CLAMPS_GRADIENT;
+    const FUSES_TRACKED_HALVES: bool = D::FUSES_TRACKED_HALVES;
 
     #[inline(always)]
     fn new_weight<L: Lane>(
@@ -69,30 +73,48 @@ impl<D: Direction> Update for Descent<D> {
         x: &mut D::Operands<L>,
     ) -> L {
         let direction = D::direction(k, weight, x);
-        let is_outward = (direction * weight).lt(direction.lit(0.0));
-        let factor = L::select(is_outward, rates.outward_decay_factor, rates.decay_factor);
-        direction.mul_add(-rates.lr, weight * factor)
+        let mut decayed = weight * rates.decay_factor;
+        // The choice has to wait for the direction, which would lengthen every plain step.
+        if !L::is_all_set(rates.outward_decay_factor.eq(rates.decay_factor)) {
+            let is_outward = (direction * weight).lt(direction.lit(0.0));
+            decayed = L::select(is_outward, weight * rates.outward_decay_factor, decayed);
+        }
+        direction.mul_add(-rates.lr, decayed)
     }
 }
 
 struct Finish<U>(PhantomData<U>);
 
 impl<U: Update> Formula for Finish<U> {
-    type Coefficients<T> = (AverageRate<T>, U::Coefficients<T>);
-    type Operands<T> = ((Weight<T>, U::Operands<T>), Optional<T>);
+    type Coefficients<T> = U::Coefficients<T>;
+    type Operands<T> = (Weight<T>, U::Operands<T>);
 
     const FUSES_HALVES: bool = U::FUSES_HALVES;
     const CLAMPS_GRADIENT: bool = U::CLAMPS_GRADIENT;
 
     #[inline(always)]
-    fn apply<L: Lane>(
-        (rate, k): &Self::Coefficients<L>,
-        ((own, x), optional): &mut Self::Operands<L>,
-    ) {
-        let old = own.weight;
-        own.weight = U::new_weight(k, old, x);
-        optional.average = take_in(rate, optional.average, own.weight);
-        (optional.of_weight, optional.of_update) = (old, own.weight - old);
+    fn apply<L: Lane>(k: &Self::Coefficients<L>, (own, x): &mut Self::Operands<L>) {
+        own.weight = U::new_weight(k, own.weight, x);
+    }
+}
+
+/// The same with an average or a monitor's sums. It has loops of its own, since holding on to their
+/// inputs would take registers from every plain step.
+struct FinishAndTrack<U>(PhantomData<U>);
+
+impl<U: Update> Formula for FinishAndTrack<U> {
+    type Coefficients<T> = (AverageRate<T>, U::Coefficients<T>);
+    type Operands<T> = ((Weight<T>, U::Operands<T>), Optional<T>);
+
+    const FUSES_HALVES: bool = U::FUSES_TRACKED_HALVES;
+    const CLAMPS_GRADIENT: bool = U::CLAMPS_GRADIENT;
+
+    #[inline(always)]
+    fn apply<L: Lane>((rate, k): &Self::Coefficients<L>, (x, optional): &mut Self::Operands<L>) {
+        let old = x.0.weight;
+        Finish::<U>::apply(k, x);
+        optional.average = take_in(rate, optional.average, x.0.weight);
+        (optional.of_weight, optional.of_update) = (old, x.0.weight - old);
     }
 }
 
@@ -173,7 +195,11 @@ impl Recorder<'_> {
             }
         }
         let own = Weight { weight: self.weight() };
-        self.sweep::<Finish<U>>((self.average_rate(), k), ((own, x), optional));
+        if self.clock.monitored.is_none() && matches!(optional.average, Operand::Absent) {
+            self.sweep::<Finish<U>>(k, (own, x));
+        } else {
+            self.sweep::<FinishAndTrack<U>>((self.average_rate(), k), ((own, x), optional));
+        }
         if is_sparse {
             self.update_average();
         }

@@ -53,6 +53,8 @@ impl Rule for Adam {
     type Coefficients<T> = AdamCoefficients<T>;
     type State<T> = (Moments<T>, Peak<T>);
 
+    const FUSES_TRACKED_HALVES: bool = true;
+
     fn has_l2_penalty(&self) -> bool {
         !self.decoupled_weight_decay
     }

@@ -20,6 +20,9 @@ pub(crate) trait Rule: Options + Default + 'static {
     const SCALARS: &[(&str, f64)] = &[];
     /// As in [`Formula`](surefoot_kernels::formula::Formula).
     const CLAMPS_GRADIENT: bool = true;
+
+    /// As in [`Direction`]. That loop takes long to compile, so only the most used rule has it.
+    const FUSES_TRACKED_HALVES: bool = false;
     /// Whether the direction is the whole step, which the rate does not multiply.
     const HAS_OWN_STEP_SIZES: bool = false;
 
@@ -77,6 +80,7 @@ impl<R: Rule> Direction for Penalised<R> {
 
     const FUSES_HALVES: bool = true;
     const CLAMPS_GRADIENT: bool = R::CLAMPS_GRADIENT;
+    const FUSES_TRACKED_HALVES: bool = R::FUSES_TRACKED_HALVES;
 
     #[inline(always)]
     fn direction<L: Lane>(
