@@ -21,7 +21,8 @@ class Guard:
             only finiteness is checked.
         eps: See `max_norm`.
         nonfinite: Whether an infinity or NaN skips the step or raises `FloatingPointError`.
-        max_skips: After this many skips in a row, the next one raises. `None` sets no limit.
+        max_skips: After this many steps in a row that were not finite, the next one raises. `None`
+            sets no limit.
         loss_scale: A fixed scale, or `"dynamic"` for one that adapts as `GradScaler`'s does.
             Gradients must then come from `optimizer.scale(loss).backward()`.
         spike: Whether a step whose norm is far above the recent ones is skipped, or is scaled down

@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from surefoot.torch._listener import find_optimizer, require_optimizer
-from surefoot.torch._monitor import Monitor, guard_scalars
+from surefoot.torch._monitor import Monitor
 from surefoot.torch._skips import pause_on_skip
 from surefoot.torch._supervision import Supervision
 
@@ -53,40 +53,62 @@ class SurefootCallback(Callback):
         self._undo.callback(self._supervisions.clear)
         self.monitors = [it.monitor for it in self._supervisions.values() if it.monitor]
 
-        # Lightning clips only when it has one optimizer.
-        is_by_norm = trainer.gradient_clip_algorithm in (None, "norm")
-        if len(found) == 1 and is_by_norm and it.take_over_clipping(trainer.gradient_clip_val):
-            self._undo.callback(setattr, trainer, "gradient_clip_val", trainer.gradient_clip_val)
-            trainer.gradient_clip_val = None
+        self._wrap(trainer.precision_plugin, "clip_grad_by_norm", self._clip)
         for config in trainer.lr_scheduler_configs:
             is_stepwise = config.interval == "step" and config.frequency == 1
             if is_stepwise and find_optimizer(config.scheduler.optimizer):
                 pause_on_skip(config.scheduler)
         # No hook comes before the weights are read for a checkpoint.
-        vars(trainer)["save_checkpoint"] = partial(self._save, trainer.save_checkpoint)
-        self._undo.callback(vars(trainer).pop, "save_checkpoint", None)
+        self._wrap(trainer, "save_checkpoint", self._save)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         for it in self._supervisions.values():
             it.optimizer.train()
 
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: object
+    ) -> None:
+        # DeepSpeed may call this in a batch after which it takes no step.
+        if (it := self._supervision_of(optimizer)) and it.optimizer._ranks.deepspeed is None:
+            it.expect_step()
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
     ) -> None:
         for prefix, it in self._supervisions.items():
-            totals = guard_scalars(it.optimizer)
+            it.conclude_step()
+            totals = it.totals()
             pl_module.log_dict({prefix + key: float(value) for key, value in totals.items()})
             if tensors := {prefix + key: value for key, value in it.new_tensor_scalars().items()}:
                 for logger in trainer.loggers:
-                    logger.log_metrics(tensors, step=trainer.global_step - 1)
+                    logger.log_metrics(tensors, step=it.logged_step - 1)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._swap_in_averages()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._swap_in_averages()
+        self._undo.close()
+
+    def on_exception(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self._undo.close()
+
+    def _swap_in_averages(self) -> None:
         for it in self._supervisions.values():
             it.optimizer.eval()
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.on_validation_start(trainer, pl_module)
-        self._undo.close()
+    def _supervision_of(self, optimizer: object) -> Supervision | None:
+        found = find_optimizer(optimizer)
+        return next((it for it in self._supervisions.values() if it.optimizer is found), None)
+
+    def _wrap(self, owner: object, method: str, wrapper: Any) -> None:
+        """Until training ends, `wrapper` gets the method and its arguments."""
+        setattr(owner, method, partial(wrapper, getattr(owner, method)))
+        self._undo.callback(vars(owner).pop, method, None)
+
+    def _clip(self, usual: Any, optimizer: object, clip_val: float) -> None:
+        if not ((it := self._supervision_of(optimizer)) and it.clips_at(clip_val)):
+            usual(optimizer, clip_val)
 
     def _save(self, save: Any, *args: Any, **kwargs: Any) -> None:
         with ExitStack() as swaps:

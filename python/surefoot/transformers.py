@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from transformers import (
     PrinterCallback,
     ProgressCallback,
+    Trainer,
     TrainerCallback,
     TrainerControl,
     TrainerState,
@@ -14,8 +17,8 @@ from transformers import (
 )
 
 from surefoot.torch._listener import require_optimizer
-from surefoot.torch._monitor import Monitor, guard_scalars
-from surefoot.torch._ranks import caller
+from surefoot.torch._monitor import Monitor
+from surefoot.torch._ranks import callers
 from surefoot.torch._skips import pause_on_skip
 from surefoot.torch._supervision import Supervision
 
@@ -31,6 +34,8 @@ class SurefootCallback(TrainerCallback):
     - A skipped step leaves the schedule and BatchNorm's statistics where they were.
     - Evaluation, checkpoints and the final model get the averaged weights, if there are any.
 
+    It runs after your other callbacks, wherever you list it.
+
     Args:
         monitor_every: Adds a `Monitor`, whose figures go to the loggers of `report_to`.
 
@@ -41,79 +46,93 @@ class SurefootCallback(TrainerCallback):
     def __init__(self, monitor_every: int | None = None) -> None:
         self._monitor_every = monitor_every
         self.monitor: Monitor | None = None
-        self._logs = _Logs()
-        self._max_grad_norm: float | None = None
+        self._undo = ExitStack()
+        self._logs: _Logs | None = None
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         # An earlier run may have ended with an exception.
-        self._end(args)
+        self._undo.close()
         optimizer = require_optimizer(kwargs["optimizer"])
-        self._logs.supervision = it = Supervision(optimizer, kwargs["model"], self._monitor_every)
-        self.monitor = it.monitor
-        # DeepSpeed clips inside its own step, by its own configuration.
-        if not args.deepspeed and it.take_over_clipping(args.max_grad_norm):
-            self._max_grad_norm, args.max_grad_norm = args.max_grad_norm, 0.0
+        self._supervision = Supervision(optimizer, kwargs["model"], self._monitor_every)
+        self._undo.callback(self._supervision.end)
+        self.monitor = self._supervision.monitor
         scheduler = kwargs["lr_scheduler"]
         # A scheduler that follows a metric steps after an evaluation.
         if not hasattr(getattr(scheduler, "scheduler", scheduler), "patience"):
             pause_on_skip(scheduler)
-        self._take_places(caller("transformers.trainer_callback"))
+
+        # A callback is not given its trainer.
+        trainer = next(it for it, _ in callers("transformers.trainer") if isinstance(it, Trainer))
+        self._order_callbacks(trainer.callback_handler)
+        # DeepSpeed clips inside its own step, by its own configuration.
+        if not args.deepspeed:
+            accelerator = trainer.accelerator
+            accelerator.clip_grad_norm_ = partial(self._clip, accelerator.clip_grad_norm_)
+            self._undo.callback(vars(accelerator).pop, "clip_grad_norm_", None)
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._supervision.expect_step()
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        self._supervision.conclude_step()
         # The trainer itself calls `eval` before it evaluates, and `train` before every batch.
         if control.should_save:
-            require_optimizer(kwargs["optimizer"]).eval()
+            self._supervision.optimizer.eval()
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         # At the end of training it would be too late: the best model may have been loaded by then.
-        require_optimizer(kwargs["optimizer"]).eval()
+        self._supervision.optimizer.eval()
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        # The loggers have had these, and they would flood the console.
-        for key in self._logs.tensor_keys:
+        # Only the console comes after this, and each tensor's figures would flood it.
+        for key in self._logs.tensor_keys if self._logs else ():
             kwargs["logs"].pop(key, None)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._end(args)
+        self._undo.close()
 
-    def _end(self, args: TrainingArguments) -> None:
-        if self._logs.supervision is not None:
-            self._logs.supervision.end()
-        if self._max_grad_norm is not None:
-            args.max_grad_norm = self._max_grad_norm
-        self._logs.supervision = self._max_grad_norm = None
+    def _clip(self, usual: Any, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+        if self._supervision.clips_at(max_norm):
+            return None
+        return usual(parameters, max_norm, *args, **kwargs)
 
-    def _take_places(self, handler: Any) -> None:
+    def _order_callbacks(self, handler: Any) -> None:
         """The logs must be complete before any logger sees them, and any callback may ask for a
         save. So one part runs first, and the other last but for the console's."""
-        others = [it for it in handler.callbacks if it not in (self, self._logs)]
+        others = [it for it in handler.callbacks if it is not self]
         console = [it for it in others if isinstance(it, PrinterCallback | ProgressCallback)]
-        rest = [it for it in others if it not in console]
-        handler.callbacks = [self._logs, *rest, self, *console]
+        self._logs = logs = _Logs(self._supervision)
+        handler.callbacks = [logs, *(it for it in others if it not in console), self, *console]
+        # A new list, since the handler is going through the old one.
+        self._undo.callback(
+            lambda: setattr(
+                handler, "callbacks", [it for it in handler.callbacks if it is not logs]
+            )
+        )
 
 
 class _Logs(TrainerCallback):
-    def __init__(self) -> None:
-        self.supervision: Supervision | None = None
+    def __init__(self, supervision: Supervision) -> None:
+        self._supervision = supervision
         self.tensor_keys: list[str] = []
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        logs = kwargs["logs"]
-        if self.supervision is not None and "loss" in logs:
-            totals = guard_scalars(self.supervision.optimizer)
+        if "loss" in (logs := kwargs["logs"]):
+            totals, tensors = self._supervision.totals(), self._supervision.new_tensor_scalars()
             state.log_history[-1].update(totals)
-            tensors = self.supervision.new_tensor_scalars()
             logs.update(totals | tensors)
             self.tensor_keys = list(tensors)

@@ -104,6 +104,34 @@ def test_statistics_come_back_after_a_batch_that_the_optimizer_never_saw():
     assert fit(model, optimizer, scheduler, GOOD[:1])["norm.running_var"].isfinite().all()
 
 
+def test_two_optimizers_share_the_statistics_and_a_restore_breaks_no_backward_pass():
+    model = Net()
+    often, rarely = (optim.SGD(it.parameters(), guard=Guard()) for it in (model.norm, model.layer))
+    for optimizer in (often, rarely):
+        optim.RestoreBatchNorm(model, optimizer)
+    for batch in GOOD[:3]:
+        model(batch)["loss"].backward()
+        often.step()
+    pending = model(GOOD[3])["loss"]
+    model.layer.bias.grad.fill_(math.nan)
+    rarely.step()
+    pending.backward()
+    assert model.norm.num_batches_tracked == 3
+
+
+def test_a_lazy_layer_and_one_that_was_spoilt_before():
+    lazy, spoilt = nn.LazyBatchNorm1d(affine=False), nn.BatchNorm1d(4)
+    spoilt.running_mean.fill_(math.nan)
+    model = nn.Sequential(lazy, spoilt)
+    optim.RestoreBatchNorm(model, optimizer := optim.SGD(model.parameters(), guard=Guard()))
+    for batch in (GOOD[0] * math.nan, *GOOD[:3]):
+        optimizer.zero_grad()
+        model(batch).sum().backward()
+        optimizer.step()
+    assert lazy.num_batches_tracked == 3
+    assert lazy.running_var.isfinite().all()
+
+
 @each_method
 def test_accelerate(make):
     accelerator, model = accelerate.Accelerator(cpu=True), Net()
@@ -162,6 +190,8 @@ def test_the_trainer_of_transformers(make, tmp_path, capsys):
     assert logs[0]["grad_clip"] == pytest.approx(0.5 / logs[0]["grad_norm"], rel=1e-5)
     assert [at for at, it in enumerate(logs) if "update_ratio/layer.weight" in it] == [0, 10, 20]
     assert logs[-1]["skipped_steps"] == trainer.state.log_history[-3]["skipped_steps"] == 2
+    saved = torch.load(tmp_path / "checkpoint-13/training_args.bin", weights_only=False)
+    assert saved.max_grad_norm == 0.5
     assert "update_ratio" not in capsys.readouterr().out
 
     resumed, _ = hugging_face(tmp_path / "again", make, resume=str(tmp_path / "checkpoint-13"))
@@ -228,3 +258,26 @@ def test_lightning(make, tmp_path):
 
     _, resumed = with_lightning(tmp_path / "again", make, resume=tmp_path / "step=13.ckpt")
     assert_same(resumed.state_dict(), clean(make))
+
+
+def test_a_step_that_lightnings_scaler_skips_counts_as_skipped():
+    def fit_scaled(batches):
+        scaler = torch.amp.GradScaler("cpu", init_scale=16)
+        precision = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=1,
+            plugins=[precision],
+            logger=False,
+            callbacks=[surefoot.lightning.SurefootCallback()],
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        trainer.fit(model := Net(METHODS["average"]), torch.utils.data.DataLoader(batches))
+        steps = trainer.lr_scheduler_configs[0].scheduler.last_epoch
+        return (model.norm.running_var, steps), trainer.callback_metrics["skipped_steps"]
+
+    found, skipped = fit_scaled([*GOOD[:2], GOOD[0] * 1e4, GOOD[2], GOOD[0] * math.nan])
+    assert_same(found, fit_scaled(GOOD[:3])[0])
+    assert skipped == 2

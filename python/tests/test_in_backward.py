@@ -1,6 +1,7 @@
 """Steps that are taken during the backward pass."""
 
 import copy
+import signal
 
 import pytest
 import torch
@@ -234,3 +235,12 @@ def test_the_report_covers_the_whole_step():
     with pytest.warns(RuntimeWarning, match="weight"):
         optimizer.step()
     assert (optimizer.last_step.nonfinite, optimizer.last_step.skipped) == (["weight"], False)
+
+
+def test_a_signal_waits_until_every_parameter_has_moved():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    optimizer = optim.AdamW(model.parameters())
+    model[0].weight.register_hook(lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt), optimizer.in_backward():
+        model(torch.ones(3)).sum().backward()
+    assert [int(optimizer.state[it]["step"]) for it in model.parameters()] == [1] * 4

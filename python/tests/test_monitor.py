@@ -115,7 +115,7 @@ def test_ranks_have_the_figures_and_the_spikes_of_one_process():
 def test_it_samples_when_due_keeps_a_bounded_history_and_counts_on_after_a_resume():
     optimizer = optim.AdamW(list(zip("abcd", weights(), strict=True)), guard=Guard())
     monitor = optim.Monitor(optimizer, every=3, max_samples=3)
-    assert (monitor.latest, monitor.scalars()) == ({}, {})
+    assert (monitor.latest, monitor.scalars()) == ({}, {"skipped_steps": 0})
     for at in range(1, 12):
         report = step(optimizer, at, math.nan if at == 7 else 1)
     assert [it.step for it in monitor.history] == [4, 8, 10]
@@ -161,7 +161,7 @@ def test_names_stay_text_in_the_plot(tmp_path):
         step(optimizer, at, {30: 1e5, 33: math.nan, 35: 0}.get(at, 1))
     monitor.plot(tmp_path / "run.svg")
     texts = {it.text for it in ElementTree.parse(tmp_path / "run.svg").iterfind(".//{*}text")}
-    assert {*names, "skipped spike", "skipped, not finite"} <= texts
+    assert {*names, "skipped spike", "not finite"} <= texts
 
     (tmp_path / "run.txt").write_text("mine")
     with pytest.raises(ValueError, match="'txt' is not supported"):
@@ -169,11 +169,14 @@ def test_names_stay_text_in_the_plot(tmp_path):
     assert (tmp_path / "run.txt").read_text() == "mine"
 
 
-def test_an_unguarded_run_of_zeros_can_be_plotted(tmp_path):
-    optimizer = optim.SGD([param := nn.Parameter(torch.zeros(3))])
-    monitor = optim.Monitor(optimizer)
-    param.grad = torch.zeros(3)
-    optimizer.step()
-    monitor.plot(tmp_path / "run.png")
-    assert monitor.latest[0] == (0, 0, 0)
-    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+@pytest.mark.filterwarnings("ignore:.*count as 0")
+def test_the_plot_shows_a_detached_layer_and_an_unguarded_nan(tmp_path):
+    used, unused = nn.Parameter(torch.zeros(3)), nn.Parameter(torch.ones(3))
+    monitor = optim.Monitor(optimizer := optim.SGD([("used", used), ("unused", unused)]))
+    for value in (0.0, math.nan, 0.0):
+        used.grad = torch.full((3,), value)
+        optimizer.step()
+    monitor.plot(tmp_path / "run.svg")
+    assert monitor.latest == {"used": (0, 0, 0)}
+    texts = {it.text for it in ElementTree.parse(tmp_path / "run.svg").iterfind(".//{*}text")}
+    assert {"unused", "not finite"} <= texts

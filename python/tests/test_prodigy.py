@@ -70,6 +70,19 @@ def test_a_parameter_that_joins_late_takes_the_estimate_and_a_load_shows_it():
     assert resumed.param_groups[1]["d"] == estimate > 0.01
 
 
+def test_a_parameter_that_takes_over_alone_gets_the_estimate():
+    first, second = weights()[:2]
+    optimizer = optim.Prodigy([first, second])
+    for _ in range(20):
+        first.grad = torch.ones_like(first)
+        optimizer.step()
+    first.grad, second.grad = None, torch.ones_like(second)
+    optimizer.step()
+    assert optimizer.state[second]["d"] >= optimizer.state[first]["d"] > 1e-3
+    with pytest.raises(ValueError, match="only one Prodigy"):
+        optim.step_together(optimizer, optim.Prodigy(weights()))
+
+
 def one_estimate():
     for options in ({}, {"slice_p": 3}):
         expected = descend(optim.Prodigy(weights(shapes=SHAPES), **options), range(20))

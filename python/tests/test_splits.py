@@ -202,3 +202,11 @@ def test_the_other_matrix_methods_sort_a_model_too(cls):
         for part in model.transformer.h[0].attn.c_attn.weight.split(8, 1):
             torch.testing.assert_close(part.T @ part, torch.eye(8))
         assert model.transformer.wte.weight.norm() < 1
+
+
+def test_a_load_brings_the_estimator_that_made_the_factors():
+    plain, kl = (
+        optim.SOAP([nn.Parameter(noise((3, 3), 0))], estimator=it) for it in ("shampoo", "kl")
+    )
+    kl.load_state_dict(plain.state_dict())
+    assert "estimator" not in kl.param_groups[0]

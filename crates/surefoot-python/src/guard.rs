@@ -32,6 +32,7 @@ struct History {
     mean: f64,
     variance: f64,
     backlog: u64,
+    least_spike: f64,
 }
 
 impl<'py> IntoPyObject<'py> for SavedCounters {
@@ -56,11 +57,8 @@ impl SavedCounters {
         let SavedGuard { counters, dynamic } = SavedGuard::of(guard);
         let GuardCounters { loss_scale, applied_in_a_row, skipped_in_a_row, skipped, history } =
             counters;
-        let history = history.map(|NormHistory { count, mean, variance, backlog }| History {
-            count,
-            mean,
-            variance,
-            backlog,
+        let history = history.map(|NormHistory { count, mean, variance, backlog, least_spike }| {
+            History { count, mean, variance, backlog, least_spike }
         });
         Self { loss_scale, applied_in_a_row, skipped_in_a_row, skipped, dynamic, history }
     }
@@ -68,11 +66,8 @@ impl SavedCounters {
     fn resume(self, guard: &GuardState) -> PyResult<GuardState> {
         let Self { loss_scale, applied_in_a_row, skipped_in_a_row, skipped, dynamic, history } =
             self;
-        let history = history.map(|History { count, mean, variance, backlog }| NormHistory {
-            count,
-            mean,
-            variance,
-            backlog,
+        let history = history.map(|History { count, mean, variance, backlog, least_spike }| {
+            NormHistory { count, mean, variance, backlog, least_spike }
         });
         let counters =
             GuardCounters { loss_scale, applied_in_a_row, skipped_in_a_row, skipped, history };

@@ -188,6 +188,12 @@ impl Algorithm {
         if let Registered::Kfac(options) = &self.0 { Some(options) } else { None }
     }
 
+    /// Whether all of its parameters share one estimate of the rate.
+    #[doc(hidden)]
+    pub fn shares_estimate(&self) -> bool {
+        self.as_prodigy().is_some()
+    }
+
     pub(crate) fn as_prodigy(&self) -> Option<&registered::Prodigy> {
         if let Registered::Prodigy(options) = &self.0 { Some(options) } else { None }
     }

@@ -45,7 +45,7 @@ class Averaging(Base):
     def train(self) -> None:
         """Undoes `eval`, bit for bit. A new optimizer is ready to train.
 
-        Schedule-Free goes on from any weights that you have loaded or changed meanwhile.
+        Where you have loaded or changed the weights meanwhile, training goes on from the new ones.
         """
         if self._algorithm == _SCHEDULE_FREE or self._is_evaluating():
             self._run("train", _native.Outcome())

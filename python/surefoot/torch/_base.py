@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
 from collections import defaultdict
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -32,8 +34,8 @@ USUAL: dict[str, Any] = {
     "state_dtype": None,
     "seed": 0,
 }
-# Options that the distributed checkpoints of the first release lack, with their defaults.
-_LATER_OPTIONS: dict[str, Any] = {
+# Groups leave these options out at their defaults, as the first release's checkpoints do.
+_OMITTED_DEFAULTS: dict[str, Any] = {
     "average": None,
     "cautious_weight_decay": False,
     "ns_half": True,
@@ -51,8 +53,8 @@ class Base(torch.optim.Optimizer):
     # The arguments of its namesake in `torch.optim`, if its groups are to be just like that one's.
     _torch_arguments: ClassVar[frozenset[str] | None] = None
 
-    # More such options, for a class of which they were not always a part.
-    _later_options: ClassVar[dict[str, Any]] = {}
+    # What this class adds to `_OMITTED_DEFAULTS`.
+    _own_omitted_defaults: ClassVar[dict[str, Any]] = {}
     # Whether each parameter's step depends on a sum over all the others.
     _shares_estimate: ClassVar[bool] = False
 
@@ -96,6 +98,8 @@ class Base(torch.optim.Optimizer):
         self._last_outcome = None
         # What came of its earlier parts, if a wrapper took it in several calls.
         self._earlier_outcomes: list[_native.Outcome] = []
+        # A framework's limit on the norm, which holds where it is below the guard's own.
+        self._outer_max_norm = math.inf
         # Each `StepListener`.
         self._listeners: list[Any] = []
 
@@ -119,7 +123,12 @@ class Base(torch.optim.Optimizer):
         self._drop_usual(group)
 
     def _omitted_defaults(self) -> dict[str, Any]:
-        return _LATER_OPTIONS | self._later_options
+        return _OMITTED_DEFAULTS | self._own_omitted_defaults
+
+    def _name_parameters(self, model: torch.nn.Module) -> None:
+        """Not by `param_names`, which every group that is added later would then need too."""
+        names: dict[torch.Tensor, str] = {param: name for name, param in model.named_parameters()}
+        self._ranks, self._assignment = replace(self._ranks, model_names=names), None
 
     def _drop_usual(self, group: dict[str, Any]) -> None:
         """Leaves a group the keys of its namesake's, and those of the features that it uses.

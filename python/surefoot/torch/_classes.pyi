@@ -33,7 +33,7 @@ class SGD(SgdBase):
         weight_decay: An L2 penalty, added to the gradient.
         nesterov: Nesterov's form of momentum (Sutskever et al. 2013).
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "sgd"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.0, dampening: float = 0.0, weight_decay: float | Tensor = 0.0, nesterov: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -49,7 +49,7 @@ class Adam(AdamBase):
         amsgrad: Divides by the largest second moment so far, at the cost of a third slot.
         decoupled_weight_decay: Shrinks the weight directly, as `AdamW` does.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "adam"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, amsgrad: bool = False, *, decoupled_weight_decay: bool = False, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -65,7 +65,7 @@ class AdamW(Adam):
         weight_decay: Each step shrinks the weight by this times the learning rate.
         amsgrad: Divides by the largest second moment so far, at the cost of a third slot.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "adamw"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, amsgrad: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -79,7 +79,7 @@ class Adamax(Optimizer):
         eps: Added to the gradient's magnitude.
         weight_decay: An L2 penalty, added to the gradient.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "adamax"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.002, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -95,7 +95,7 @@ class NAdam(Optimizer):
         momentum_decay: How fast the momentum rises from half of `beta1` to all of it.
         decoupled_weight_decay: Shrinks the weight directly, as `AdamW` does.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "nadam"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.002, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum_decay: float = 0.004, decoupled_weight_decay: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -109,7 +109,7 @@ class NAdamW(Optimizer):
         eps: Added to the denominator.
         weight_decay: Each step shrinks the weight by this times the learning rate.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "nadamw"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.01, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -124,7 +124,7 @@ class RAdam(Optimizer):
         weight_decay: An L2 penalty, added to the gradient unless it is decoupled.
         decoupled_weight_decay: Shrinks the weight directly, as `AdamW` does.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "radam"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, decoupled_weight_decay: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -140,7 +140,7 @@ class QHAdamW(Optimizer):
         eps: Added to the denominator.
         weight_decay: Each step shrinks the weight by this times the learning rate.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "qhadamw"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), nus: tuple[float, float] = (1.0, 1.0), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -156,7 +156,7 @@ class RMSprop(Optimizer):
         momentum: The share of the last direction that is kept. More than 0 costs a slot.
         centered: Divides by the gradient's standard deviation, at the cost of a slot.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "rmsprop"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, alpha: float = 0.99, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, momentum: float = 0.0, centered: bool = False, capturable: bool = False, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, fused: bool | None = None) -> None: ...
@@ -173,7 +173,7 @@ class Adagrad(AdagradBase):
 
     As in PyTorch, a parameter that may train has its state from the start.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "adagrad"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lr_decay: float = 0.0, weight_decay: float | Tensor = 0.0, initial_accumulator_value: float = 0.0, eps: float = 1e-10, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -187,7 +187,7 @@ class Adadelta(Optimizer):
         eps: Added to both averages. It sets the size of the first steps.
         weight_decay: An L2 penalty, added to the gradient.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "adadelta"
     def __init__(self, params: ParamsT, lr: float | Tensor = 1.0, rho: float = 0.9, eps: float = 1e-06, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -203,7 +203,7 @@ class ASGD(Optimizer):
         t0: The step after which averaging begins.
         weight_decay: An L2 penalty, added to the gradient.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "asgd"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lambd: float = 0.0001, alpha: float = 0.75, t0: float = 1000000.0, weight_decay: float | Tensor = 0.0, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, capturable: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, fused: bool | None = None) -> None: ...
@@ -218,7 +218,7 @@ class Rprop(Optimizer):
             it.
         step_sizes: The least and the largest step size.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "rprop"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, etas: tuple[float, float] = (0.5, 1.2), step_sizes: tuple[float, float] = (1e-06, 50.0), *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -232,7 +232,7 @@ class SparseAdam(SparseAdamBase):
         betas: The decay rates of the averages of the gradient and of its square.
         eps: Added to the denominator, before its correction for bias.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "sparse_adam"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, maximize: bool = False, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -246,7 +246,7 @@ class Lion(Optimizer):
         betas: The momentum's share in the direction, and its decay rate.
         weight_decay: Each step shrinks the weight by this times the learning rate.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "lion"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99), weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -267,7 +267,7 @@ class Sophia(SophiaBase):
     Call `update_hessian` about every 10 steps. The 20th step without it is an error. This
     follows `pytorch_optimizer.SophiaH`, but divides by `rho` where that clips at `p`.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "sophia"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float | Tensor, float | Tensor] = (0.965, 0.99), rho: float = 0.04, eps: float = 1e-15, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -283,7 +283,7 @@ class MARS(Optimizer):
         eps: Added to the denominator.
         weight_decay: Each step shrinks the weight by this times the learning rate.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "mars"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.99), gamma: float = 0.025, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -300,7 +300,7 @@ class Adan(Optimizer):
         eps_root: Added under the denominator's root.
         weight_decay: Each step shrinks the weight by this times the learning rate.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "adan"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.98, 0.92, 0.99), eps: float = 1e-08, eps_root: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -317,7 +317,7 @@ class AdEMAMix(Optimizer):
         eps: Added to the denominator.
         weight_decay: Each step shrinks the weight by this times the learning rate.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "ademamix"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999), alpha: float = 5.0, t_alpha_beta3: int | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -338,7 +338,7 @@ class AdamWScheduleFree(Optimizer):
         r: Step `t` enters the average in proportion to `t` to this power.
         weight_lr_power: And in proportion to the largest rate so far to this power.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "adamw_schedule_free"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.0025, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, warmup_steps: int = 0, r: float = 0.0, weight_lr_power: float = 2.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -352,7 +352,7 @@ class Lamb(Optimizer):
         eps: Added to the denominator.
         weight_decay: The weight's share in the direction.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "lamb"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), eps: float = 1e-06, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -368,7 +368,7 @@ class Adafactor(Optimizer):
         d: The root mean square above which an update is scaled down.
         weight_decay: Each step shrinks the weight by this times the learning rate.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "adafactor"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, beta2_decay: float = -0.8, eps: tuple[float | None, float] = (None, 0.001), d: float = 1.0, weight_decay: float | Tensor = 0.0, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -394,9 +394,9 @@ class Prodigy(ProdigyBase):
 
     Each group's `"d"` shows the estimate, so that the rate is `group["d"] * group["lr"]`.
     `fsdp_in_use` says that each rank of the job holds other slices of the parameters, as under
-    `FullyShardedDataParallel`. `fully_shard` and DeepSpeed need no such word.
+    `FullyShardedDataParallel`. It is not needed under `fully_shard` or DeepSpeed.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "prodigy"
     def __init__(self, params: ParamsT, lr: float | Tensor = 1.0, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999), beta3: float | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.0, decouple: bool = True, use_bias_correction: bool = False, safeguard_warmup: bool = False, d0: float = 1e-06, d_coef: float = 1.0, growth_rate: float | None = inf, fsdp_in_use: bool = False, slice_p: int = 1, *, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -440,7 +440,7 @@ class Muon(MuonBase):
       optimizer's. With `lr=0` it goes with 0.02, or with 3e-3 under `"match_rms_adamw"`.
     - If a group with `use_muon=False` is given its own `lr`, `betas` or `eps`, they are AdamW's.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "muon"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, ns_half: bool = True, stack_axes: int = 0, output_axis: int = 0, splits: Sequence[int] | None = None, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -476,7 +476,7 @@ class NorMuon(MuonRelative):
 
     It has the conventions of `Muon`. `for_model` sorts a model's parameters for you.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "normuon"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, ns_half: bool = True, stack_axes: int = 0, output_axis: int = 0, splits: Sequence[int] | None = None, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, beta2: float = 0.95, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -517,7 +517,7 @@ class SOAPMuon(MuonRelative):
 
     It has the conventions of `Muon`. `for_model` sorts a model's parameters for you.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "soap_muon"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float | Tensor = 0.1, momentum: float = 0.9, nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, polar_express: bool = False, ns_half: bool = True, stack_axes: int = 0, output_axis: int = 0, splits: Sequence[int] | None = None, use_muon: bool = True, adamw_lr: float = 0.0003, adamw_betas: tuple[float, float] = (0.9, 0.95), adamw_eps: float = 1e-08, beta2: float = 0.9, soap_eps: float = 1e-08, precondition_frequency: int = 5, max_precondition_dim: int | None = None, block_size: int | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -558,7 +558,7 @@ class SOAP(SoapBase):
 
     As in the authors' code, a `shampoo_beta` of -1 means the default.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "soap"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.95), shampoo_beta: float | None = None, eps: float = 1e-08, weight_decay: float | Tensor = 0.01, *, precondition_frequency: int = 10, precondition_warmup: int = 0, max_precondition_dim: int | None = None, block_size: int | None = None, merge_dims: bool = False, precondition_1d: bool = False, splits: Sequence[int] | None = None, output_axis: int = 0, estimator: str = 'shampoo', guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -596,7 +596,7 @@ class Shampoo(KroneckerBase):
     Gradients are clamped to where their squares add up to a finite number. A decomposition that
     fails leaves the last good factor in place, and the report's `fallbacks` counts it.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "shampoo"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99), eps: float = 1e-08, weight_decay: float | Tensor = 0.0, *, grafting: str = 'adam', matrix_eps: float = 1e-06, precondition_frequency: int = 10, precondition_warmup: int = 10, max_precondition_dim: int | None = None, block_size: int | None = 1024, merge_dims: bool = True, precondition_1d: bool = False, splits: Sequence[int] | None = None, output_axis: int = 0, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -632,7 +632,7 @@ class Kron(KroneckerBase):
     Gradients are clamped to where their squares add up to a finite number. A decomposition that
     fails leaves the last good factor in place, and the report's `fallbacks` counts it.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "kron"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.9, weight_decay: float | Tensor = 0.0, *, eps: float = 1e-09, precondition_lr: float = 0.1, precondition_frequency: int = 10, precondition_warmup: int = 500, max_precondition_dim: int | None = None, block_size: int | None = None, merge_dims: bool = True, precondition_1d: bool = False, splits: Sequence[int] | None = None, output_axis: int = 0, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -652,7 +652,7 @@ class Stiefel(StiefelBase):
 
     `for_model` keeps the weights of a model's hidden layers orthonormal, and no others.
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "stiefel"
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, momentum: float = 0.0, weight_decay: float | Tensor = 0.0, *, stack_axes: int = 0, output_axis: int = 0, splits: Sequence[int] | None = None, use_stiefel: bool = True, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -742,7 +742,7 @@ class KFAC(KfacBase):
     >>> optimizer.state[model[0].weight]["input_factor"].shape
     torch.Size([1, 5, 5])
 
-    The other keywords, such as `guard`, are those of its base class `Optimizer`.
+    The other keywords, such as `guard`, are the same in every class.
     """
     _algorithm = "kfac"
     def __init__(self, model: nn.Module, lr: float | Tensor = 0.1, damping: float = 0.003, momentum: float = 0.9, weight_decay: float | Tensor = 0.0, *, kl_clip: float | None = 0.01, factor_decay: float = 0.95, factor_frequency: int = 1, precondition_frequency: int = 10, precondition_warmup: int = 10, block_size: int | None = 1024, adamw_lr: float = 0.001, adamw_betas: tuple[float, float] = (0.9, 0.999), adamw_eps: float = 1e-08, params: ParamsT | None = None, exclude: Iterable[nn.Module] = (), grad_scaler: torch.amp.GradScaler | None = None, guard: Guard | None = None, rounding: Literal['stochastic', 'split', 'master', 'nearest'] = 'stochastic', state_dtype: torch.dtype | Literal['8bit'] | None = None, seed: int = 0, process_group: torch.distributed.ProcessGroup | None = None, partitioned: bool = False, cautious_weight_decay: bool = False, average: float | None = None, maximize: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...

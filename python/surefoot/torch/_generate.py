@@ -52,7 +52,7 @@ _TYPES = {
     r"\b(u64|usize|isize)\b": "int",
     "f64": "float",
 }
-_SHARED_KEYWORDS = "The other keywords, such as `guard`, are those of its base class `Optimizer`."
+_SHARED_KEYWORDS = "The other keywords, such as `guard`, are the same in every class."
 _MAY_BE_TENSORS = ("lr", "betas", "weight_decay")
 _IMPORTS = """\
 from collections.abc import Iterable, Sequence
@@ -101,7 +101,7 @@ def _class_source(algorithm: str, is_stub: bool) -> tuple[str, type[Optimizer], 
     )
     body = "..." if is_stub else f"{base.__name__}.__init__(self, {passed})"
     lines = [
-        f'"""{_docstring(about, options, base)}"""',
+        f'"""{_docstring(about, options, base, is_stub)}"""',
         f'_algorithm = "{algorithm}"',
         f"def __init__(self, {', '.join(listed)}) -> None: {body}",
     ]
@@ -134,7 +134,7 @@ def _argument(name: str, kind: str, default: object) -> str:
     return f"{name}: {kind} = {tuple(default) if isinstance(default, list) else default!r}"
 
 
-def _docstring(about: str, options: list[list[str]], base: type[Optimizer]) -> str:
+def _docstring(about: str, options: list[list[str]], base: type[Optimizer], is_stub: bool) -> str:
     entries = (f"{name}:{doc}" for name, _, doc in options)
     listed = (
         textwrap.fill(it, 92, initial_indent=" " * 4, subsequent_indent=" " * 8)
@@ -145,7 +145,8 @@ def _docstring(about: str, options: list[list[str]], base: type[Optimizer]) -> s
         "\n".join(["Args:", *listed]),
     ]
     paragraphs += [inspect.cleandoc(base.__doc__ or "")] * (base in _BASES.values())
-    paragraphs.append(_SHARED_KEYWORDS)
+    shared = inspect.cleandoc(Optimizer.__doc__ or "").partition("Args:")[2]
+    paragraphs.append(_SHARED_KEYWORDS if is_stub else f"The keywords of every class:{shared}")
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 

@@ -32,3 +32,4 @@ class StepSummary(NamedTuple):
     grad_norm: float | None
     skipped: bool
     is_spike: bool
+    has_nonfinite: bool

@@ -7,15 +7,22 @@ from surefoot.torch._optimizer import Optimizer
 
 def find_optimizer(wrapper: object) -> Optimizer | None:
     """Surefoot's optimizer inside the wrappers of accelerate, Lightning, DeepSpeed or ZeRO."""
-    while wrapper is not None and not isinstance(wrapper, Optimizer):
-        wrapper = getattr(wrapper, "optimizer", None) or getattr(wrapper, "optim", None)
-    return wrapper
+    inner = _innermost(wrapper)
+    return inner if isinstance(inner, Optimizer) else None
+
+
+def _innermost(wrapper: object) -> object:
+    inner = getattr(wrapper, "optimizer", None) or getattr(wrapper, "optim", None)
+    return wrapper if inner is None or isinstance(wrapper, Optimizer) else _innermost(inner)
 
 
 def require_optimizer(wrapper: object) -> Optimizer:
     if (optimizer := find_optimizer(wrapper)) is None:
-        kind = f"{type(wrapper).__module__}.{type(wrapper).__name__}"
-        raise TypeError(f"the optimizer must be one of Surefoot's, other than LBFGS, got {kind}")
+        kind = type(_innermost(wrapper))
+        raise TypeError(
+            "the optimizer must be one of Surefoot's, other than LBFGS, got "
+            f"{kind.__module__}.{kind.__name__}"
+        )
     return optimizer
 
 

@@ -48,10 +48,10 @@ def adopt(
     names_match = sorted(_names(ours)) == sorted(_names(theirs))
     for own_group, saved_group in zip(ours, theirs, strict=True):
         group = _merge(own_group, saved_group)
-        # Such a key is left out at its default, and the saved factors are laid out for that.
-        for key in {*optimizer._method.layout_options} - saved_group.keys():
-            if key in optimizer._omitted_defaults():
-                group.pop(key, None)
+        # Such a key is left out at its default, and the saved factors were made for that.
+        own = {*optimizer._method.layout_options, *optimizer._own_omitted_defaults}
+        for key in (own & optimizer._omitted_defaults().keys()) - saved_group.keys():
+            group.pop(key, None)
         # As in PyTorch, unless the names are the same ones and so have been matched.
         saved_names = saved_group.get("param_names", ())
         if not names_match and len(saved_names) == len(group["params"]) > 0:

@@ -52,7 +52,7 @@ class KroneckerBase(_ForModel, Preconditioned):
     fails leaves the last good factor in place, and the report's `fallbacks` counts it.
     """
 
-    _later_options: ClassVar = {"output_axis": 0, "estimator": "shampoo"}
+    _own_omitted_defaults: ClassVar = {"output_axis": 0, "estimator": "shampoo"}
     _model_groups: ClassVar = [
         ({Role.HIDDEN, Role.STACKED, Role.OTHER}, {}),
         ({Role.TRANSPOSED}, {"output_axis": 1}),
@@ -72,7 +72,7 @@ class SoapBase(KroneckerBase):
 class StiefelBase(_ForModel):
     """`for_model` keeps the weights of a model's hidden layers orthonormal, and no others."""
 
-    _later_options: ClassVar = {"output_axis": 0, "use_stiefel": True}
+    _own_omitted_defaults: ClassVar = {"output_axis": 0, "use_stiefel": True}
     _model_groups: ClassVar = [
         ({Role.HIDDEN}, {}),
         ({Role.TRANSPOSED}, {"output_axis": 1}),

@@ -49,6 +49,8 @@ class Monitor(StepListener):
         self._unread: _native.Outcome | None = None
         self._step: int | None = None
         self._is_due = True
+        # The parameters that should have gradients.
+        self._names: list[str | int] = []
         super().__init__(optimizer)
 
     @property
@@ -74,7 +76,7 @@ class Monitor(StepListener):
         self._read()
         if not self._summaries:
             raise ValueError("there is nothing to plot, since the monitor has seen no step")
-        draw(list(self._summaries), list(self.history), path)
+        draw(list(self._summaries), list(self.history), self._names, path)
 
     def _wants_norms(self) -> bool:
         return self._is_due
@@ -94,24 +96,28 @@ class Monitor(StepListener):
                 for name, (grad, weight, update) in found
             )
             self.history.append(Sample(step, tensors))
-            self._is_due = False
+            self._names, self._is_due = _trainable(optimizer), False
         self._is_due |= step % self._every == 0
 
     def _read(self) -> None:
         outcome, self._unread = self._unread, None
         if outcome is not None and self._step is not None:
-            is_spike = bool(outcome.spikes)
-            summary = StepSummary(self._step, outcome.grad_norm, outcome.skipped, is_spike)
+            flags = outcome.skipped, bool(outcome.spikes), bool(outcome.nonfinite)
+            summary = StepSummary(self._step, outcome.grad_norm, *flags)
             self._summaries.append(summary)
 
 
 def guard_scalars(optimizer: Optimizer) -> dict[str, float]:
-    """What the guard knows after the latest step, if there are both."""
-    report, guarded = optimizer.last_step, optimizer._guarded_groups()
-    if report.grad_norm is None or report.clip is None or not guarded:
+    """What the guard knows after the latest step. Without a guard, that is nothing."""
+    if not (guarded := optimizer._guarded_groups()):
         return {}
-    skipped = guarded[0]["guard_counters"]["skipped"]
-    return {"grad_norm": report.grad_norm, "grad_clip": report.clip, "skipped_steps": skipped}
+    report = optimizer.last_step
+    figures = {
+        "grad_norm": report.grad_norm,
+        "grad_clip": report.clip,
+        "skipped_steps": guarded[0]["guard_counters"]["skipped"],
+    }
+    return {key: value for key, value in figures.items() if value is not None}
 
 
 def tensor_scalars(tensors: dict[str | int, TensorNorms]) -> dict[str, float]:
@@ -120,6 +126,15 @@ def tensor_scalars(tensors: dict[str | int, TensorNorms]) -> dict[str, float]:
         for name, norms in tensors.items()
         for figure, value in zip(TensorNorms._fields, norms, strict=True)
     }
+
+
+def _trainable(optimizer: Optimizer) -> list[str | int]:
+    names, first = [], 0
+    for group in optimizer.param_groups:
+        pairs = zip(optimizer._ranks.names(group, first), group["params"], strict=False)
+        names += [name for name, param in pairs if param.requires_grad]
+        first += len(group["params"])
+    return optimizer._own_names("").select(names)
 
 
 def _steps_taken(optimizer: Optimizer) -> int:

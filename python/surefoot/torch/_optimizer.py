@@ -6,6 +6,7 @@ Both are read anew on every step, since schedulers and wrappers rewrite them.
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -178,16 +179,17 @@ class Optimizer(Averaging):
         The result is that of an ordinary step. Earlier backward passes, outside the block,
         accumulate. If the block raises, the error has a note of the parameters that have moved.
         Clipping after the block, and a step's pre-hooks, come too late to have any effect.
+        Signals wait for the end of the block, so that no handler sees half of a step.
 
         It refuses whatever needs all gradients first: a guard that clips or skips, K-FAC,
-        `GradScaler`, reentrant checkpointing and `torch.distributed`.
+        Prodigy, `GradScaler`, reentrant checkpointing and `torch.distributed`.
         """
         with self._lock:
             if self._backward_step is not None:
                 raise RuntimeError("the last in_backward() has yet to be followed by step()")
             self._settle()
             self._backward_step = step = BackwardStep(self, self._native_groups)
-        with step.watching():
+        with step.watching(), deferred_signals():
             yield
 
     @property
@@ -379,6 +381,8 @@ class Optimizer(Averaging):
             if action != "step":
                 self._settle()
             groups, guarded = self._native_groups("", grads), self._guarded_groups()
+            if guarded and self._outer_max_norm < math.inf:
+                guarded = [_limited(guarded[0], self._outer_max_norm), *guarded]
             reads_gradients = action in ("step", "hessian_from_gradient")
             lacks_scale = reads_gradients and self._lacks_scale()
             run(self._engine, outcome, {"": self}, action, groups, guarded, lacks_scale, factor)
@@ -410,6 +414,14 @@ class Optimizer(Averaging):
             spikes=own.select(outcome.spikes),
             grad_norms=None if outcome.grad_norm is None else GradNorms(outcome, own),
         )
+
+
+def _limited(group: dict[str, Any], max_norm: float) -> dict[str, Any]:
+    """A copy of a group, whose guard clips at no more than this."""
+    own = group["guard"]["max_norm"]
+    return group | {
+        "guard": group["guard"] | {"max_norm": min(max_norm, math.inf if own is None else own)}
+    }
 
 
 def run(

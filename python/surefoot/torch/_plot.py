@@ -15,18 +15,31 @@ try:
     from matplotlib.axes import Axes
     from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
 except ImportError as cause:
     raise ImportError("plot() needs matplotlib: pip install 'surefoot[plot]'") from cause
 
-_HEAT_MAPS = {"grad_norm": "gradient norm", "update_ratio": "update / weight"}
+# Each one's title, and the range of its colours.
+_HEAT_MAPS = {
+    "grad_norm": ("gradient norm / the tensor's own median", 1e-2, 1e2),
+    "update_ratio": ("update / weight", 1e-5, 1e-1),
+}
+_KEY = (
+    "Black: no gradient, or no change.    Dark grey: the weight was zero.    Magenta: not finite."
+)
 _MAX_LABELS, _MAX_LABEL_LENGTH = 300, 70
 _INCHES_PER_LABEL = 0.13
 # Names must not reach TeX, and stay text that can be searched in an SVG file.
 _PLAIN_TEXT: Any = {"text.usetex": False, "svg.fonttype": "none"}
 
 
-def draw(steps: list[StepSummary], samples: list[Sample], path: str | os.PathLike[str]) -> None:
-    names = list(dict.fromkeys(name for sample in samples for name in sample.tensors))
+def draw(
+    steps: list[StepSummary],
+    samples: list[Sample],
+    trainable: list[str | int],
+    path: str | os.PathLike[str],
+) -> None:
+    names = list(dict.fromkeys([*trainable, *(name for it in samples for name in it.tensors)]))
     rows = max(min(len(names), _MAX_LABELS) * _INCHES_PER_LABEL, 1.5)
     with matplotlib.rc_context(_PLAIN_TEXT):
         figure = Figure(figsize=(12, rows + 4), layout="constrained")
@@ -35,6 +48,9 @@ def draw(steps: list[StepSummary], samples: list[Sample], path: str | os.PathLik
         for field in _HEAT_MAPS:
             _draw_heat_map(figure, layout[field], field, names, samples)
         _label_rows(layout["grad_norm"], names)
+        for axes in layout.values():
+            axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+        figure.supxlabel(_KEY, fontsize=9)
         # An unknown format must leave an earlier file as it is.
         image = io.BytesIO()
         figure.savefig(image, format=Path(path).suffix[1:] or "png", dpi=120)
@@ -53,9 +69,9 @@ def _draw_norm(axes: Axes, steps: list[StepSummary], samples: list[Sample]) -> N
     ):
         if spikes:
             axes.plot(spikes, [norms[it] for it in spikes], marker, label=label)
-    if bad := [it.step for it in steps if it.skipped and not it.is_spike]:
+    if bad := [it.step for it in steps if it.has_nonfinite]:
         transform = axes.get_xaxis_transform()
-        axes.vlines(bad, 0, 1, "k", "dotted", label="skipped, not finite", transform=transform)
+        axes.vlines(bad, 0, 1, "k", "dotted", label="not finite", transform=transform)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False)
     axes.set(xlabel="step", ylabel="gradient norm")
@@ -65,17 +81,20 @@ def _draw_heat_map(
     figure: Figure, axes: Axes, field: str, names: list[str | int], samples: list[Sample]
 ) -> None:
     axes.set(xlabel="step", yticks=[])
-    axes.set_title(f"{_HEAT_MAPS[field]} (black is 0, magenta is infinite)", fontsize=10)
-    if not names:
+    title, low, high = _HEAT_MAPS[field]
+    axes.set_title(title, fontsize=10)
+    if not samples or not names:
         return
     values = np.array(
-        [[getattr(it.tensors.get(name), field, math.nan) for it in samples] for name in names]
+        [[getattr(it.tensors.get(name), field, 0.0) for it in samples] for name in names]
     )
-    usual = values[(values > 0) & np.isfinite(values)]
-    # A few extreme cells, such as those of biases that start at 0, would flatten the rest.
-    low, high = np.percentile(usual, [0.5, 99.5]) * (0.8, 1.25) if usual.size else (0.1, 10)
-    shown = np.select([values == 0, np.isinf(values)], [low / 2, high * 2], values.clip(low, high))
-    colours = matplotlib.colormaps["RdYlBu_r"].with_extremes(under="k", over="magenta", bad="0.8")
+    if field == "grad_norm":
+        for row in values:
+            usual = row[(row > 0) & np.isfinite(row)]
+            row /= np.median(usual) if usual.size else 1
+    infinite = high * 2 if field == "grad_norm" else math.nan
+    shown = np.select([values == 0, np.isinf(values)], [low / 2, infinite], values.clip(low, high))
+    colours = matplotlib.colormaps["coolwarm"].with_extremes(under="k", over="magenta", bad="0.45")
     starts = [it.step for it in samples]
     edges = [*starts, 2 * starts[-1] - starts[-2] if len(starts) > 1 else starts[-1] + 1]
     scale = LogNorm(low * 0.999, high * 1.001)

@@ -17,7 +17,7 @@ from surefoot.torch._ranks import has_begun
 class ProdigyBase(Preconditioned):
     """Each group's `"d"` shows the estimate, so that the rate is `group["d"] * group["lr"]`.
     `fsdp_in_use` says that each rank of the job holds other slices of the parameters, as under
-    `FullyShardedDataParallel`. `fully_shard` and DeepSpeed need no such word.
+    `FullyShardedDataParallel`. It is not needed under `fully_shard` or DeepSpeed.
     """
 
     _takes_torch_state = False

@@ -61,13 +61,11 @@ class Routed(WithAdamW):
         return super().__getstate__() | {"_elementwise": self._elementwise}
 
     def state_dict(self) -> StateDict:
-        """As `Optimizer.state_dict`."""
         with self._lock:
             self._follow_schedule()
             return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """As `Optimizer.load_state_dict`. After `for_model`, the saved routing is taken over."""
         with self._lock, deferred_signals():
             before = self.param_groups
             regrouped = self._regrouped(_names_in_dict(state_dict))
@@ -80,7 +78,6 @@ class Routed(WithAdamW):
                     self.param_groups = before
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As `Optimizer.save`."""
         with self._lock:
             self._follow_schedule()
             parts = [
@@ -91,7 +88,6 @@ class Routed(WithAdamW):
             super(Routed, self._with_groups(parts)).save(path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """As `Optimizer.load`. After `for_model`, the saved routing is taken over."""
         with self._lock, deferred_signals():
             saved = _groups_in_file(path)
             groups = self._regrouped(_whole_groups(saved))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +54,10 @@ def _new_pausing(scheduler: type) -> object:
     return object.__new__(_pausing(scheduler))
 
 
+# Each layer's statistics after its last good batch. Optimizers that train one model share them.
+_SAVED: WeakKeyDictionary[nn.Module, list[Tensor]] = WeakKeyDictionary()
+
+
 class RestoreBatchNorm(StepListener):
     """Puts the running statistics of a model's BatchNorm and InstanceNorm layers back after a bad
     batch, which has changed them before the optimizer sees its gradients.
@@ -63,14 +68,14 @@ class RestoreBatchNorm(StepListener):
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         require("model", model, nn.Module, "a module")
+        super().__init__(optimizer)
         self._layers: list[Any] = [
             it for it in model.modules() if isinstance(it, _NormBase) and it.track_running_stats
         ]
-        self._engine, self._saved = _native.Engine(), dict[nn.Module, list[Tensor]]()
-        super().__init__(optimizer)
-        self._hooks = [it.register_load_state_dict_post_hook(_Resave(self)) for it in self._layers]
+        self._engine = _native.Engine()
+        self._hooks = [it.register_load_state_dict_post_hook(_save) for it in self._layers]
         for layer in self._layers:
-            self._save(layer)
+            _save(layer)
 
     def remove(self) -> None:
         """Stops following the optimizer and the model."""
@@ -78,39 +83,39 @@ class RestoreBatchNorm(StepListener):
         for hook in self._hooks:
             hook.remove()
 
-    def _save(self, layer: nn.Module) -> None:
-        self._saved[layer] = [it.clone() for it in _statistics(layer)]
-
-    @torch.no_grad()
     def _after_step(self, optimizer: Optimizer) -> None:
         if not self._layers:
             return
-        current = [it for layer in self._layers for it in _statistics(layer)]
-        saved = [it for layer in self._layers for it in self._saved[layer]]
-        if len(current) != len(saved):
-            # A lazy layer has only now got its shape.
-            for layer in self._layers:
-                self._save(layer)
-        elif current:
-            report = optimizer.last_step
-            is_finite = self._engine.measure([it for it in current if it.is_floating_point()])
-            is_bad = report.skipped or report.spikes or not is_finite
+        report, layers = optimizer.last_step, self._layers
+        is_bad = report.skipped or bool(report.spikes)
+        for layer in layers:
+            if len(_SAVED[layer]) != len(_statistics(layer)):
+                # A lazy layer has only now got its shape.
+                _SAVED[layer] = _first_statistics(layer)
+        current = [it for layer in layers for it in _statistics(layer)]
+        saved = [it for layer in layers for it in _SAVED[layer]]
+        if not (is_bad or self._are_finite(current)):
+            # A layer that was spoilt from the start says nothing about this batch.
+            is_bad = any(
+                self._are_finite(_SAVED[it]) and not self._are_finite(_statistics(it))
+                for it in layers
+            )
+        if current:
             torch._foreach_copy_(*((current, saved) if is_bad else (saved, current)))
 
+    def _are_finite(self, statistics: list[Tensor]) -> bool:
+        return self._engine.measure([it for it in statistics if it.is_floating_point()]) is not None
 
-class _Resave:
-    """A hook after a load. A copy of the model gets one that does nothing."""
 
-    def __init__(self, owner: RestoreBatchNorm | None = None) -> None:
-        self._owner = owner
-
-    def __call__(self, layer: nn.Module, _: object) -> None:
-        if self._owner is not None:
-            self._owner._save(layer)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Resave, ()
+def _save(layer: nn.Module, _: object = None) -> None:
+    _SAVED[layer] = [it.clone() for it in _statistics(layer)]
 
 
 def _statistics(layer: nn.Module) -> list[Tensor]:
-    return [it for it in layer.buffers(recurse=False) if not nn.parameter.is_lazy(it)]
+    # Through `data`, since a backward pass that is still to come would refuse a new version.
+    return [it.data for it in layer.buffers(recurse=False) if not nn.parameter.is_lazy(it)]
+
+
+def _first_statistics(layer: nn.Module) -> list[Tensor]:
+    buffers = layer.named_buffers(recurse=False)
+    return [torch.full_like(it, name == "running_var") for name, it in buffers]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import math
 
-from torch import Tensor, nn
+from torch import nn
 
-from surefoot.torch._monitor import Monitor, tensor_scalars
+from surefoot import _native
+from surefoot.torch._monitor import Monitor, guard_scalars, tensor_scalars
 from surefoot.torch._optimizer import Optimizer
 from surefoot.torch._skips import RestoreBatchNorm
 
@@ -16,35 +17,49 @@ class Supervision:
 
     def __init__(self, optimizer: Optimizer, model: nn.Module, monitor_every: int | None) -> None:
         self.optimizer = optimizer
-        # Not as `param_names`, which every group that is added later would then need too.
-        names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
-        optimizer._ranks, optimizer._assignment = replace(optimizer._ranks, model_names=names), None
+        optimizer._name_parameters(model)
         self.monitor = None if monitor_every is None else Monitor(optimizer, monitor_every)
         self._batch_norm = RestoreBatchNorm(model, optimizer)
-        self._own_guard, self._has_taken_over = optimizer.guard, False
-        self._logged_step = 0
+        self._expected: _native.Outcome | None = None
+        # The steps that the framework skipped by itself, as a `GradScaler` does.
+        self._missed = 0
+        self.logged_step = 0
 
-    def take_over_clipping(self, max_norm: float | None) -> bool:
+    def clips_at(self, max_norm: float) -> bool:
         """Has any guard clip in the framework's place, since it cannot see a spike that has been
-        clipped already. Returns whether it does."""
-        guard = self._own_guard
-        if guard is None or not max_norm or max_norm < 0:
-            return False
-        if guard.max_norm is None or max_norm < guard.max_norm:
-            self.optimizer.guard, self._has_taken_over = replace(guard, max_norm=max_norm), True
-        return True
+        clipped already. Returns whether there is one."""
+        if max_norm < math.inf:
+            self.optimizer._outer_max_norm = float(max_norm)
+        return bool(self.optimizer._guarded_groups())
+
+    def expect_step(self) -> None:
+        """The step that is due counts as skipped, unless it reaches the optimizer."""
+        self.optimizer._settle()
+        self._expected = _native.Outcome()
+        self.optimizer._last_outcome = (self._expected, "")
+
+    def conclude_step(self) -> None:
+        expected, self._expected = self._expected, None
+        if expected is not None and (self.optimizer._last_outcome or (None,))[0] is expected:
+            self._missed += 1
+            self._batch_norm._after_step(self.optimizer)
+
+    def totals(self) -> dict[str, float]:
+        totals = guard_scalars(self.optimizer)
+        if self._missed:
+            totals["skipped_steps"] = totals.get("skipped_steps", 0) + self._missed
+        return totals
 
     def new_tensor_scalars(self) -> dict[str, float]:
         """The monitor's latest sample, unless this has returned it before."""
         history = self.monitor.history if self.monitor else None
-        if not history or history[-1].step == self._logged_step:
+        if not history or history[-1].step == self.logged_step:
             return {}
-        self._logged_step = history[-1].step
+        self.logged_step = history[-1].step
         return tensor_scalars(history[-1].tensors)
 
     def end(self) -> None:
+        self.optimizer._outer_max_norm = math.inf
         self._batch_norm.remove()
         if self.monitor is not None:
             self.monitor.remove()
-        if self._has_taken_over:
-            self.optimizer.guard, self._has_taken_over = self._own_guard, False

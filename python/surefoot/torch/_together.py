@@ -25,6 +25,8 @@ def step_together(*optimizers: Optimizer) -> None:
         raise ValueError("an optimizer is listed twice")
     if any(optimizer._backward_step is not None for optimizer in optimizers):
         raise RuntimeError("a step that began in_backward() must end with its own step()")
+    if sum(optimizer._shares_estimate for optimizer in optimizers) > 1:
+        raise ValueError("only one Prodigy can be among them, since a step has one estimate")
     if not optimizers:
         return
 

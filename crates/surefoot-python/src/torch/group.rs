@@ -91,6 +91,8 @@ pub struct Groups<'py> {
     action: Action,
     groups: Vec<Group<'py>>,
     members: Vec<Member<'py>>,
+    /// The state of parameters without gradients, with their groups, where the step needs it.
+    idle: Vec<(usize, Dict<'py>)>,
     /// All their names, one after another.
     names: String,
     /// Entries with a key, and the new slot to put there or `None` to drop it.
@@ -99,8 +101,8 @@ pub struct Groups<'py> {
 
 impl<'py> Groups<'py> {
     pub fn read(given: &Bound<'py, PyList>, action: Action) -> PyResult<Self> {
-        let (groups, members, names, changes) = Default::default();
-        let mut all = Self { action, groups, members, names, changes };
+        let (groups, members, idle, names, changes) = Default::default();
+        let mut all = Self { action, groups, members, idle, names, changes };
         let mut entries = Entries::default();
         given
             .iter()
@@ -156,6 +158,9 @@ impl<'py> Groups<'py> {
             };
             let grad = grad.filter(|grad| !grad.is_none());
             if grad.is_none() && !(is_swap && entry.is_some()) {
+                if let Some(entry) = entry.filter(|_| group.algorithm.shares_estimate()) {
+                    self.idle.push((self.groups.len(), entry.cast_into()?));
+                }
                 continue;
             }
             let entry = match entry {
@@ -210,7 +215,10 @@ impl<'py> Groups<'py> {
         reader: &'a Reader<'py>,
         plan: &mut StepPlan<'a>,
     ) -> PyResult<()> {
-        let Self { action, groups, members, names, changes } = self;
+        let Self { action, groups, members, idle, names, changes } = self;
+        for (group, entry) in idle {
+            plan.add_idle(&counters::read(reader, entry, &groups[*group].algorithm, "")?.0);
+        }
         // SAFETY: the caller's promise. The engine refuses tensors that overlap.
         let lend =
             |name, part, object: &_, writable| unsafe { reader.lend(name, part, object, writable) };

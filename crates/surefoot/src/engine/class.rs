@@ -52,7 +52,7 @@ pub fn kfac_options(algorithm: &Algorithm) -> Result<&Kfac> {
 fn acts(algorithm: &Algorithm, action: Action, counters: &Counters) -> Result<bool> {
     let (method, is_evaluating) =
         (algorithm.method(), counters.scalars.get(EVALUATING) == Some(1.0));
-    let message = "it holds the averaged weights; call train() before a step";
+    let message = "it holds the averaged weights; call train() on the optimizer before a step";
     ensure!(!(is_evaluating && action.has_slots_of_step()), InvalidInput, "{message}");
     let has_average = || method.has_own_average() || method.common().average.is_some();
     Ok(match action {

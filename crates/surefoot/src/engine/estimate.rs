@@ -28,8 +28,8 @@ pub(super) fn renew(
     mut ranks: Option<&mut Ranks<'_>>,
     is_rehearsal: bool,
 ) -> Result<[Estimate; 2]> {
-    let StepPlan { classes, params, tensors, lent, .. } = plan;
-    let (mut options, mut newest) = (None, Estimate::default());
+    let StepPlan { classes, params, tensors, lent, idle_estimate, .. } = plan;
+    let (mut options, mut newest) = (None, *idle_estimate);
     for class in classes.iter() {
         let Some(own) = class.applied.as_prodigy() else { continue };
         options.get_or_insert(own).check_shared(own)?;

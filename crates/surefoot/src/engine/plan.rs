@@ -8,6 +8,7 @@ use surefoot_kernels::{Result, ensure, error};
 use super::class::{Class, Setup, kfac_options};
 use super::overlap::Extents;
 use crate::Tensor;
+use crate::estimate::Estimate;
 use crate::kfac::{self, Prior, Sums};
 use crate::method::{Action, Clock};
 use crate::param::Gradient;
@@ -33,6 +34,8 @@ pub struct StepPlan<'a> {
     pub(super) clocks: Vec<Clock>,
     /// Memory for [`lend_each`].
     pub(super) lent: Vec<&'static mut [Tensor<'static>]>,
+    /// Prodigy's newest estimate among the parameters that sit this step out.
+    pub(super) idle_estimate: Estimate,
     extents: Extents,
     is_checked: bool,
 }
@@ -82,6 +85,7 @@ impl<'a> StepPlan<'a> {
             priors,
             clocks,
             lent,
+            idle_estimate: Estimate::default(),
             extents,
             is_checked,
         }
@@ -197,6 +201,12 @@ impl<'a> StepPlan<'a> {
             self.layers.insert(at, Layer { weight, bias, sums, traces, statuses });
         }
         Ok(())
+    }
+
+    /// Takes the counters of a parameter that may not be added, if its algorithm
+    /// [shares an estimate](crate::Algorithm::shares_estimate). Its copy may be the only newest one.
+    pub fn add_idle(&mut self, counters: &Counters) {
+        self.idle_estimate = self.idle_estimate.newer(Estimate::read(counters));
     }
 
     /// Each gradient, with its parameter's name.

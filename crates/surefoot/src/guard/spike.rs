@@ -2,7 +2,7 @@
 //!
 //! The history is a running mean and spread of the norm's logarithm, so no scale has to be chosen.
 //! Spikes stay out of it, or each would hide the next. If they keep coming, the run has changed, and
-//! the history starts again.
+//! the history starts again from the least of them.
 
 use serde::{Deserialize, Serialize};
 use surefoot_kernels::{Result, ensure};
@@ -43,24 +43,27 @@ const MAX_BACKLOG: u64 = 16 * SPIKE_WEIGHT;
 pub struct NormHistory {
     /// How many have gone into it, up to the length of its memory.
     pub count: u64,
-    /// Of their logarithms.
+    /// The mean of their logarithms.
     pub mean: f64,
-    /// Likewise, but judged by rises alone, so that a fall does not blind the guard.
+    /// The variance of those, judged by rises alone, so that a fall does not blind the guard.
     pub variance: f64,
     /// Grows with spikes, and shrinks with other steps.
     pub backlog: u64,
+    /// The logarithm of the least spike since the backlog was last 0.
+    pub least_spike: f64,
 }
 
 impl NormHistory {
     /// Refuses numbers that no run can have produced.
     pub(super) fn check(&self) -> Result<()> {
-        let is_possible = self.mean.is_finite() && (0.0..f64::INFINITY).contains(&self.variance);
+        let is_possible = (self.mean + self.least_spike).is_finite()
+            && (0.0..f64::INFINITY).contains(&self.variance);
         ensure!(is_possible, InvalidInput, "the guard's saved history is {self:?}");
         Ok(())
     }
 
-    fn starts_again(&self) -> bool {
-        self.count == 0 || self.backlog >= MAX_BACKLOG
+    fn starting_at(mean: f64) -> Self {
+        Self { count: 1, mean, variance: FIRST_VARIANCE, ..Self::default() }
     }
 
     /// The geometric mean of the recent norms.
@@ -71,7 +74,7 @@ impl NormHistory {
     /// The largest norm that is no spike.
     pub(super) fn limit(&self) -> f64 {
         let ratio = libm::exp(DEVIATIONS * self.variance.sqrt()).clamp(LEAST_RATIO, GREATEST_RATIO);
-        if self.starts_again() { f64::INFINITY } else { self.usual() * ratio }
+        if self.count == 0 { f64::INFINITY } else { self.usual() * ratio }
     }
 
     /// The history after a step whose gradients were finite.
@@ -79,10 +82,15 @@ impl NormHistory {
         let logarithm = libm::log(norm.min(f64::MAX));
         if norm == 0.0 {
             return self;
-        } else if self.starts_again() {
-            return Self { count: 1, mean: logarithm, variance: FIRST_VARIANCE, backlog: 0 };
+        } else if self.count == 0 {
+            return Self::starting_at(logarithm);
         } else if norm > self.limit() {
-            return Self { backlog: self.backlog + SPIKE_WEIGHT, ..self };
+            let least_spike =
+                if self.backlog == 0 { logarithm } else { self.least_spike.min(logarithm) };
+            return match self.backlog.saturating_add(SPIKE_WEIGHT) {
+                MAX_BACKLOG.. => Self::starting_at(least_spike),
+                backlog => Self { backlog, least_spike, ..self },
+            };
         }
         let count = self.count.min(MEMORY - 1) + 1;
         let (rate, deviation) = (1.0 / count as f64, (logarithm - self.mean).max(-LARGEST_FALL));
@@ -92,6 +100,7 @@ impl NormHistory {
             mean: self.mean + rate * deviation,
             variance: self.variance + rate * (2.0 * rise * rise - self.variance),
             backlog: self.backlog.saturating_sub(1),
+            ..self
         }
     }
 }

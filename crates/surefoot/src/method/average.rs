@@ -14,6 +14,7 @@ use crate::state::{AVERAGE, EVALUATING, PARKED};
 fields! {
     pub(super) struct AverageRate { average_rate }
     struct Averaged { average, weight: Read }
+    struct Returned { weight: Update, average: Update, shown: Read, parked: Read }
 }
 
 /// The average, moved towards the weight.
@@ -27,6 +28,13 @@ pub(super) fn take_in<L: Lane>(k: &AverageRate<L>, average: L, weight: L) -> L {
 formulas! {
     fn TakeIn<L>(k: AverageRate<L>, x: Averaged<L>) {
         x.average = take_in(k, x.average, x.weight);
+    }
+
+    /// An element that the user has changed meanwhile keeps its new value, and starts a new average.
+    fn Return<L>(_: (), x: Returned<L>) {
+        let is_unchanged = x.weight.eq(x.shown);
+        x.average = L::select(is_unchanged, x.average, x.weight);
+        x.weight = L::select(is_unchanged, x.parked, x.weight);
     }
 }
 
@@ -73,7 +81,13 @@ impl Recorder<'_> {
         if self.clock.is_average_new {
             self.update_average();
         }
-        let source = if action == Action::Eval { AVERAGE } else { PARKED };
-        self.program.copy(self.weight, self.view(source));
+        if action == Action::Eval {
+            return self.program.copy(self.weight, self.view(AVERAGE));
+        }
+        let shown = self.program.scratch(self.weight.dtype(), self.weight.shape());
+        self.program.copy(&shown, self.view(AVERAGE));
+        let (weight, parked) = (self.weight.into(), self.view(PARKED).into());
+        let x = Returned { weight, average: self.slot(AVERAGE), shown: shown.into(), parked };
+        self.sweep::<Return>((), x);
     }
 }

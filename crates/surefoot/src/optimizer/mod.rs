@@ -422,6 +422,9 @@ impl Optimizer {
         layers.locate(|name| store.states.get_index_of(name).filter(|&position| position < count));
 
         let mut plan = engine.plan(action);
+        if groups.iter().any(|group| group.algorithm.shares_estimate()) {
+            store.states.values().for_each(|state| plan.add_idle(&state.counters));
+        }
         let setup_of = |name: &str| Setup {
             layer: layers.form_of(name).filter(|_| is_step),
             ..Setup::new(algorithm_of(name), *precision)

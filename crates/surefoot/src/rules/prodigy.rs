@@ -105,7 +105,7 @@ impl Method for Prodigy {
         // As in the authors' code, a rate of 0 freezes the moments, and nothing moves before the
         // first estimate.
         let [beta1, beta2] = if step.lr > 0.0 { [beta1, beta2] } else { [1.0; 2] };
-        // They also take the new estimate where there is no momentum.
+        // Without momentum, the authors' code scales the gradient by the new estimate.
         let rate1 = (1.0 - beta1) * if beta1 == 0.0 { new.d } else { old.d };
         let k = Averaging {
             beta1,

@@ -68,6 +68,20 @@ fn a_run_goes_on_exactly_from_a_checkpoint_of_the_averaged_weights() {
 }
 
 #[test]
+fn an_element_that_is_changed_while_averaged_keeps_its_value() {
+    let mut model = Model::<bf16>::new(&[&[40]]);
+    let mut optimizer = Optimizer::new(AdamW::new().lr(0.1).average(DECAY)).unwrap();
+    model.run(&mut optimizer, 1..=4);
+    let mut expected = model.clone();
+    swap(&mut model, &mut optimizer, true);
+    (model.weights[0][3], expected.weights[0][3]) = (bf16::MAX, bf16::MAX);
+    swap(&mut model, &mut optimizer, false);
+    assert_eq!(model, expected);
+    swap(&mut model, &mut optimizer, true);
+    assert_eq!(model.weights[0][3], bf16::MAX);
+}
+
+#[test]
 fn a_bad_rate_is_refused() {
     for rate in [1.0, -0.1, f64::NAN] {
         let error = Optimizer::new(AdamW::new().average(rate)).unwrap_err();

@@ -122,3 +122,14 @@ fn the_rate_of_adamws_part_follows_set_lr_through_zero_and_a_checkpoint() {
         assert_eq!(resumed.algorithm(0).unwrap().options()["adamw_lr"], 1.5e-4);
     }
 }
+
+#[test]
+fn prodigy_hands_its_estimate_to_a_parameter_that_takes_over() {
+    let mut optimizer = Optimizer::new(surefoot::Prodigy::new()).unwrap();
+    let (mut first, mut second) = ([0.0_f32], [0.0_f32]);
+    for _ in 0..20 {
+        optimizer.step([surefoot::Param::new("first", &[1], &mut first, &[1.0_f32])]).unwrap();
+    }
+    optimizer.step([surefoot::Param::new("second", &[1], &mut second, &[1.0_f32])]).unwrap();
+    assert!(second[0] < -1e-3, "{second:?}");
+}

@@ -59,6 +59,12 @@ fn a_lasting_rise_is_accepted_and_then_guarded() {
 }
 
 #[test]
+fn accepting_a_rise_does_not_let_a_far_greater_one_in() {
+    let norms = [&[1.0; 100][..], &[5.0; 16], &[1e9, 5.0, 5.0, 5.0, 1e4]].concat();
+    assert_eq!(skips(&mut watching(Spike::Skip), &norms), Vec::from_iter((100..117).chain([120])));
+}
+
+#[test]
 fn a_step_of_zeros_or_of_nans_leaves_the_history_alone() {
     let mut norms = usual(2, 200);
     (norms[100], norms[110], norms[120]) = (0.0, f64::NAN, 20.0);
