@@ -136,7 +136,7 @@ fn bad_elements_are_zeroed_or_clamped_and_reported_as_on_the_cpu() {
             let mut optimizer = Optimizer::new(case.algorithm.clone()).unwrap();
             let reports = [f32::NAN, 1e30, f32::NEG_INFINITY].map(|value| {
                 let mut grads = model.model.grads(1);
-                grads[1][0] = value;
+                grads[1.min(case.shapes.len() - 1)][0] = value;
                 let report = model.step_with(&mut optimizer, &grads).unwrap();
                 assert_eq!(report.nonfinite().len(), usize::from(!value.is_finite()));
                 // Not the warning, which comes with the first step after the GPU has caught up.
