@@ -116,7 +116,9 @@ impl<T: Element + WithDType> Twins<T> {
 fn every_method_matches<T: Element + WithDType>() -> Result<()> {
     // K-FAC needs layers, and has a test of its own.
     for name in Algorithm::NAMES.iter().filter(|name| **name != "kfac") {
-        let algorithm = Algorithm::from_options(name, [("lr", 0.05)].into_iter().collect())?;
+        // Prodigy's rate multiplies an estimate that starts at 1e-6.
+        let lr = if *name == "prodigy" { 5e4 } else { 0.05 };
+        let algorithm = Algorithm::from_options(name, [("lr", lr)].into_iter().collect())?;
         let mut twins = Twins::<T>::new(|| {
             Ok(surefoot::Optimizer::new(algorithm.clone())?
                 .with_group(["b"], Sgd::new().lr(0.1))?
