@@ -84,8 +84,8 @@ def main() -> None:
     if not chosen.pattern:
         speeds = [count / time / 1e9 for time in seconds]
         columns = {
-            "Billions of parameters a second (more is better)": [round(it, 2) for it in speeds],
-            "Bytes of weight and state (fewer is better)": [round(it, 1) for it in sizes],
+            "Billions of parameters a second\n(more is better)": [round(it, 2) for it in speeds],
+            "Bytes of weight and state\n(fewer is better)": [round(it, 1) for it in sizes],
         }
         draw(list(optimizers), columns)
 
